@@ -1,0 +1,51 @@
+"""Drop-in PyTorch and batchgenerators data loaders that survive dead workers."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sturdyloader.errors import LoaderError, WorkerCrashed, WorkerHung
+    from sturdyloader.frontends.augmenters import (
+        MultiThreadedAugmenter,
+        NonDetMultiThreadedAugmenter,
+    )
+    from sturdyloader.frontends.dataloader import DataLoader
+    from sturdyloader.frontends.install import install
+    from sturdyloader.policy import Policy
+    from sturdyloader.stats import Stats
+
+__all__ = [
+    "DataLoader",
+    "LoaderError",
+    "MultiThreadedAugmenter",
+    "NonDetMultiThreadedAugmenter",
+    "Policy",
+    "Stats",
+    "WorkerCrashed",
+    "WorkerHung",
+    "install",
+]
+
+# Names load on first use: `sturdyloader run` imports this package into every Python process.
+_HOMES = {
+    "DataLoader": "frontends.dataloader",
+    "LoaderError": "errors",
+    "MultiThreadedAugmenter": "frontends.augmenters",
+    "NonDetMultiThreadedAugmenter": "frontends.augmenters",
+    "Policy": "policy",
+    "Stats": "stats",
+    "WorkerCrashed": "errors",
+    "WorkerHung": "errors",
+    "install": "frontends.install",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

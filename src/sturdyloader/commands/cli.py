@@ -1,0 +1,14 @@
+"""`sturdyloader`."""
+
+import click
+
+from sturdyloader.commands.run import run
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="sturdyloader")
+def main() -> None:
+    """Data loaders that survive dead workers."""
+
+
+main.add_command(run)

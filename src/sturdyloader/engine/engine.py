@@ -1,0 +1,151 @@
+"""What belongs to one loader and outlasts its sets of workers: totals, and a warm ring."""
+
+import errno
+import os
+import weakref
+from dataclasses import dataclass
+from multiprocessing.context import BaseContext
+
+from sturdyloader.engine.job import Job, Traits
+from sturdyloader.engine.ledger import Ledger
+from sturdyloader.engine.loop import PATIENT, Loop
+from sturdyloader.engine.pool import Pool
+from sturdyloader.engine.starter import Lessons, Starter
+from sturdyloader.errors import LoaderError
+from sturdyloader.platform import observation
+from sturdyloader.platform.memory import explain_shortage
+from sturdyloader.policy import Policy
+from sturdyloader.processes import children
+from sturdyloader.processes.crews import LauncherCrew
+from sturdyloader.stats import Stats, WorkerStats
+from sturdyloader.transport.ring import Ring
+
+_MOST_IDLE = 4  # loaders that stay warm while unused; a program may have hundreds
+
+
+@dataclass(eq=False)
+class _Idle:
+    ring: Ring
+    launcher: LauncherCrew | None
+
+    def close(self) -> None:
+        self.ring.close()
+        if self.launcher is not None:
+            self.launcher.close()
+
+
+# Finalizers and several threads use these, so every change is one atomic dictionary operation.
+_engines: dict[int, "Engine"] = {}  # by the id of the loader
+_idle: dict["Engine", _Idle] = {}  # oldest first
+_exit_hooks: set[int] = set()
+
+
+def engine_of(loader: object) -> "Engine":
+    """Kept outside the loader, which thus pickles, copies and prints as it always did."""
+    engine = _engines.get(id(loader))
+    if engine is None:
+        engine = _engines[id(loader)] = Engine()
+        weakref.finalize(loader, _forget, id(loader)).atexit = False
+    return engine
+
+
+def _forget(loader_id: int) -> None:
+    if (engine := _engines.pop(loader_id, None)) is not None:
+        engine.cool_down()
+
+
+def _cool_down_all() -> None:
+    for engine in list(_engines.values()):
+        engine.cool_down()
+
+
+def _disown_all() -> None:
+    _inherited.append((dict(_engines), dict(_idle)))
+    _engines.clear()
+    _idle.clear()
+
+
+_inherited: list[object] = []  # a forked child must not finalise what belongs to its parent
+os.register_at_fork(after_in_child=_disown_all)
+
+
+class Engine:
+    def __init__(self) -> None:
+        self.ledger = Ledger()
+        self._lessons = Lessons()
+        self._loops: set[Loop] = set()
+        self._stays_warm = True
+
+    def open_pool(
+        self, job: Job, traits: Traits, policy: Policy, context: BaseContext | None = None
+    ) -> Pool:
+        for loop in list(self._loops):
+            if loop.mailbox.stop_by is not None:
+                loop.join()  # for its ring, and so as not to run two sets of workers
+        if os.getpid() not in _exit_hooks:
+            _exit_hooks.add(os.getpid())
+            children.call_at_exit(_cool_down_all)
+        self._stays_warm = self in _engines.values()
+        idle = _idle.pop(self, None) or _Idle(Ring(traits.in_flight), None)
+        idle.ring.configure(traits.in_flight, policy.ring_memory)
+        try:
+            starter = Starter(job, policy, context, self._lessons)
+            loop = Loop(traits, policy, self.ledger, starter, idle.ring, idle.launcher, self._ended)
+            pool = Pool(job, loop, self.ledger)
+            self._loops.add(loop)
+            loop.start()
+        except BaseException as error:
+            idle.close()
+            if isinstance(error, OSError):
+                raise _cannot_start(error.errno) from error
+            if "can't start new thread" in str(error):
+                raise _cannot_start(errno.EAGAIN) from error
+            raise
+        return pool
+
+    def close(self, grace: float = PATIENT) -> None:
+        """End every set of workers, and give back all memory that no kept batch needs."""
+        loops = list(self._loops)
+        for loop in loops:
+            loop.ask_to_stop(grace)
+        self.cool_down()
+        for loop in loops:
+            loop.join()
+
+    def cool_down(self) -> None:
+        self._stays_warm = False
+        if (idle := _idle.pop(self, None)) is not None:
+            idle.close()
+
+    def stats(self) -> Stats:
+        loops, idle, ledger = list(self._loops), _idle.get(self), self.ledger
+        rings = {loop.ring for loop in loops} | ({idle.ring} if idle else set())
+        links = [link for loop in loops for _, link in sorted(loop.staff.links.copy().items())]
+        return Stats(
+            batches=ledger.batches,
+            restarts=ledger.restarts,
+            wait_time=ledger.wait_time,
+            ring_memory=sum(ring.memory for ring in rings),
+            ring_slots=sum(len(ring.slots) for ring in rings),
+            workers=tuple(
+                WorkerStats(link.seat.index, link.pid, observation.resident_memory(link.pid))
+                for link in links
+                if link.pid is not None
+            ),
+            faults=tuple(ledger.faults.copy()),
+        )
+
+    def _ended(self, loop: Loop, launcher: LauncherCrew | None) -> None:
+        idle = _Idle(loop.ring, launcher)
+        if _idle.setdefault(self, idle) is not idle:
+            idle.close()
+        if not self._stays_warm or loop.mailbox.exiting:  # checked last, against a racing close()
+            self.cool_down()
+        for engine in list(_idle)[:-_MOST_IDLE]:
+            if (evicted := _idle.pop(engine, None)) is not None:
+                evicted.close()
+        self._loops.discard(loop)
+
+
+def _cannot_start(error_number: int | None) -> LoaderError:
+    return LoaderError(f"the workers cannot be started. {explain_shortage(error_number)}")

@@ -1,0 +1,61 @@
+"""A cheap checksum of a batch, to tell whether a replayed stream is the same stream."""
+
+import numbers
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+_ELEMENTS = 1024  # read from a leaf that has more
+_DEPTH = 12
+
+
+def fingerprint(value: Any, checksum: int, depth: int = 0) -> int:
+    """Fold `value` into `checksum`. Addresses and hash order have no part in the result."""
+    if isinstance(value, str):
+        return zlib.crc32(value.encode(errors="backslashreplace"), checksum)
+    if isinstance(value, bytes | bytearray):
+        return zlib.crc32(value, checksum)
+    if isinstance(value, numbers.Number | np.generic):
+        return zlib.crc32(repr(value).encode(), checksum)
+    if isinstance(value, torch.Tensor):
+        return fingerprint(_as_array(value), checksum, depth)
+    if isinstance(value, np.ndarray):
+        checksum = zlib.crc32(repr(value.shape).encode(), checksum)
+        # An odd step, so that the sample does not stay in one column.
+        sample = np.asarray(value).flat[:: value.size // _ELEMENTS | 1]
+        if not sample.dtype.hasobject and sample.dtype.char not in "gG":  # these have padding
+            return zlib.crc32(sample.tobytes(), checksum)
+        value = sample.tolist()
+    checksum = zlib.crc32(type(value).__qualname__.encode(), checksum)
+    if depth < _DEPTH:
+        if isinstance(value, Mapping | set | frozenset):
+            items = value.items() if isinstance(value, Mapping) else value
+            total = sum(fingerprint(item, 0, depth + 1) for item in items)
+            return zlib.crc32(str(total).encode(), checksum)
+        for part in value if isinstance(value, list | tuple) else _state(value):
+            checksum = fingerprint(part, checksum, depth + 1)
+    return checksum
+
+
+def _state(value: Any) -> tuple[Any, ...]:
+    """Return what pickle would keep of an object, or nothing for one that it would refuse."""
+    try:
+        reduced = value.__reduce_ex__(4)
+    except Exception:
+        return ()
+    if isinstance(reduced, str):
+        return ()
+    return (*reduced[1:3], *(list(items) for items in reduced[3:5] if items is not None))
+
+
+def _as_array(tensor: torch.Tensor) -> Any:
+    try:
+        plain = tensor.detach().as_subclass(torch.Tensor)
+        if plain.is_floating_point() and plain.element_size() < 4:
+            plain = plain.view(torch.int16 if plain.element_size() == 2 else torch.uint8)
+        return np.from_dlpack(plain)
+    except Exception:  # sparse, nested, quantised and other tensors that NumPy cannot show
+        return str(tensor)

@@ -1,0 +1,67 @@
+"""What a front end tells the engine about its work."""
+
+import abc
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sturdyloader.processes.board import Board
+from sturdyloader.transport.arena import Arena
+
+
+class Recovery(enum.Enum):
+    """How a replacement takes up a dead worker's work."""
+
+    REISSUE = enum.auto()  # any request can be loaded at any time
+    REPLAY = enum.auto()  # a stream, which has to be brought back to where it was
+    RESEED = enum.auto()  # an endless random stream, which must not repeat itself
+
+
+class Signal(enum.Enum):
+    END = enum.auto()  # a stream's pass is over
+
+
+class NewPass(NamedTuple):
+    """The request that makes a stream start over. It yields no batch."""
+
+    seed: int | None
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The facts about a job that the trainer's side needs."""
+
+    workers: int
+    in_flight: int
+    recovery: Recovery
+    batched: bool = False  # with REISSUE: a request is a sequence of indices, not one index
+    may_wait_for_input: bool = False
+    pin: Callable[[Any], Any] | None = None
+
+
+class Job(abc.ABC):
+    """The work itself. It is made in the trainer, and each worker runs its own copy."""
+
+    @abc.abstractmethod
+    def open(self, worker: int, salt: int, board: Board) -> None:
+        """Seed and set up this copy. A `salt` other than 0 asks for numbers not drawn before."""
+
+    @abc.abstractmethod
+    def load(self, request: Any, arena: Arena) -> Any:
+        """Return a batch or `Signal.END`. Leaves may be made in `arena` if nothing keeps them."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of the source, so that its own clean-up runs."""
+
+    def narrow(self, request: Any, position: int) -> Any:
+        """Return a request for just one of the samples in `request`."""
+        raise NotImplementedError
+
+    def source_state(self) -> Any:
+        """Return a stream's position, or None if it cannot tell."""
+        return None
+
+    def resume(self, state: Any) -> None:
+        """Continue a stream from what `source_state` returned."""
+        raise NotImplementedError

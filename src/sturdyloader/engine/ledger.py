@@ -1,0 +1,65 @@
+"""A loader's running totals, and its warnings."""
+
+import logging
+import time
+from collections import Counter, deque
+
+from sturdyloader.engine.reports import Death
+from sturdyloader.stats import Fault
+from sturdyloader.units import counted
+
+logger = logging.getLogger("sturdyloader")
+
+_BURST = 5  # warnings written in full before the rest are summarised
+_SUMMARY_INTERVAL = 60.0
+_QUIET_SPELL = 600.0  # after which warnings are written in full again
+
+_announced: set[str] = set()
+
+
+def announce_once(text: str) -> None:
+    if text not in _announced:
+        _announced.add(text)
+        logger.warning("sturdyloader: %s", text)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.batches = 0
+        self.restarts = 0
+        self.wait_time = 0.0
+        self.faults: deque[Fault] = deque(maxlen=20)
+        self._in_full = 0
+        self._last_warning = self._last_written = 0.0
+        self._withheld: Counter[str] = Counter()
+
+    def record(self, death: Death) -> None:
+        sample = death.subject.sample if death.subject else None
+        fault = Fault(time.time(), death.worker, death.pid, death.cause, sample, death.stack)
+        self.faults.append(fault)
+
+    def warn(self, kind: str, text: str) -> None:
+        """Log `text`, or in a flood count it under `kind` for the next summary."""
+        now = time.monotonic()
+        if now - self._last_warning > _QUIET_SPELL:
+            self._in_full = 0
+        self._last_warning = now
+        if self._in_full >= _BURST:
+            self._withheld[kind] += 1
+            return
+        self._in_full += 1
+        self._last_written = now
+        if self._in_full == _BURST:
+            text += "\nFurther warnings will be summarised once a minute."
+        logger.warning("sturdyloader: %s", text)
+
+    def summarise(self, *, now: bool = False) -> None:
+        """Write the summary, if there is one and it is due."""
+        if self._withheld and (now or time.monotonic() - self._last_written > _SUMMARY_INTERVAL):
+            withheld, self._withheld = self._withheld, Counter()
+            self._last_written = time.monotonic()
+            logger.warning(
+                "sturdyloader: %s about workers: %s. stats().faults has the latest faults.",
+                counted(withheld.total(), "more warning"),
+                ", ".join(f"{kind}: {count}" for kind, count in withheld.most_common()),
+            )

@@ -1,0 +1,28 @@
+"""The trainer's end of one worker process."""
+
+from dataclasses import dataclass, field
+
+from sturdyloader.engine.supervisor import Seat
+from sturdyloader.engine.vigil import Vigil
+from sturdyloader.platform.channel import Channel
+from sturdyloader.processes.board import Board, Place
+
+
+@dataclass(eq=False)
+class Link:
+    key: int
+    seat: Seat
+    channel: Channel
+    board: Board
+    vigil: Vigil
+    pid: int | None = None
+    memory: int = 0  # as last seen
+    known_slots: set[int] = field(default_factory=set)
+    resigned: bool = False
+    hang: tuple[str, Place, str] | None = None  # cause, place and stack, if we killed it for one
+    kill_at: float | None = None  # unless it has ended by then
+    abandon_at: float | None = None  # unless killing it has worked by then
+
+    def close(self) -> None:
+        self.channel.close()
+        self.board.handle.close()

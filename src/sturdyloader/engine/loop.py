@@ -1,0 +1,185 @@
+"""The pool's event loop. It runs in a thread of its own, which owns all of the pool's state."""
+
+import contextlib
+import errno
+import threading
+import time
+from collections.abc import Callable
+
+from sturdyloader.engine.job import Traits
+from sturdyloader.engine.ledger import Ledger
+from sturdyloader.engine.mailbox import Mailbox
+from sturdyloader.engine.pinning import Pinner
+from sturdyloader.engine.staff import Staff
+from sturdyloader.engine.starter import Starter
+from sturdyloader.engine.supervisor import Supervisor, Task
+from sturdyloader.engine.traffic import Traffic
+from sturdyloader.engine.watch import Watch
+from sturdyloader.errors import LoaderError
+from sturdyloader.platform import channel
+from sturdyloader.platform.memory import explain_shortage
+from sturdyloader.policy import Policy
+from sturdyloader.processes import children
+from sturdyloader.processes.crews import LauncherCrew
+from sturdyloader.transport.ring import Ring
+
+PATIENT = 5.0
+"""Seconds that a busy worker gets to finish its sample, as it would from the stock loader."""
+
+HASTY = 0.25
+"""The same, when the trainer is failing or exiting."""
+
+_REAP_SECONDS = 0.5
+_OVERHEAD_SECONDS = 4.0  # the sum of the other bounded waits while stopping
+_POLL_SECONDS = 0.005
+
+
+class Loop:
+    def __init__(
+        self,
+        traits: Traits,
+        policy: Policy,
+        ledger: Ledger,
+        starter: Starter,
+        ring: Ring,
+        kept_launcher: LauncherCrew | None,
+        on_end: Callable[["Loop", LauncherCrew | None], None],
+    ) -> None:
+        self.ring = ring
+        self.mailbox = Mailbox()
+        self._ledger = ledger
+        self._starter = starter
+        self._on_end = on_end
+        self._pinner = Pinner(traits.pin, self.mailbox) if traits.pin else None
+        self._supervisor = Supervisor(traits.workers, policy)
+        post = self._pinner.post if self._pinner else self.mailbox.post
+        self._traffic = Traffic(traits, self._supervisor, ring, ledger, post)
+        crew = starter.first_crew(kept_launcher)
+        self.staff = Staff(traits, policy, self._supervisor, self._traffic, ledger, starter, crew)
+        self._watch = Watch(policy, self.staff, self._traffic, ledger)
+        self._thread = threading.Thread(target=self._run, name="sturdyloader", daemon=True)
+
+    def start(self) -> None:
+        self._cancel_exit_hook = children.call_at_exit(self._stop_at_exit)
+        try:
+            if self._pinner:
+                self._pinner.start()
+            self._thread.start()
+        except RuntimeError:  # no more threads are allowed
+            self.ask_to_stop(0)
+            self._shut_down()
+            raise
+
+    def ask_to_stop(self, grace: float) -> None:
+        """Safe in a finalizer: it takes no lock and waits for nothing."""
+        mailbox, deadline = self.mailbox, time.monotonic() + grace
+        mailbox.stop_by = min(deadline, mailbox.stop_by or deadline)
+        mailbox.fail(LoaderError("the loader was closed. Iterate again to start new workers."))
+        mailbox.wake_loop()
+
+    def join(self) -> None:
+        """After `ask_to_stop`: wait, for a bounded time, until every process has ended."""
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            grace = max((self.mailbox.stop_by or 0) - time.monotonic(), 0)
+            self._thread.join(grace + _OVERHEAD_SECONDS)
+
+    def _stop_at_exit(self) -> None:
+        self.mailbox.exiting = True
+        self.ask_to_stop(HASTY)
+        with contextlib.suppress(KeyboardInterrupt):  # the processes end with us anyway
+            self.join()
+
+    def _run(self) -> None:
+        failure = None
+        try:
+            while self.mailbox.stop_by is None:
+                self._turn()
+        except LoaderError as error:
+            failure = error.with_traceback(None)
+        except BaseException as error:
+            failure = _unexpected(error)
+        try:
+            if self._pinner:  # finished batches come before the failure
+                self._pinner.finish(1)
+            if failure is not None:
+                self.mailbox.fail(failure)
+                self.ask_to_stop(HASTY)
+        finally:
+            self._shut_down()
+
+    def _turn(self) -> None:
+        mailbox, staff = self.mailbox, self.staff
+        mailbox.woken = False
+        while mailbox.inbox:
+            item = mailbox.inbox.popleft()
+            if isinstance(item, Task):
+                self._supervisor.submit(item)
+            else:
+                self._watch.collect_stacks(item)
+        self.ring.collect()
+        staff.fill_seats()
+        links, send = staff.links, self._traffic.send
+        self._supervisor.dispatch(lambda seat, task: send(links[seat.index], task))
+        if mailbox.stop_by is not None:
+            return
+
+        control, settled = staff.crew.control, staff.is_settled
+        by_channel = {link.channel: link for link in links.values()}
+        pause = self._watch.next_round() - time.monotonic()
+        ready = channel.wait(
+            [*by_channel, control] if control else by_channel,
+            mailbox.waker,
+            pause if settled else min(pause, _POLL_SECONDS),
+        )
+        # The crew first: it tells a worker's pid, which that worker's reports are marked with.
+        if control is None or control in ready or any(not link.pid for link in links.values()):
+            staff.hear_crew()
+        for line in ready:
+            if (link := by_channel.get(line)) and links.get(link.seat.index) is link:
+                staff.read(link)
+        if self._supervisor.has_produced:
+            self._starter.settle()
+        if time.monotonic() >= self._watch.next_round() and mailbox.stop_by is None:
+            self._watch.make_round()
+            staff.enforce_deadlines()
+
+    def _shut_down(self) -> None:
+        staff, mailbox, kept = self.staff, self.mailbox, None
+        try:
+            if self._pinner:
+                self._pinner.finish(0)
+            if staff.crew_is_ready:
+                self._dismiss_workers()
+            crew = staff.crew
+            in_order = staff.crew_is_ready and not staff.links
+            if in_order and self._starter.is_clean and isinstance(crew, LauncherCrew):
+                kept = crew
+            else:
+                crew.close(grace=1 if in_order else 0)
+            staff.part_with_all()
+            if not mailbox.exiting:
+                self._ledger.summarise(now=True)
+        finally:
+            mailbox.waker = None
+            self._cancel_exit_hook()
+            self._on_end(self, kept)
+
+    def _dismiss_workers(self) -> None:
+        staff = self.staff
+        staff.ask_all_to_leave()
+        while staff.links and (left := (self.mailbox.stop_by or 0) - time.monotonic()) > 0:
+            staff.see_off(min(left, 0.05))  # in short steps, as the deadline may move up
+        for link in staff.links.values():
+            staff.kill(link)
+        deadline = time.monotonic() + _REAP_SECONDS
+        while staff.links and (left := deadline - time.monotonic()) > 0:
+            staff.see_off(left)
+
+
+def _unexpected(cause: BaseException) -> LoaderError:
+    reason = f"{type(cause).__name__}: {cause}"
+    if isinstance(cause, OSError | MemoryError):
+        reason = explain_shortage(getattr(cause, "errno", errno.ENOMEM))
+    error = LoaderError(f"the thread that supervises the workers failed. {reason}")
+    error.__cause__ = cause
+    return error

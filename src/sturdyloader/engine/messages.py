@@ -1,0 +1,59 @@
+"""What the trainer and a worker say on their private channel."""
+
+from typing import NamedTuple
+
+from sturdyloader.engine.job import Recovery, Signal
+from sturdyloader.policy import Policy
+from sturdyloader.transport.codec import Encoded
+from sturdyloader.transport.exceptions import PackedException
+
+Checkpoint = dict[str, bytes]
+"""What a replacement needs to carry on. Only workers read it; the trainer merges the updates."""
+
+
+class Welcome(NamedTuple):
+    """The first message. The worker's board is attached."""
+
+    worker: int
+    generation: int
+    recovery: Recovery
+    checkpoint: Checkpoint
+    policy: Policy
+
+
+class Order(NamedTuple):
+    """A slot that the worker does not know yet is attached."""
+
+    request: bytes
+    wanted: bool
+    slot: int | None
+    allowance: int
+    dropped_slots: list[int]
+    probe: int | None  # load only this sample of the request, to see whether it kills
+
+
+class Report(NamedTuple):
+    """The answer to the oldest open order."""
+
+    outcome: Encoded | PackedException | Signal | None
+    position: int | None  # of the sample that raised
+    slot_size: int | None
+    used: int
+    needed: int
+    shortage: int | None
+    checkpoint: Checkpoint
+    during_start: bool = False  # the outcome is what the worker's set-up raised
+
+
+class Resignation(NamedTuple):
+    """The worker asks to be replaced. This is not a crash."""
+
+    checkpoint: Checkpoint
+
+
+class Notice(NamedTuple):
+    text: str
+
+
+class Unrecoverable(NamedTuple):
+    reason: str

@@ -1,0 +1,33 @@
+"""The global generators of Python, NumPy and torch."""
+
+import pickle
+import random
+
+import numpy as np
+import torch
+
+
+def capture() -> bytes:
+    """Return the state of all three, with the gaussians that each has cached."""
+    numpy_state = np.random.get_state(legacy=False)
+    torch_state = torch.get_rng_state().numpy().tobytes()
+    return pickle.dumps((random.getstate(), numpy_state, torch_state), 5)
+
+
+def restore(state: bytes) -> None:
+    python_state, numpy_state, torch_state = pickle.loads(state)
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+    torch.set_rng_state(torch.frombuffer(bytearray(torch_state), dtype=torch.uint8))
+
+
+def derive(*entropy: int) -> int:
+    """Return a seed of 62 bits that is unrelated to the seeds from any other `entropy`."""
+    return int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0]) >> 2
+
+
+def seed_all(seed: int) -> None:
+    """Give the three generators unrelated streams, though two of them use the same algorithm."""
+    random.seed(derive(seed, 1))
+    np.random.seed(np.random.SeedSequence((seed, 2)).generate_state(4))
+    torch.manual_seed(derive(seed, 3))

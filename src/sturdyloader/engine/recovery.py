@@ -1,0 +1,52 @@
+"""Inside a worker: recording what a replacement needs, and using what a predecessor recorded."""
+
+import pickle
+from typing import Any
+
+from sturdyloader.engine import randomness
+from sturdyloader.engine.job import Job
+from sturdyloader.engine.messages import Checkpoint, Notice, Resignation, Unrecoverable, Welcome
+from sturdyloader.processes.board import Board
+from sturdyloader.transport.arena import Arena
+
+
+class Recorder:
+    """Runs a job's requests. This one serves endless sources, which go on with new seeds."""
+
+    def __init__(self, job: Job, welcome: Welcome, board: Board) -> None:
+        self._job = job
+        self._welcome = welcome
+        self._board = board
+        self.notices: list[Notice] = []
+
+    def start(self) -> Resignation | Unrecoverable | None:
+        """Open the job and bring it to where the checkpoint says. A result means it failed."""
+        self._job.open(self._welcome.worker, self._welcome.generation, self._board)
+        return None
+
+    def load(self, request: bytes, arena: Arena) -> Any:
+        return self._job.load(pickle.loads(request), arena)
+
+    def checkpoint_update(self) -> Checkpoint:
+        return {}
+
+
+class GeneratorRecorder(Recorder):
+    """For map-style datasets, whose place is just the state of the global generators."""
+
+    _recorded: bytes | None = None
+
+    def start(self) -> None:
+        self._recorded = self._welcome.checkpoint.get("generators")
+        # If no task was finished nothing can repeat, and the first seed gives the very same run.
+        salt = self._welcome.generation if self._recorded else 0
+        self._job.open(self._welcome.worker, salt, self._board)
+        if self._recorded:
+            randomness.restore(self._recorded)
+
+    def checkpoint_update(self) -> Checkpoint:
+        state = randomness.capture()
+        if state == self._recorded:
+            return {}
+        self._recorded = state
+        return {"generators": state}

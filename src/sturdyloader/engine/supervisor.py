@@ -1,0 +1,190 @@
+"""Decisions about tasks and deaths. There is no I/O here, and no clock.
+
+A *seat* is a worker's place in the pool, which one process after another fills. Its tasks wait,
+then run in order; a worker answers them in that order, so the oldest running task is the one that
+a dying worker was busy with. A death puts the running tasks back in front of the waiting ones.
+
+A task that kills twice is suspected. Before it runs again, *probes* load its samples one by one.
+A probe that kills three fresh workers convicts its sample. A task that keeps killing although its
+probes pass is convicted as a whole. Either way the task fails and its seat goes on, except in a
+stream, where no step can be left out.
+"""
+
+import enum
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from sturdyloader.engine.messages import Checkpoint
+from sturdyloader.policy import Policy
+from sturdyloader.processes.board import Phase, Place
+
+DEATHS_TO_SUSPECT = 2
+DEATHS_TO_CONVICT_SAMPLE = 3
+DEATHS_TO_CONVICT_TASK = 5
+DEATHS_AT_START = 3
+KILLS_AT_START = 8  # SIGKILL comes from outside, so it says less about the start-up code
+DEATHS_WITHOUT_PROGRESS = 20
+
+
+@dataclass(eq=False)
+class Task:
+    ticket: int
+    request: bytes
+    seat: int | None  # None lets the first idle worker take it
+    samples: int = 0  # how many could be loaded alone
+    wanted: bool = True  # an unwanted task still runs, as it may draw random numbers
+    probe: int | None = None
+    deaths: list[int | None] = field(default_factory=list)  # the position at each
+    slot: Any = None
+
+
+@dataclass(eq=False)
+class Seat:
+    index: int
+    occupied: bool = False
+    generation: int = -1
+    waiting: deque[Task] = field(default_factory=deque)
+    running: deque[Task] = field(default_factory=deque)
+    checkpoint: Checkpoint = field(default_factory=dict)
+    answered: int = 0  # by the present worker
+    restarts: deque[float] = field(default_factory=deque)
+    deaths_at_start: int = 0
+    deaths_without_progress: int = 0
+
+
+class Ruling(enum.Enum):
+    REPLACE = enum.auto()
+    BAD_SAMPLE = enum.auto()
+    BAD_TASK = enum.auto()
+    CANNOT_START = enum.auto()
+    NO_PROGRESS = enum.auto()
+    OVER_BUDGET = enum.auto()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    ruling: Ruling
+    deaths: int  # that the ruling rests on
+    task: Task | None  # that the worker was busy with
+    position: int | None
+
+    @property
+    def convicts(self) -> bool:
+        return self.ruling in (Ruling.BAD_SAMPLE, Ruling.BAD_TASK)
+
+
+class Supervisor:
+    def __init__(self, workers: int, policy: Policy) -> None:
+        self.seats = [Seat(index) for index in range(workers)]
+        self._policy = policy
+        self._unassigned: deque[Task] = deque()
+        self.has_produced = False
+
+    def submit(self, task: Task) -> None:
+        (self._unassigned if task.seat is None else self.seats[task.seat].waiting).append(task)
+
+    def tasks(self) -> Iterator[Task]:
+        yield from self._unassigned
+        for seat in self.seats:
+            yield from seat.running
+            yield from seat.waiting
+
+    def occupy(self, seat: Seat) -> None:
+        seat.occupied, seat.answered = True, 0
+        seat.generation += 1
+
+    def dispatch(self, send: Callable[[Seat, Task], bool]) -> bool:
+        """Offer `send` each task that could run now. Return whether it held any back."""
+        held_back = False
+        for seat in self.seats:
+            if not seat.occupied:
+                continue
+            if self._unassigned and not seat.running and not seat.waiting:
+                seat.waiting.append(self._unassigned.popleft())
+            while seat.waiting and send(seat, seat.waiting[0]):
+                seat.running.append(seat.waiting.popleft())
+            held_back = held_back or bool(seat.waiting)
+        return held_back
+
+    def finish(self, seat: Seat, update: Checkpoint) -> Task:
+        """The worker has answered its oldest task."""
+        task = seat.running.popleft()
+        seat.checkpoint.update(update)
+        seat.answered += 1
+        seat.deaths_at_start = 0
+        if task.wanted:
+            seat.deaths_without_progress = 0
+            self.has_produced = True
+        return task
+
+    def vacate(self, seat: Seat) -> None:
+        """The worker is gone. Whatever it had not answered waits for the next one."""
+        seat.occupied = False
+        while seat.running:
+            seat.waiting.appendleft(seat.running.pop())
+        if seat.waiting and seat.waiting[0].seat is None:
+            self._unassigned.appendleft(seat.waiting.popleft())
+
+    def judge(self, seat: Seat, place: Place, now: float, *, from_outside: bool) -> Verdict:
+        """Vacate the seat of a worker that died at `place`, and say what follows."""
+        busy = place.phase >= Phase.LOAD and bool(seat.running)
+        task = seat.running[0] if busy else None
+        position = place.position if task is None or task.probe is None else task.probe
+        fresh = seat.answered == 0
+        self.vacate(seat)
+
+        seat.deaths_at_start = seat.deaths_at_start + 1 if place.phase <= Phase.START else 0
+        seat.deaths_without_progress += bool(seat.waiting or self._unassigned)
+        while seat.restarts and seat.restarts[0] <= now - self._policy.restart_window:
+            seat.restarts.popleft()
+        seat.restarts.append(now)
+        if task is not None and (fresh or task.probe is None):
+            task.deaths.append(position)
+
+        ruling, deaths = self._rule(seat, task, from_outside)
+        if task is not None and ruling is Ruling.REPLACE:
+            self._probe_if_suspect(seat, task)
+        return Verdict(ruling, deaths, task, position if task else None)
+
+    def _rule(self, seat: Seat, task: Task | None, from_outside: bool) -> tuple[Ruling, int]:
+        if seat.deaths_at_start >= (KILLS_AT_START if from_outside else DEATHS_AT_START):
+            return Ruling.CANNOT_START, seat.deaths_at_start
+        if task is not None:
+            if task.probe is not None and len(task.deaths) >= DEATHS_TO_CONVICT_SAMPLE:
+                return Ruling.BAD_SAMPLE, len(task.deaths)
+            if len(task.deaths) >= DEATHS_TO_CONVICT_TASK:
+                return Ruling.BAD_TASK, len(task.deaths)
+        if len(seat.restarts) > self._policy.max_restarts:
+            return Ruling.OVER_BUDGET, len(seat.restarts)
+        if seat.deaths_without_progress >= DEATHS_WITHOUT_PROGRESS:
+            return Ruling.NO_PROGRESS, seat.deaths_without_progress
+        return Ruling.REPLACE, 1
+
+    def _probe_if_suspect(self, seat: Seat, task: Task) -> None:
+        if task.probe is not None or len(task.deaths) != DEATHS_TO_SUSPECT or not task.samples:
+            return
+        # The sample that was being loaded goes first, but an earlier one may have done the harm.
+        order = sorted(range(task.samples), key=lambda position: position not in task.deaths)
+        seat.waiting.extendleft(
+            Task(task.ticket, task.request, seat.index, wanted=False, probe=position)
+            for position in reversed(order)
+        )
+
+    def strike_off(self, seat: Seat, ticket: int) -> Task:
+        """Remove a convicted task and its probes, and return the task."""
+        convicted = [task for task in seat.waiting if task.ticket == ticket]
+        seat.waiting = deque(task for task in seat.waiting if task.ticket != ticket)
+        seat.deaths_without_progress = 0
+        return convicted[-1]
+
+    def pardon(self) -> None:
+        """Forget all deaths, because workers will start in a different way from now on."""
+        for seat in self.seats:
+            self.vacate(seat)
+            seat.waiting = deque(task for task in seat.waiting if task.probe is None)
+            seat.restarts.clear()
+            seat.deaths_at_start = seat.deaths_without_progress = 0
+        for task in self.tasks():
+            task.deaths.clear()

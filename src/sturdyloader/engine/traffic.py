@@ -1,0 +1,120 @@
+"""Orders going out with their slots, and reports coming back as results."""
+
+from collections.abc import Callable
+
+from sturdyloader.engine.job import Signal, Traits
+from sturdyloader.engine.ledger import Ledger
+from sturdyloader.engine.link import Link
+from sturdyloader.engine.mailbox import Result
+from sturdyloader.engine.messages import Order, Report
+from sturdyloader.engine.reports import Site, Subject
+from sturdyloader.engine.supervisor import Seat, Supervisor, Task
+from sturdyloader.errors import LoaderError
+from sturdyloader.platform.memory import explain_shortage
+from sturdyloader.transport.codec import Encoded
+from sturdyloader.transport.exceptions import PackedException
+from sturdyloader.transport.ring import Ring, Slot
+from sturdyloader.units import size_text
+
+
+class Traffic:
+    def __init__(
+        self,
+        traits: Traits,
+        supervisor: Supervisor,
+        ring: Ring,
+        ledger: Ledger,
+        post: Callable[[Result], None],
+    ) -> None:
+        self._traits = traits
+        self._supervisor = supervisor
+        self._ring = ring
+        self._ledger = ledger
+        self.post = post
+        self.site = Site.here()
+        self._steps = [0] * traits.workers
+        self._warned_of_shortage = False
+
+    def subject(self, seat: Seat, task: Task, position: int | None) -> Subject:
+        return Subject.of(self._traits, task, position, self._steps[seat.index])
+
+    def send(self, link: Link, task: Task) -> bool:
+        """Send `task` unless it had better wait for a slot."""
+        ring, worker, slot = self._ring, link.seat.index, None
+        if task.wanted:
+            idle = not link.seat.running
+            # The caller may be waiting for this very task. Then it goes, with or without a slot.
+            urgent = idle and (task.seat is None or not ring.awaits(worker))
+            slot = ring.lend(worker, idle=idle, urgent=urgent)
+            if slot is None and not urgent:
+                return False
+        try:
+            self._order(link, task, slot)
+        except OSError:
+            if slot is None:
+                raise
+            ring.reclaim(slot)  # no descriptor is left to pass it with
+            self._order(link, task, None)
+        return True
+
+    def _order(self, link: Link, task: Task, slot: Slot | None) -> None:
+        dropped = [number for number in link.known_slots if number not in self._ring.slots]
+        number, allowance = (slot.number, slot.allowance) if slot else (None, 0)
+        order = Order(task.request, task.wanted, number, allowance, dropped, task.probe)
+        if slot is None or slot.number in link.known_slots:
+            link.channel.send(order)
+        else:
+            link.channel.send(order, [slot.segment.handle])
+            link.known_slots.add(slot.number)
+        link.known_slots.difference_update(dropped)
+        task.slot = slot
+
+    def receive(self, link: Link, report: Report) -> None:
+        seat, outcome = link.seat, report.outcome
+        task = self._supervisor.finish(seat, report.checkpoint)
+        if not task.wanted:
+            if task.probe is None:
+                self._steps[seat.index] = 0
+            return
+        result = Result(task.ticket, seat.index)
+        if isinstance(outcome, Encoded):
+            result.encoded = outcome
+            self._ring.record_need(report.needed)
+        elif isinstance(outcome, PackedException):
+            result.error, result.note = outcome, self._note(link, task, report)
+        else:
+            result.batch = Signal.END
+        self._steps[seat.index] = 0 if result.ends_pass else self._steps[seat.index] + 1
+        slot, task.slot = task.slot, None
+        if slot is not None:
+            try:
+                result.lease = self._ring.publish(slot, report.slot_size or slot.size, report.used)
+            except OSError as error:
+                result.encoded = None
+                result.error = LoaderError(
+                    f"the trainer cannot map a batch of {size_text(report.used)}. "
+                    + explain_shortage(error.errno)
+                )
+        if report.shortage is not None and not self._warned_of_shortage:
+            self._warned_of_shortage = True
+            self._ledger.warn(
+                "no room in the ring",
+                f"the ring cannot grow to hold a batch of {size_text(report.needed)}, so batches "
+                f"take a slower path. {explain_shortage(report.shortage)}",
+            )
+        self.post(result)
+
+    def recall_slots(self, seat: Seat, *, writer_is_dead: bool) -> None:
+        for task in seat.running:
+            slot, task.slot = task.slot, None
+            if slot is not None and writer_is_dead:
+                self._ring.reclaim(slot)
+            elif slot is not None:
+                self._ring.drop(slot)
+
+    def _note(self, link: Link, task: Task, report: Report) -> str:
+        where = self.site.of(link.seat.index, link.pid)
+        if report.during_start:
+            return f"sturdyloader: raised while starting {where}."
+        subject = self.subject(link.seat, task, report.position)
+        return f"sturdyloader: raised while loading {subject.text} in {where}."

@@ -1,0 +1,153 @@
+"""The loop's rounds: look for stuck processes, fetch their stacks, and have them replaced."""
+
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sturdyloader.engine import reports
+from sturdyloader.engine.ledger import Ledger
+from sturdyloader.engine.link import Link
+from sturdyloader.engine.mailbox import StackRequest
+from sturdyloader.engine.staff import Staff
+from sturdyloader.engine.traffic import Traffic
+from sturdyloader.engine.vigil import Alarm, Vigil, tick_length
+from sturdyloader.platform import observation, signals
+from sturdyloader.policy import Policy
+from sturdyloader.processes.board import Phase, Place
+
+_STACK_SECONDS = 1.0  # that a worker gets to write its stack
+_SETTLE_SECONDS = 0.02  # without growth, after which a dump counts as complete
+_CENSUS_SECONDS = 2.0
+
+
+@dataclass(eq=False)
+class _Inquiry:
+    link: Link
+    then: Callable[[str], None]
+    deadline: float
+    dump: str = ""
+
+
+class Watch:
+    def __init__(self, policy: Policy, staff: Staff, traffic: Traffic, ledger: Ledger) -> None:
+        self._policy = policy
+        self._staff = staff
+        self._traffic = traffic
+        self._ledger = ledger
+        self._tick = tick_length(policy)
+        self._last_round = self._last_census = time.monotonic()
+        self._launcher_vigil = Vigil(policy, may_wait_for_input=False)
+        self._inquiries: list[_Inquiry] = []
+        self._condemned: set[int] = set()
+
+    def next_round(self) -> float:
+        return self._last_round + (_SETTLE_SECONDS if self._inquiries else self._tick)
+
+    def make_round(self) -> None:
+        now = time.monotonic()
+        # After a long gap the job was suspended, or this thread starved: not the workers' fault.
+        elapsed, self._last_round = min(now - self._last_round, 2 * self._tick), now
+        self._follow_inquiries(now)
+        for link in list(self._staff.links.values()):
+            self._look_at(link, elapsed)
+        self._look_at_launcher(elapsed)
+        if now - self._last_census > _CENSUS_SECONDS:
+            self._last_census = now
+            self._staff.oom.age()
+            self._ledger.summarise()
+            for link in self._staff.links.values():
+                link.memory = (link.pid and observation.resident_memory(link.pid)) or link.memory
+
+    def collect_stacks(self, request: StackRequest) -> None:
+        busy = [link for link in self._staff.links.values() if link.seat.running]
+        texts: list[str] = []
+
+        def add(heading: str, stack: str) -> None:
+            texts.append(f"\n{heading}{_indented(stack)}")
+            request.text = "".join(sorted(texts))
+            if len(texts) == len(busy):
+                request.answered.set()
+
+        for link in busy:
+            self._inquire(link, functools.partial(add, self._describe(link, link.board.place())))
+        if not busy:
+            request.answered.set()
+
+    def _look_at(self, link: Link, elapsed: float) -> None:
+        leaving = link.channel.ended or link.key in self._condemned or link.hang
+        if link.pid is None or not link.seat.running or leaving:
+            link.vigil.rest()
+            return
+        place = link.board.place()
+        sample = functools.partial(observation.activity, link.pid)
+        alarm = link.vigil.observe(elapsed, place, link.seat.answered, sample)
+        if alarm is Alarm.SLOW:
+            text = f"{self._describe(link, place)} for {link.vigil.stuck_for:.3g} s."
+            self._inquire(link, lambda stack: self._ledger.warn("slow", text + _indented(stack)))
+        elif alarm is not None:
+            self._condemned.add(link.key)
+            self._inquire(link, functools.partial(self._replace, link, self._cause(alarm), place))
+            self._staff.crew.signal(link.key, signals.CONTINUE)  # so that a stopped one can answer
+
+    def _cause(self, alarm: Alarm) -> str:
+        if alarm is Alarm.OVERDUE:
+            return f"over hang_timeout={self._policy.hang_timeout:g} s"
+        return "stopped by a signal" if alarm is Alarm.STOPPED else "no CPU use or I/O"
+
+    def _replace(self, link: Link, cause: str, place: Place, stack: str) -> None:
+        self._condemned.discard(link.key)
+        link.hang = cause, place, stack
+        self._staff.kill(link)
+
+    def _look_at_launcher(self, elapsed: float) -> None:
+        pid = self._staff.crew.launcher_pid
+        unborn = [link.key for link in self._staff.links.values() if link.pid is None]
+        if pid is None or not unborn:
+            self._launcher_vigil.rest()
+            return
+        place = Place(Phase.START, None, 1, min(unborn))
+        sample = functools.partial(observation.activity, pid)
+        alarm = self._launcher_vigil.observe(elapsed, place, 0, sample)
+        if alarm is Alarm.SLOW:
+            seconds = self._launcher_vigil.stuck_for
+            where = self._traffic.site.of("the launcher of the workers", pid)
+            self._ledger.warn("slow", f"{where}, has not started a worker for {seconds:.3g} s.")
+        elif alarm is not None:
+            self._staff.launcher_lost(None, hung=True)
+
+    def _describe(self, link: Link, place: Place) -> str:
+        seat, subject = link.seat, None
+        if place.phase >= Phase.LOAD and seat.running:
+            task = seat.running[0]
+            position = place.position if task.probe is None else task.probe
+            subject = self._traffic.subject(seat, task, position)
+        where = self._traffic.site.of(seat.index, link.pid)
+        return f"{where}, has made no progress {reports.activity(place.phase, subject)}"
+
+    def _inquire(self, link: Link, then: Callable[[str], None]) -> None:
+        if link.board.place().phase is Phase.BOOT:  # the request would kill it
+            then("")
+            return
+        if not any(inquiry.link is link for inquiry in self._inquiries):
+            link.board.clear_stack_dump()
+            self._staff.crew.signal(link.key, signals.STACK_REQUEST)
+        self._inquiries.append(_Inquiry(link, then, time.monotonic() + _STACK_SECONDS))
+
+    def _follow_inquiries(self, now: float) -> None:
+        for inquiry in list(self._inquiries):
+            link = inquiry.link
+            present = self._staff.links.get(link.seat.index) is link
+            dump = link.board.stack_dump() if present else inquiry.dump
+            if present and now < inquiry.deadline and (not dump or dump != inquiry.dump):
+                inquiry.dump = dump
+                continue
+            self._inquiries.remove(inquiry)
+            inquiry.then(reports.tidy_stack(dump))
+            awaited = any(other.link is link for other in self._inquiries)
+            if present and not awaited and "Fatal" not in dump:
+                link.board.clear_stack_dump()  # or a later death would be given this stack
+
+
+def _indented(stack: str) -> str:
+    return "".join(f"\n  {line}" for line in stack.splitlines())

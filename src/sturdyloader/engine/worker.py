@@ -1,0 +1,138 @@
+"""A worker's life: take an order, load the batch into its slot, report."""
+
+import pickle
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from sturdyloader.engine import randomness
+from sturdyloader.engine.job import Job, Recovery, Signal
+from sturdyloader.engine.messages import Order, Report, Welcome
+from sturdyloader.engine.recovery import GeneratorRecorder, Recorder
+from sturdyloader.engine.replay import StreamRecorder
+from sturdyloader.errors import LoaderError
+from sturdyloader.platform import signals
+from sturdyloader.platform.channel import Channel
+from sturdyloader.platform.handles import Handle
+from sturdyloader.platform.memory import Segment
+from sturdyloader.processes.board import Board, Phase, Stopped
+from sturdyloader.transport import codec, exceptions
+from sturdyloader.transport.arena import Arena, SlotWriter
+from sturdyloader.units import size_text
+
+_RECORDERS = {
+    Recovery.REISSUE: GeneratorRecorder,
+    Recovery.REPLAY: StreamRecorder,
+    Recovery.RESEED: Recorder,
+}
+
+
+def main(channel: Channel, open_job: Callable[[], Job]) -> None:
+    received = channel.receive()
+    if received is None:
+        return
+    welcome, (board_handle,) = received
+    board = Board(board_handle)
+    board.record_stacks()
+    try:
+        _Worker(channel, welcome, board).run(open_job)
+    except Stopped:
+        pass
+    except BaseException as error:  # sys.exit() in a sample, above all
+        board.write_stack(traceback.format_exc())
+        code = error.code if isinstance(error, SystemExit) else 1
+        raise SystemExit(code if code is None or isinstance(code, int) else 1) from None
+    finally:
+        signals.stop_reporting_stacks()
+
+
+class _Worker:
+    def __init__(self, channel: Channel, welcome: Welcome, board: Board) -> None:
+        self._channel = channel
+        self._welcome = welcome
+        self._board = board
+        self._slots: dict[int, SlotWriter] = {}
+
+    def run(self, open_job: Callable[[], Job]) -> None:
+        self._board.enter(Phase.START)
+        try:
+            self._job = open_job()
+            self._recorder = _RECORDERS[self._welcome.recovery](
+                self._job, self._welcome, self._board
+            )
+            failure = self._recorder.start()
+        except Exception as error:
+            self._answer_everything_with(exceptions.pack(error))
+            return
+        for notice in self._recorder.notices:
+            self._channel.send(notice)
+        if failure is not None:
+            self._channel.send(failure)
+            return
+        try:
+            self._board.enter(Phase.IDLE)
+            while (received := self._channel.receive()) is not None:
+                report = self._fill(*received)
+                self._board.enter(Phase.IDLE)
+                self._channel.send(report)
+        finally:
+            self._job.close()
+
+    def _answer_everything_with(self, error: exceptions.PackedException) -> None:
+        self._board.enter(Phase.IDLE)
+        while self._channel.receive() is not None:
+            self._channel.send(Report(error, None, None, 0, 0, None, {}, during_start=True))
+
+    def _fill(self, order: Order, handles: list[Handle]) -> Report:
+        for number in order.dropped_slots:
+            del self._slots[number]
+        slot = None
+        if order.slot is not None:
+            if handles:
+                self._slots[order.slot] = SlotWriter(Segment(handles[0]))
+            slot = self._slots[order.slot]
+            slot.refresh()
+        arena = Arena(slot, order.allowance)
+        self._board.enter(Phase.LOAD)
+        outcome: Any = None
+        position = None
+        try:
+            if order.probe is not None:
+                self._probe(order.request, order.probe)
+            else:
+                batch = self._recorder.load(order.request, arena)
+                if order.wanted:
+                    outcome = batch if batch is Signal.END else self._write(batch, arena)
+        except Exception as error:
+            position = self._board.place().position
+            outcome, arena.used, arena.wanted = exceptions.pack(_without_our_frames(error)), 0, 0
+        size = slot.size if slot else None
+        update = self._recorder.checkpoint_update() if order.probe is None else {}
+        return Report(outcome, position, size, arena.used, arena.wanted, arena.shortage, update)
+
+    def _write(self, batch: Any, arena: Arena) -> codec.Encoded:
+        self._board.enter(Phase.WRITE, samples=self._board.place().samples)
+        encoded = codec.encode(batch, arena)
+        limit = self._welcome.policy.ring_memory
+        if limit is not None and arena.wanted > limit:
+            raise LoaderError(
+                f"a batch of {size_text(arena.wanted)} does not fit in Policy(ring_memory), which "
+                f"is {size_text(limit)}. Raise that limit, remove it, or use smaller batches."
+            )
+        return encoded
+
+    def _probe(self, request: bytes, position: int) -> None:
+        generators = randomness.capture()
+        try:
+            alone = self._job.narrow(pickle.loads(request), position)
+            self._write(self._job.load(alone, Arena()), Arena())
+        finally:
+            randomness.restore(generators)
+
+
+def _without_our_frames(error: Exception) -> Exception:
+    """Start the traceback at the user's code, if it has any."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("sturdyloader."):
+        frames = frames.tb_next
+    return error.with_traceback(frames or error.__traceback__)

@@ -1,0 +1,54 @@
+"""The errors that the loader itself raises. A dataset's own exceptions keep their types."""
+
+from typing import Any
+
+
+class LoaderError(RuntimeError):
+    """The loader cannot deliver a batch. The message names the cause and the remedy."""
+
+    __module__ = "sturdyloader"
+
+
+class _WorkerFault(LoaderError):
+    def __init__(
+        self,
+        message: str,
+        *,
+        worker: int | None = None,
+        pid: int | None = None,
+        host: str | None = None,
+        rank: int | None = None,
+        sample: Any = None,
+        batch: Any = None,
+        stack: str = "",
+        signal: str | None = None,
+        exit_code: int | None = None,
+        out_of_memory: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.worker = worker
+        self.pid = pid
+        self.host = host
+        self.rank = rank
+        self.sample = sample
+        self.batch = batch
+        self.stack = stack
+        self.signal = signal
+        self.exit_code = exit_code
+        self.out_of_memory = out_of_memory
+
+
+class WorkerCrashed(_WorkerFault):
+    """Workers died, and replacing them did not help.
+
+    Attributes are None where unknown: `signal` (a name such as "SIGSEGV") or `exit_code`,
+    `out_of_memory`, `stack`, `sample`, `batch` (its indices), `worker`, `pid`, `host`, `rank`.
+    """
+
+    __module__ = "sturdyloader"
+
+
+class WorkerHung(_WorkerFault):
+    """Workers got stuck, or `timeout=` passed. It has the attributes of `WorkerCrashed`."""
+
+    __module__ = "sturdyloader"

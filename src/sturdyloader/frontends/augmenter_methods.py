@@ -1,0 +1,91 @@
+"""The methods that put a batchgenerators augmenter on the engine.
+
+They are plain functions, so that both our subclasses and `install()` can use them.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from batchgenerators.dataloading import multi_threaded_augmenter as ordered_module
+from batchgenerators.dataloading.data_loader import DataLoader
+
+from sturdyloader import policy as policies
+from sturdyloader.engine.engine import engine_of
+from sturdyloader.engine.loop import HASTY, PATIENT
+from sturdyloader.frontends.augmenter_runs import EpochOver, OrderedRun, Run
+from sturdyloader.policy import Policy
+
+_RUN = "_sturdyloader_run"
+_starting = threading.RLock()
+
+
+@contextlib.contextmanager
+def without_semaphores() -> Iterator[None]:
+    """The ordered augmenter's constructor makes two events in /dev/shm, which we never share."""
+    with _starting:
+        stock, ordered_module.Event = ordered_module.Event, threading.Event
+        try:
+            yield
+        finally:
+            ordered_module.Event = stock
+
+
+def _is_ordered(augmenter: Any) -> bool:
+    return isinstance(augmenter, ordered_module.MultiThreadedAugmenter)
+
+
+def _flag(augmenter: Any) -> str:
+    return "was_initialized" if _is_ordered(augmenter) else "initialized"
+
+
+def is_started(augmenter: Any) -> bool:
+    return bool(getattr(augmenter, _flag(augmenter), False))
+
+
+def is_ours(augmenter: Any) -> bool:
+    """False for one that runs stock workers, because it started before `install()` or by itself."""
+    return _RUN in vars(augmenter) or not is_started(augmenter)
+
+
+def start(augmenter: Any, policy: Policy | None) -> None:
+    with _starting:
+        if is_started(augmenter):
+            return
+        source, ordered = augmenter.generator, _is_ordered(augmenter)
+        if hasattr(source, "was_initialized") if ordered else isinstance(source, DataLoader):
+            source.was_initialized = False
+        run = (OrderedRun if ordered else Run)(augmenter, policies.resolve(policy))
+        vars(augmenter)[_RUN] = run
+        augmenter._processes = run.views()
+        augmenter.abort_event, augmenter.pause_event = threading.Event(), threading.Event()
+        setattr(augmenter, _flag(augmenter), True)
+
+
+def next_batch(augmenter: Any) -> Any:
+    """The augmenter must have been started."""
+    try:
+        return vars(augmenter)[_RUN].next_batch()
+    except EpochOver:
+        raise StopIteration from None
+    except Exception:
+        # As in batchgenerators, an error ends the workers and the next call starts new ones.
+        finish(augmenter, HASTY)
+        raise
+
+
+def finish(augmenter: Any, timeout: float, force: bool = False) -> None:
+    """With `force`, which the stock finalizer passes, do not wait for the workers to end."""
+    run = vars(augmenter).pop(_RUN, None)
+    if run is None:
+        return
+    setattr(augmenter, _flag(augmenter), False)
+    augmenter._processes = []
+    augmenter.abort_event.set()
+    if not _is_ordered(augmenter):
+        augmenter.abort_event = augmenter.pause_event = None
+    if force:
+        run.pool.close(min(timeout, PATIENT), wait=False)
+    else:
+        engine_of(augmenter).close(min(timeout, PATIENT))

@@ -1,0 +1,130 @@
+"""An augmenter's workers from `_start()` to `_finish()`, and the order of their batches."""
+
+import threading
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from batchgenerators.dataloading import nondet_multi_threaded_augmenter
+
+from sturdyloader.engine.engine import engine_of
+from sturdyloader.engine.job import Recovery, Traits
+from sturdyloader.engine.mailbox import Result
+from sturdyloader.engine.pool import Pool
+from sturdyloader.frontends.augmenter_jobs import AugmenterJob, is_endless
+from sturdyloader.frontends.handover import Handover
+from sturdyloader.policy import Policy
+
+
+class EpochOver(Exception):
+    """Not StopIteration, which a worker's own exception could be mistaken for."""
+
+
+@dataclass(frozen=True)
+class WorkerView:
+    """Stands in `_processes` for whichever process has this worker's seat."""
+
+    _pool: Pool
+    _worker: int
+
+    @property
+    def pid(self) -> int | None:
+        return self._pool.pid_of(self._worker)
+
+    def is_alive(self) -> bool:
+        return self._pool.is_open
+
+
+class Run:
+    """For the non-deterministic augmenter: whoever is idle loads, and the oldest batch is due."""
+
+    ordered = False
+
+    def __init__(self, augmenter: Any, policy: Policy) -> None:
+        self._workers = workers = int(augmenter.num_processes)
+        if workers < 1:
+            raise ValueError(
+                f"num_processes must be at least 1, not {workers}. To load without workers, use "
+                "batchgenerators' SingleThreadedAugmenter."
+            )
+        source = augmenter.generator
+        endless = not self.ordered or is_endless(source)
+        in_flight = self._in_flight(augmenter)
+        traits = Traits(
+            workers=workers,
+            in_flight=in_flight,
+            recovery=Recovery.RESEED if endless else Recovery.REPLAY,
+            may_wait_for_input=not endless,
+            pin=_pin if augmenter.pin_memory and torch.cuda.is_available() else None,
+        )
+        job = AugmenterJob(source, augmenter.transform, augmenter.seeds, ordered=self.ordered)
+        self.pool = engine_of(augmenter).open_pool(job, traits, policy)
+        self._handover = Handover()
+        self._lock = threading.RLock()  # the stock augmenters may be read from several threads
+        self._fill(in_flight)
+
+    def views(self) -> list[WorkerView]:
+        return [WorkerView(self.pool, worker) for worker in range(self._workers)]
+
+    def next_batch(self) -> Any:
+        with self._lock:
+            handover = self._handover
+            handover.check()
+            while handover.result is None:
+                handover.take(self.pool.peek(self._due()), self._advance)
+            batch = handover.value()
+            handover.result = None
+            return batch
+
+    def __reduce__(self) -> Any:
+        raise TypeError("an augmenter cannot be pickled while it runs. Call _finish() first.")
+
+    def _in_flight(self, augmenter: Any) -> int:
+        return self._workers + max(int(augmenter.num_cached), 1)
+
+    def _fill(self, in_flight: int) -> None:
+        for _ in range(in_flight):
+            self.pool.submit(None, None)
+
+    def _due(self) -> int | None:
+        return None
+
+    def _advance(self, result: Result) -> None:
+        self.pool.remove(result)
+        self.pool.submit(None, None)
+
+
+class OrderedRun(Run):
+    """Round robin. An epoch ends at the Nth end marker, from whichever of the N workers."""
+
+    ordered = True
+
+    def _in_flight(self, augmenter: Any) -> int:
+        return self._workers * (1 + max(int(augmenter.num_cached_per_queue), 1))
+
+    def _fill(self, in_flight: int) -> None:
+        self._tickets: list[deque[int]] = [deque() for _ in range(self._workers)]
+        self._turn = self._ends = 0
+        for count in range(in_flight):
+            worker = count % self._workers
+            self._tickets[worker].append(self.pool.submit(None, worker))
+
+    def _due(self) -> int:
+        return self._tickets[self._turn][0]
+
+    def _advance(self, result: Result) -> None:
+        self.pool.remove(result)
+        self._tickets[result.worker].popleft()
+        self._tickets[result.worker].append(self.pool.submit(None, result.worker))
+        self._turn = (self._turn + 1) % self._workers
+        self._ends += result.ends_pass
+        if self._ends == self._workers:
+            self._turn = self._ends = 0
+            raise EpochOver
+
+
+def _pin(batch: Any) -> Any:
+    if isinstance(batch, dict):
+        return nondet_multi_threaded_augmenter.pin_memory_of_all_eligible_items_in_dict(batch)
+    return batch

@@ -1,0 +1,74 @@
+"""`sturdyloader.NonDetMultiThreadedAugmenter` and `sturdyloader.MultiThreadedAugmenter`."""
+
+from typing import Any
+
+from batchgenerators.dataloading import multi_threaded_augmenter as ordered
+from batchgenerators.dataloading import nondet_multi_threaded_augmenter as unordered
+
+from sturdyloader import policy as policies
+from sturdyloader.frontends import augmenter_methods as methods
+from sturdyloader.frontends.supervised import Supervised
+from sturdyloader.policy import Policy
+
+
+class _Augmenter(Supervised):
+    def __next__(self) -> Any:
+        if not methods.is_started(self):
+            self._start()
+        return methods.next_batch(self)
+
+    def _start(self) -> None:
+        methods.start(self, self.policy)
+
+    def _finish(self, timeout: float = 10, force: bool = False) -> None:
+        methods.finish(self, timeout, force)
+
+    def _close(self, grace: float) -> None:
+        methods.finish(self, grace)
+
+
+class NonDetMultiThreadedAugmenter(_Augmenter, unordered.NonDetMultiThreadedAugmenter):  # type: ignore[misc]
+    """batchgenerators' class of this name, with supervised workers and a shared-memory ring."""
+
+    __module__ = "sturdyloader"
+
+    def __init__(
+        self,
+        data_loader: Any,
+        transform: Any,
+        num_processes: int,
+        num_cached: int = 2,
+        seeds: Any = None,
+        pin_memory: bool = False,
+        wait_time: float = 0.02,
+        *,
+        policy: Policy | None = None,
+    ) -> None:
+        self.policy = policies.resolve(policy)
+        super().__init__(
+            data_loader, transform, num_processes, num_cached, seeds, pin_memory, wait_time
+        )
+
+
+class MultiThreadedAugmenter(_Augmenter, ordered.MultiThreadedAugmenter):  # type: ignore[misc]
+    """batchgenerators' class of this name, with supervised workers and a shared-memory ring."""
+
+    __module__ = "sturdyloader"
+
+    def __init__(
+        self,
+        data_loader: Any,
+        transform: Any,
+        num_processes: int,
+        num_cached_per_queue: int = 2,
+        seeds: Any = None,
+        pin_memory: bool = False,
+        timeout: float = 10,
+        wait_time: float = 0.02,
+        *,
+        policy: Policy | None = None,
+    ) -> None:
+        self.policy = policies.resolve(policy)
+        arguments = num_processes, num_cached_per_queue, seeds, pin_memory, timeout, wait_time
+        with methods.without_semaphores():
+            super().__init__(data_loader, transform, *arguments)

@@ -1,0 +1,44 @@
+"""Handing a batch to the caller in a way that survives Ctrl-C."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sturdyloader.engine.mailbox import Result
+from sturdyloader.errors import LoaderError
+
+
+class Handover:
+    """Holds a result from the moment it leaves the pool until the caller has it.
+
+    An interrupt while waiting or decoding loses nothing. One that lands in the few lines that
+    advance the sampler cannot be undone, and is turned into an error rather than a short epoch.
+    """
+
+    def __init__(self) -> None:
+        self.result: Result | None = None
+        self._torn = False
+
+    def check(self) -> None:
+        if self._torn:
+            raise LoaderError(
+                "an interrupt arrived while the loader was advancing to the next batch, so this "
+                "iteration cannot go on exactly. Start a new one."
+            )
+
+    def take(self, result: Result, advance: Callable[[Result], Any]) -> None:
+        self._torn = True
+        try:
+            advance(result)
+        except Exception:  # the sampler's own, which costs this batch as it does in torch
+            self._torn = False
+            raise
+        self.result = None if result.ends_pass else result
+        self._torn = False
+
+    def value(self) -> Any:
+        """Return the batch, which stays here until `result` is cleared, or raise its error."""
+        result = self.result
+        assert result is not None
+        if result.error is not None:
+            self.result = None
+        return result.unwrap()

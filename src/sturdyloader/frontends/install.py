@@ -1,0 +1,174 @@
+"""`install()`: put the stock classes on this engine.
+
+`sturdyloader run` loads this module into every Python process, so it imports next to nothing until
+a loader is used.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+
+TYPE_CHECKING = False  # importing typing would cost more than all the rest
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+    from sturdyloader.policy import Policy
+
+_policy: Policy | None = None
+_said: set[str] = set()
+
+
+def install(policy: Policy | None = None) -> None:
+    """Run torch's `DataLoader`, batchgenerators' augmenters and their subclasses on this engine.
+
+    It works before or after they are imported, and may be called again. Loaders that start from
+    now on use `policy`; without one, that of an earlier call, or else the environment's.
+    """
+    global _policy
+    if policy is not None:
+        from sturdyloader.policy import resolve
+
+        _policy = resolve(policy)
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())
+        for name, patch in _PATCHES.items():
+            if name in sys.modules:
+                patch(sys.modules[name])
+
+
+def _say_once(text: str) -> None:
+    if text in _said:
+        return
+    _said.add(text)
+    import logging
+
+    logger = logging.getLogger("sturdyloader")
+    record = logger.makeRecord(logger.name, logging.INFO, __file__, 0, text, (), None)
+    # Shown although INFO is hidden by default, unless the user has set this logger's level.
+    if logger.level <= logging.INFO:
+        handler = logger if logger.hasHandlers() else logging.lastResort
+        if handler is not None:
+            handler.handle(record)
+
+
+def _confirm() -> None:
+    _say_once("sturdyloader: active. Data loading workers are supervised and replaced if they die.")
+
+
+def _patch_torch(module: ModuleType) -> None:
+    stock_init = module._BaseDataLoaderIter.__init__
+
+    def _get_iterator(self: Any) -> Any:
+        from sturdyloader.frontends import iterators
+
+        if not iterators.uses_threads(self):
+            _confirm()
+        return iterators.iterator_for(self, _policy)
+
+    @functools.wraps(stock_init)
+    def __init__(self: Any, loader: Any) -> None:
+        if not hasattr(self, "runs_on_sturdyloader") and loader.num_workers:
+            name = f"{type(loader).__module__}.{type(loader).__qualname__}"
+            _say_once(f"sturdyloader: leaving {name} alone, as it brings its own workers.")
+        stock_init(self, loader)
+
+    module.DataLoader._get_iterator = _get_iterator
+    module._BaseDataLoaderIter.__init__ = __init__
+
+
+def _patch_augmenter(cls: Any) -> None:
+    stock_next, stock_finish = cls.__next__, cls._finish
+
+    def _start(self: Any) -> None:
+        _methods().start(self, _policy)
+        _confirm()
+
+    def __next__(self: Any) -> Any:
+        methods = _methods()
+        if not methods.is_started(self):
+            self._start()
+        return methods.next_batch(self) if methods.is_ours(self) else stock_next(self)
+
+    def _finish(self: Any, timeout: float = 10, force: bool = False) -> None:
+        # This is also the finalizer, which may run when nothing can be imported any more.
+        if "_sturdyloader_run" in vars(self):
+            loaded[0].finish(self, timeout, force)
+        elif getattr(self, "_processes", None):
+            stock_finish(self)
+
+    def _methods() -> Any:
+        if not loaded:
+            from sturdyloader.frontends import augmenter_methods
+
+            loaded.append(augmenter_methods)
+        return loaded[0]
+
+    loaded: list[Any] = []
+    cls._start, cls.__next__, cls._finish = _start, __next__, _finish
+
+
+def _patch_ordered(module: ModuleType) -> None:
+    cls = module.MultiThreadedAugmenter
+    stock_init = cls.__init__
+
+    @functools.wraps(stock_init)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        from sturdyloader.frontends.augmenter_methods import without_semaphores
+
+        if type(self)._start is not cls._start:  # it may hand the events to workers of its own
+            stock_init(self, *args, **kwargs)
+        else:
+            with without_semaphores():
+                stock_init(self, *args, **kwargs)
+
+    cls.__init__ = __init__
+    _patch_augmenter(cls)
+
+
+_PATCHES: dict[str, Callable[[ModuleType], None]] = {
+    "torch.utils.data.dataloader": _patch_torch,
+    "batchgenerators.dataloading.multi_threaded_augmenter": _patch_ordered,
+    "batchgenerators.dataloading.nondet_multi_threaded_augmenter": (
+        lambda module: _patch_augmenter(module.NonDetMultiThreadedAugmenter)
+    ),
+}
+
+
+class _Finder:
+    """Has each module in `_PATCHES` patched as soon as it has been executed."""
+
+    def __init__(self) -> None:
+        self._asking: set[str] = set()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in _PATCHES or name in self._asking:
+            return None
+        import importlib.util
+
+        self._asking.add(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._asking.discard(name)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _PatchingLoader(spec.loader, _PATCHES[name])  # type: ignore[assignment]
+        return spec
+
+
+class _PatchingLoader:
+    def __init__(self, loader: Any, patch: Callable[[ModuleType], None]) -> None:
+        self._loader = loader
+        self._patch = patch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        self._patch(module)

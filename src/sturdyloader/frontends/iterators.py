@@ -1,0 +1,159 @@
+"""A DataLoader's iterators. They advance the sampler and pick workers exactly when torch does."""
+
+import threading
+import time
+from collections.abc import Sized
+from typing import Any
+
+from sturdyloader import policy as policies
+from sturdyloader import torch_private
+from sturdyloader.engine.engine import engine_of
+from sturdyloader.engine.job import NewPass, Recovery, Traits
+from sturdyloader.engine.mailbox import Result
+from sturdyloader.engine.pool import Pool
+from sturdyloader.frontends.dataset_jobs import IterableJob, MapJob
+from sturdyloader.frontends.handover import Handover
+from sturdyloader.policy import Policy
+from sturdyloader.torch_private import AnyLoader
+
+
+def iterator_for(loader: AnyLoader, policy: Policy | None) -> Any:
+    if loader.num_workers == 0:
+        return InProcessIterator(loader)
+    loader.check_worker_number_rationality()
+    if uses_threads(loader):
+        return torch_private.stock_worker_iterator(loader)
+    return WorkerIterator(loader, policies.resolve(policy))
+
+
+def uses_threads(loader: AnyLoader) -> bool:
+    process = getattr(loader.multiprocessing_context, "Process", None)
+    return isinstance(process, type) and issubclass(process, threading.Thread)
+
+
+class InProcessIterator(torch_private.InProcessIterator):
+    def __init__(self, loader: AnyLoader) -> None:
+        super().__init__(loader)
+        self._ledger = engine_of(loader).ledger
+
+    def __next__(self) -> Any:
+        began = time.monotonic()
+        batch = super().__next__()
+        self._ledger.batches += 1
+        self._ledger.wait_time += time.monotonic() - began
+        return batch
+
+
+class WorkerIterator(torch_private.BaseIterator):
+    def __init__(self, loader: AnyLoader, policy: Policy) -> None:
+        super().__init__(loader)
+        if not loader.prefetch_factor:
+            raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
+        self._policy = policy
+        self._worker_count = loader.num_workers
+        self._window = loader.prefetch_factor * loader.num_workers
+        self._ordered: bool = getattr(loader, "in_order", True)
+        self._persistent = loader.persistent_workers
+        self._time_limit = loader.timeout
+        self._pool = self._open_pool(loader)
+        try:
+            self.first_epoch(loader)
+        except BaseException:
+            self._pool.close()
+            raise
+
+    def __next__(self) -> Any:
+        batch = super().__next__()
+        self._handover.result = None
+        return batch
+
+    def begin_epoch(self, loader: AnyLoader, *, first: bool) -> None:
+        if not first and not self._pool.is_open:
+            self._pool, first = self._open_pool(loader), True
+        self._pool.abandon_results()
+        self._handover = Handover()
+        self._open_tickets: dict[int, None] = {}  # in the order of submission
+        self._active = [True] * self._worker_count
+        self._loads = [0] * self._worker_count
+        self._turn = 0
+        if self.iterable:
+            for worker in range(self._worker_count):
+                # A new worker has given its data pipe this epoch's seed already.
+                self._pool.submit(
+                    NewPass(None if first else self.shared_seed), worker, wanted=False
+                )
+        for _ in range(self._window):
+            self._submit_next()
+
+    def next_batch(self) -> Any:
+        handover = self._handover
+        handover.check()
+        while handover.result is None:
+            if not self._open_tickets:
+                if not self._persistent:
+                    self._pool.close()
+                raise StopIteration
+            due = next(iter(self._open_tickets)) if self._ordered else None
+            handover.take(self._pool.peek(due, self._time_limit), self._advance)
+        return handover.value()
+
+    def close(self) -> None:
+        self._open_tickets.clear()
+        self._pool.close()
+
+    def _open_pool(self, loader: AnyLoader) -> Pool:
+        job = (IterableJob if self.iterable else MapJob)(
+            dataset=self.dataset,
+            collate_fn=loader.collate_fn,
+            worker_init_fn=self.init_function(loader),
+            batched=self.batched,
+            drop_last=loader.drop_last,
+            workers=self._worker_count,
+            base_seed=self.base_seed,
+            shared_seed=self.shared_seed,
+        )
+        traits = Traits(
+            workers=self._worker_count,
+            in_flight=self._window,
+            recovery=Recovery.REPLAY if self.iterable else Recovery.REISSUE,
+            batched=self.batched,
+            may_wait_for_input=self.iterable,
+            pin=self.pin_function() if self.pins else None,
+        )
+        context = loader.multiprocessing_context
+        return engine_of(loader).open_pool(job, traits, self._policy, context)
+
+    def _advance(self, result: Result) -> None:
+        self._pool.remove(result)
+        del self._open_tickets[result.ticket]
+        self._loads[result.worker] -= 1
+        if result.ends_pass:
+            if not self._active[result.worker]:
+                return  # only a worker's first end marker is replaced with a new task
+            self._active[result.worker] = False
+        self._submit_next()
+
+    def _submit_next(self) -> None:
+        try:
+            index = self.next_index()
+        except StopIteration:
+            return
+        worker = self._pick_worker()
+        if worker is None:
+            return
+        size = 1 if not self.batched else len(index) if isinstance(index, Sized) else 0
+        if self.iterable:
+            ticket = self._pool.submit(size, worker)
+        else:
+            ticket = self._pool.submit(index, worker, samples=size)
+        self._open_tickets[ticket] = None
+        self._loads[worker] += 1
+
+    def _pick_worker(self) -> int | None:
+        for _ in range(self._worker_count):
+            worker, self._turn = self._turn, (self._turn + 1) % self._worker_count
+            if self._active[worker] and (
+                self._ordered or self._loads[worker] < self._window // sum(self._active)
+            ):
+                return worker
+        return None

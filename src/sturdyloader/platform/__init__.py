@@ -1,0 +1,1 @@
+"""The operating system: descriptors, shared memory, channels, signals and processes."""

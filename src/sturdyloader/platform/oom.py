@@ -1,0 +1,77 @@
+"""The kernel's own record of processes killed for memory."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+_UNLIMITED = 1 << 60  # cgroup v1 spells "no limit" as a number near 2**63
+
+
+@dataclass(frozen=True)
+class MemoryLedger:
+    """Where kills are counted for this process, and where its memory limits stand."""
+
+    counter: Path
+    limits: tuple[Path, ...] = ()
+
+    @classmethod
+    def find(cls, root: Path = Path("/")) -> "MemoryLedger":
+        """Prefer this job's cgroup (v1, then v2) to the counter of the whole machine."""
+        groups = {}
+        for line in _read(root / "proc/self/cgroup").splitlines():
+            _, controllers, group = line.split(":", 2)
+            groups.update(dict.fromkeys(controllers.split(","), PurePosixPath(group.lstrip("/"))))
+        for controller, counter, limit in (
+            ("memory", "memory.oom_control", "memory.limit_in_bytes"),
+            ("", "memory.events", "memory.max"),
+        ):
+            if controller not in groups:
+                continue
+            # A container often has its own group mounted at the top, so look upwards too.
+            mount = root / "sys/fs/cgroup" / controller
+            folders = [mount / part for part in (groups[controller], *groups[controller].parents)]
+            for folder in folders:
+                if _count(folder / counter) is not None:
+                    return cls(folder / counter, tuple(each / limit for each in folders))
+        return cls(root / "proc/vmstat")
+
+    def kills(self) -> int:
+        return _count(self.counter) or 0
+
+    def limit(self) -> int | None:
+        """Return the tightest limit in bytes, or None if only the machine's size applies."""
+        values = [int(text) for path in self.limits if (text := _read(path).strip()).isdigit()]
+        return min((value for value in values if value < _UNLIMITED), default=None)
+
+
+class OomWatch:
+    """Tells whether a kill for memory was counted just now, and credits each count once."""
+
+    def __init__(self, ledger: MemoryLedger) -> None:
+        self.ledger = ledger
+        self._accounted = self._latest = ledger.kills()
+
+    def age(self) -> None:
+        """Forget the kills seen at the previous call: they hit some other process."""
+        self._accounted = max(self._accounted, self._latest)
+        self._latest = self.ledger.kills()
+
+    def claim_kill(self) -> bool:
+        if self.ledger.kills() <= self._accounted:
+            return False
+        self._accounted += 1
+        return True
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _count(path: Path) -> int | None:
+    for line in _read(path).splitlines():
+        name, _, value = line.partition(" ")
+        if name == "oom_kill" and value.strip().isdigit():
+            return int(value)
+    return None

@@ -1,0 +1,87 @@
+"""What a worker is doing, kept where the trainer can still read it after the worker's death."""
+
+import contextlib
+import enum
+import os
+from typing import NamedTuple
+
+import numpy as np
+
+from sturdyloader.platform import signals
+from sturdyloader.platform.handles import Handle
+from sturdyloader.platform.memory import Mapping, Segment
+
+_PHASE, _POSITION, _SAMPLES, _BEAT, _STOP = range(5)
+_SIZE = 64  # stack dumps follow the fields, written through the descriptor
+_LONGEST_STACK = 1 << 16
+
+
+class Phase(enum.IntEnum):
+    BOOT = 0  # before any of our code runs in the worker
+    START = 1
+    REPLAY = 2
+    IDLE = 3
+    LOAD = 4
+    COLLATE = 5
+    WRITE = 6
+
+
+class Place(NamedTuple):
+    phase: Phase
+    position: int | None  # of the sample within its batch
+    samples: int  # how many this step covers
+    beat: int  # changes with every step
+
+
+class Stopped(BaseException):
+    """Raised in a worker, between samples, once the trainer wants no more."""
+
+
+class Board:
+    """Written by one worker and read by the trainer."""
+
+    def __init__(self, handle: Handle | None = None) -> None:
+        self._segment = Segment(handle)
+        self.handle = self._segment.handle
+        try:
+            if handle is None:
+                self._segment.reserve(0, _SIZE)
+                os.lseek(self.handle.fileno(), _SIZE, os.SEEK_SET)
+            shared = self._segment.size >= _SIZE
+        except OSError:  # `ulimit -f 0`: load on, and explain less
+            shared = False
+        memory = np.asarray(Mapping(self._segment, _SIZE)) if shared else np.zeros(_SIZE, np.uint8)
+        self._fields = memory.data.cast("q")
+        self.replaying = False
+
+    def enter(self, phase: Phase, position: int = -1, samples: int = 1) -> None:
+        """Note the worker's next step. Within one batch `position` says which sample it loads."""
+        fields = self._fields
+        if fields[_STOP]:
+            raise Stopped
+        fields[_POSITION] = position + 1
+        fields[_SAMPLES] = samples
+        fields[_PHASE] = Phase.REPLAY if self.replaying else phase
+        fields[_BEAT] += 1
+
+    def record_stacks(self) -> None:
+        signals.report_stacks_to(self.handle.fileno())
+
+    def write_stack(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self.handle.fileno(), text.encode(errors="replace"))
+
+    def place(self) -> Place:
+        phase, position, samples, beat = self._fields[:_STOP]
+        return Place(Phase(phase), position - 1 if position else None, max(samples, 1), beat)
+
+    def ask_to_stop(self) -> None:
+        self._fields[_STOP] = 1
+
+    def stack_dump(self) -> str:
+        return os.pread(self.handle.fileno(), _LONGEST_STACK, _SIZE).decode(errors="replace")
+
+    def clear_stack_dump(self) -> None:
+        if self._segment.size > _SIZE:
+            os.ftruncate(self.handle.fileno(), _SIZE)
+            os.lseek(self.handle.fileno(), _SIZE, os.SEEK_SET)  # the worker shares this position

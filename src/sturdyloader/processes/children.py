@@ -1,0 +1,160 @@
+"""Starting one child of the trainer. Every use of multiprocessing's private names is here.
+
+The children stay out of multiprocessing's own list. So they may be started by a daemonic process,
+may start processes themselves, and its exit hook never waits for them.
+"""
+
+import atexit
+import contextlib
+import multiprocessing
+import multiprocessing.forkserver
+import multiprocessing.reduction
+import multiprocessing.resource_tracker
+import multiprocessing.util
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.context import BaseContext
+from typing import Any, NoReturn, cast
+
+from sturdyloader.platform import lifetime, signals
+from sturdyloader.platform.handles import Handle
+
+_util = cast(Any, multiprocessing.util)
+
+
+class Child:
+    """A started process, whether multiprocessing or subprocess made it."""
+
+    def __init__(self, popen: Any) -> None:
+        self._popen = popen
+        self.pid: int = popen.pid
+        self._ended = False
+
+    def exit_code(self) -> int | None:
+        return cast(int | None, self._popen.poll())
+
+    def has_ended(self) -> bool:
+        if not self._ended:
+            # No exit code comes if SIGCHLD is ignored, and a false one if the fork server dies.
+            code = self.exit_code()
+            self._ended = (code is not None and code != 255) or not lifetime.exists(self.pid)
+        return self._ended
+
+    def send_signal(self, number: int) -> None:
+        if not self.has_ended():
+            with contextlib.suppress(OSError):
+                os.kill(self.pid, number)
+
+    def wait(self, seconds: float) -> int | None:
+        # Polled, because the child's own children inherit multiprocessing's sentinel.
+        deadline = time.monotonic() + seconds
+        while not self.has_ended() and time.monotonic() < deadline:
+            time.sleep(0.001)
+        return self.exit_code()
+
+    def end(self, grace: float) -> int | None:
+        """Wait `grace` seconds, then kill. Return the exit code, if the system reports one."""
+        self.wait(grace)
+        self.send_signal(signals.KILL)
+        code = self.wait(1)
+        if code is not None and hasattr(self._popen, "close"):
+            self._popen.close()
+        return code
+
+
+class _Passed:
+    """A descriptor that arrives as a plain number however the process starts."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+
+    def __reduce__(self) -> Any:
+        return _receive, (multiprocessing.reduction.DupFd(self.descriptor),)
+
+
+def _receive(duplicate: Any) -> _Passed:
+    return _Passed(duplicate.detach())
+
+
+def _enter(main: Callable[..., None], end: _Passed, *arguments: Any) -> None:
+    main(end.descriptor, *arguments)
+
+
+def start(
+    context: BaseContext | None, main: Callable[..., None], end: Handle, *arguments: Any
+) -> Child:
+    """Run `main(descriptor of end, *arguments)` in a child, and close `end` here.
+
+    Without a `context` the child is a clean interpreter, and gets no `arguments`.
+    """
+    method = context.get_start_method() if context else None
+    if method in ("spawn", "forkserver"):
+        with signals.group_signals_blocked():  # starting the tracker unblocks some of them
+            multiprocessing.resource_tracker.ensure_running()
+    if method == "forkserver":  # outside the mask, which would reach the user's processes
+        multiprocessing.forkserver.ensure_running()
+    descriptor = end.detach()
+    try:
+        with signals.group_signals_blocked():
+            if context is None:
+                return Child(_start_clean(main, descriptor))
+            process = cast(Any, context).Process(
+                target=_enter,
+                args=(main, _Passed(descriptor), *arguments),
+                name="sturdyloader",
+                daemon=False,
+            )
+            return Child(process._Popen(process))
+    finally:
+        os.close(descriptor)
+
+
+def _start_clean(main: Callable[..., None], descriptor: int) -> "subprocess.Popen[bytes]":
+    paths = [path for path in sys.path if isinstance(path, str)]
+    program = (
+        f"import sys; sys.path[:] = sys.argv[1:]; from {main.__module__} import {main.__name__}; "
+        f"{main.__name__}({descriptor})"
+    )
+    flags = cast(Any, subprocess)._args_from_interpreter_flags()
+    command = [sys.executable, *flags, "-c", program, *paths]
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[descriptor])
+
+
+def become_process(target: Callable[[], None], name: str, parent_sentinel: int) -> NoReturn:
+    """In a new fork: run `target` as multiprocessing would, so that its objects work. Then exit."""
+    code = 1
+    try:
+        atexit._clear()  # these belong to the parent
+        process = cast(Any, multiprocessing.Process(target=target, name=name, daemon=False))
+        process._parent_pid = os.getppid()
+        code = process._bootstrap(parent_sentinel=parent_sentinel)
+        atexit._run_exitfuncs()
+        flush_output()
+    finally:
+        os._exit(code)
+
+
+def exit_quickly(*, run_exit_hooks: bool) -> NoReturn:
+    """Clean up, but skip the interpreter's teardown, which is slow once torch is imported."""
+    try:
+        _util._exit_function()
+        if run_exit_hooks:
+            atexit._run_exitfuncs()
+        flush_output()
+    finally:
+        os._exit(0)
+
+
+def flush_output() -> None:
+    _util._flush_std_streams()
+
+
+def call_at_exit(function: Callable[[], None]) -> Callable[[], None]:
+    """Call `function` when this process ends, even as a child of multiprocessing.
+
+    It runs before managers shut down and children are joined. The result cancels the call.
+    """
+    return cast(Callable[[], None], _util.Finalize(None, function, exitpriority=100).cancel)

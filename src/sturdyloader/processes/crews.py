@@ -1,0 +1,135 @@
+"""The trainer's two ways to get workers: from a launcher, or each in a fresh interpreter."""
+
+import os
+from multiprocessing.context import BaseContext
+from typing import Any, NamedTuple, Protocol
+
+from sturdyloader.platform import lifetime, signals
+from sturdyloader.platform.channel import Channel
+from sturdyloader.platform.handles import Handle
+from sturdyloader.processes import children, launcher
+from sturdyloader.processes.launcher import Entry, Exited, Load, Ready, Refused, Started, Unforkable
+
+
+class LauncherLost(NamedTuple):
+    pid: int
+    code: int | None
+
+
+Event = Ready | Unforkable | Started | Refused | Exited | LauncherLost
+
+
+class Shipment(NamedTuple):
+    """A serialised job and the descriptors that travel with it."""
+
+    load: Load
+    handles: list[Handle]
+
+
+class Crew(Protocol):
+    """Workers are known by keys, which the caller chooses and never reuses."""
+
+    @property
+    def control(self) -> Channel | None:
+        """The channel that announces events. Without one, they have to be polled for."""
+
+    @property
+    def launcher_pid(self) -> int | None: ...
+
+    def start(self, key: int, name: str) -> Channel: ...
+
+    def signal(self, key: int, number: int) -> None: ...
+
+    def events(self) -> list[Event]: ...
+
+    def close(self, grace: float = 1) -> None:
+        """End every process. The launcher gets `grace` seconds to do so in good order."""
+
+
+class LauncherCrew:
+    def __init__(self, control: Channel, child: children.Child) -> None:
+        self.control = control
+        self._child = child
+        self._owner = os.getpid()
+        self.launcher_pid = child.pid
+
+    @classmethod
+    def forked(cls, context: BaseContext, entry: Entry, job: Any) -> "LauncherCrew":
+        control, end = Channel.pair()
+        child = children.start(context, launcher.run_forked, end, entry, job, os.getpid())
+        return cls(control, child)
+
+    @classmethod
+    def unforked(cls, context: BaseContext | None) -> "LauncherCrew":
+        control, end = Channel.pair()
+        return cls(control, children.start(context, launcher.run_unforked, end))
+
+    @property
+    def usable(self) -> bool:
+        return not self.control.ended and not self.control.peer_has_gone()
+
+    def load(self, shipment: Shipment) -> None:
+        self.control.send(*shipment)
+
+    def start(self, key: int, name: str) -> Channel:
+        channel, end = Channel.pair()
+        self.control.send(launcher.Start(key, name), [end])
+        end.close()
+        return channel
+
+    def signal(self, key: int, number: int) -> None:
+        self.control.send(launcher.Signal(key, number))
+
+    def events(self) -> list[Event]:
+        self.control.flush()
+        events = [message for message, _ in self.control.take_arrived(to_the_end=True)]
+        if self.control.ended:
+            events.append(LauncherLost(self.launcher_pid, self._child.wait(1)))
+        return events
+
+    def close(self, grace: float = 1) -> None:
+        if os.getpid() == self._owner:
+            self.control.hang_up()
+            self._child.send_signal(signals.CONTINUE)
+            self._child.end(grace)
+        self.control.close()
+
+
+class FreshCrew:
+    """Use it from one thread, which must outlive the workers: they end with that thread."""
+
+    control = None
+    launcher_pid = None
+
+    def __init__(self, context: BaseContext | None, shipment: Shipment) -> None:
+        self._context = context
+        self._shipment = shipment
+        self._children: dict[int, children.Child] = {}
+        self._events: list[Event] = [Ready()]
+
+    def start(self, key: int, name: str) -> Channel:
+        channel, end = Channel.pair()
+        self._children[key] = child = children.start(self._context, launcher.run_fresh_worker, end)
+        self._events.append(Started(key, child.pid))
+        channel.send(*self._shipment)
+        return channel
+
+    def signal(self, key: int, number: int) -> None:
+        child = self._children.get(key)
+        if child is not None and number != signals.KILL:
+            child.send_signal(number)
+        elif child is not None and not child.has_ended():
+            lifetime.kill_family(child.pid)
+
+    def events(self) -> list[Event]:
+        events, self._events = self._events, []
+        for key, child in list(self._children.items()):
+            if child.has_ended():
+                events.append(Exited(key, self._children.pop(key).end(0)))
+        return events
+
+    def close(self, grace: float = 1) -> None:
+        for key in list(self._children):
+            self.signal(key, signals.KILL)
+        while self._children:
+            self._children.popitem()[1].end(0)

@@ -1,0 +1,253 @@
+"""The launcher: a process that holds the untouched job, and forks, signals and reaps workers.
+
+A restart therefore never forks a trainer that has since grown threads or a device context, and
+never imports source that was edited after the launch.
+"""
+
+import contextlib
+import functools
+import gc
+import importlib
+import multiprocessing
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import threadpoolctl
+import torch
+
+from sturdyloader.platform import lifetime, signals
+from sturdyloader.platform.channel import Channel, Waker, wait
+from sturdyloader.platform.handles import Handle
+from sturdyloader.processes import children, hazards
+from sturdyloader.processes.parcel import Parcel
+
+Entry = Callable[[Channel, Callable[[], Any]], None]
+"""A worker's main function. It gets its channel, and a function that returns the job."""
+
+_THREAD_VARIABLES = (
+    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"),
+    *("BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"),
+)
+
+
+@dataclass(frozen=True)
+class Load:
+    """Trainer to a process that is not its fork: the job, and the trainer's surroundings now."""
+
+    entry: Entry
+    parcel: Parcel
+    trainer: int
+    environment: dict[str, str]
+    folder: str
+    path: list[str]
+    argv: list[str]
+    authkey: bytes
+
+    @classmethod
+    def here(cls, entry: Entry, parcel: Parcel) -> "Load":
+        key = bytes(multiprocessing.current_process().authkey)
+        surroundings = dict(os.environ), os.getcwd(), list(sys.path), list(sys.argv)
+        return cls(entry, parcel, os.getpid(), *surroundings, key)
+
+    def move_in(self) -> None:
+        os.environ.clear()
+        os.environ.update(self.environment)
+        with contextlib.suppress(OSError):
+            os.chdir(self.folder)
+        sys.path[:], sys.argv[:] = self.path, self.argv
+        multiprocessing.current_process().authkey = self.authkey
+
+
+class Start(NamedTuple):
+    key: int
+    name: str
+
+
+class Signal(NamedTuple):
+    key: int
+    number: int
+
+
+class Ready(NamedTuple):
+    """The launcher has the job and will fork."""
+
+
+class Unforkable(NamedTuple):
+    reason: str
+
+
+class Started(NamedTuple):
+    key: int
+    pid: int
+
+
+class Refused(NamedTuple):
+    key: int
+    error_number: int | None
+
+
+class Exited(NamedTuple):
+    key: int
+    code: int | None
+
+
+def run_forked(descriptor: int, entry: Entry, job: Any, trainer: int) -> None:
+    """The main function of a launcher that inherited the job."""
+    launcher = _Launcher(descriptor)
+    launcher.hold(entry, lambda _: job, [], trainer)
+    launcher.serve()
+    children.exit_quickly(run_exit_hooks=False)
+
+
+def run_unforked(descriptor: int) -> None:
+    """The main function of a launcher that is sent its jobs."""
+    _Launcher(descriptor).serve()
+    children.exit_quickly(run_exit_hooks=True)
+
+
+def run_fresh_worker(descriptor: int) -> None:
+    """The main function of a worker that has no launcher."""
+    signals.set_up_worker()
+    os.set_inheritable(descriptor, False)
+    channel = Channel(Handle(descriptor), blocking=True)
+    if (received := channel.receive()) is not None:
+        load, handles = received
+        lifetime.die_with_parent(load.trainer)
+        load.move_in()
+        _use_one_thread()
+        descriptors = [handle.detach() for handle in handles]
+        load.entry(channel, functools.partial(load.parcel.open, descriptors))
+    children.exit_quickly(run_exit_hooks=True)
+
+
+def _use_one_thread() -> None:
+    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))  # for libraries loaded later
+    torch.set_num_threads(1)
+    threadpoolctl.threadpool_limits(1)
+
+
+class _Launcher:
+    def __init__(self, descriptor: int) -> None:
+        gc.freeze()  # the trainer's garbage is not ours to finalise, and a sweep would copy pages
+        signals.outlive_group_signals()
+        lifetime.become_launcher()
+        os.set_inheritable(descriptor, False)
+        self._control = Channel(Handle(descriptor), blocking=False)
+        self._waker = Waker()
+        signals.wake_on_child_exit(self._waker)
+        self._sentinel, alive = os.pipe()  # what a worker's parent_process() waits on
+        self._alive = Handle(alive)
+        self._trainer: int | None = None
+        self._workers: dict[int, int] = {}  # key to pid
+        self._helpers = lifetime.children(os.getpid())  # started by imports, so not orphans
+
+    def hold(
+        self,
+        entry: Entry,
+        open_job: Callable[[list[int]], Any],
+        handles: list[Handle],
+        trainer: int,
+    ) -> None:
+        self._entry, self._open_job, self._trainer = entry, open_job, trainer
+        self._job_handles = handles
+        _use_one_thread()
+        gc.freeze()
+        self._control.send(Ready())
+
+    def serve(self) -> None:
+        try:
+            while not self._control.ended and self._trainer_lives():
+                wait([self._control], self._waker, 0.25)
+                self._control.flush()
+                self._reap()
+                for message, handles in self._control.take_arrived():
+                    self._obey(message, handles)
+        finally:
+            for pid in self._workers.values():
+                lifetime.kill_family(pid)
+            for _ in range(100):
+                self._reap()
+                if not self._workers:
+                    break
+                wait([], self._waker, 0.005)
+            lifetime.kill_orphans(spared=self._helpers)
+
+    def _trainer_lives(self) -> bool:
+        # The channel alone is not proof: a fork made outside Python may hold its other end.
+        return self._trainer is None or lifetime.exists(self._trainer)
+
+    def _obey(self, message: Any, handles: list[Handle]) -> None:
+        if isinstance(message, Load):
+            self._load(message, handles)
+        elif isinstance(message, Start) and not self._control.ended:
+            self._fork(message, handles[0])
+        elif isinstance(message, Signal) and message.key in self._workers:
+            if message.number == signals.KILL:
+                lifetime.kill_family(self._workers[message.key])
+            else:
+                os.kill(self._workers[message.key], message.number)
+
+    def _load(self, load: Load, handles: list[Handle]) -> None:
+        self._trainer = load.trainer
+        load.move_in()
+        with self._ending_with_trainer():
+            for module in load.parcel.modules:
+                with contextlib.suppress(Exception):  # a worker will meet the error and report it
+                    importlib.import_module(module)
+        self._helpers = lifetime.children(os.getpid())
+        if reason := hazards.after_imports():
+            self._control.send(Unforkable(reason))
+            self._control.ended = True
+        else:
+            self.hold(load.entry, load.parcel.open, handles, load.trainer)
+
+    @contextlib.contextmanager
+    def _ending_with_trainer(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(0.1):
+                if self._control.peer_has_gone() or not self._trainer_lives():
+                    os._exit(1)
+
+        thread = threading.Thread(target=watch, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def _fork(self, request: Start, end: Handle) -> None:
+        launcher = os.getpid()
+        children.flush_output()
+        descriptors = [handle.detach() for handle in (end, *self._job_handles)]
+        try:
+            pid = signals.fork_without_wakeups(self._waker)
+        except OSError as error:
+            self._control.send(Refused(request.key, error.errno))
+        else:
+            if pid == 0:
+                main = functools.partial(self._work, launcher, descriptors)
+                children.become_process(main, request.name, self._sentinel)
+            self._workers[request.key] = pid
+            self._control.send(Started(request.key, pid))
+        os.close(descriptors[0])
+        self._job_handles = list(map(Handle, descriptors[1:]))
+
+    def _work(self, launcher: int, descriptors: list[int]) -> None:
+        signals.set_up_worker()
+        lifetime.die_with_parent(launcher)
+        channel = Channel(Handle(descriptors[0]), blocking=True)
+        self._entry(channel, functools.partial(self._open_job, descriptors[1:]))
+
+    def _reap(self) -> None:
+        for key, pid in list(self._workers.items()):
+            if (code := lifetime.reap(pid)) is not None:
+                del self._workers[key]
+                self._control.send(Exited(key, code))
+        lifetime.reap_orphans(spared=[*self._workers.values(), *self._helpers])

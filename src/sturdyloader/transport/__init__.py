@@ -1,0 +1,1 @@
+"""How batches and exceptions get from a worker to the trainer."""

@@ -1,0 +1,117 @@
+"""A batch as a pickle of its structure, with the bytes of its leaves in a slot."""
+
+import io
+import pickle
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+
+from sturdyloader import classes, culprits, torch_private
+from sturdyloader.errors import LoaderError
+from sturdyloader.transport.arena import Arena, Bytes
+from sturdyloader.transport.leaves import DeviceTensorError, LeafWriter
+from sturdyloader.transport.ring import Lease
+
+COPY_LIMIT = 1 << 16
+"""A leaf smaller than this is copied out, so that a list of labels does not hold slots."""
+
+_STRUCTURE_LIMIT = 1 << 15  # a larger pickle goes through the slot too
+
+Span = tuple[int, int]
+
+
+class Encoded(NamedTuple):
+    structure: bytes | Span
+    spans: list[Span]
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, leaves: LeafWriter) -> None:
+        super().__init__(file, 5, buffer_callback=leaves.is_inline)
+        self._leaves = leaves
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is np.ndarray:
+            return self._leaves.array(value)
+        if issubclass(kind, torch.Tensor):
+            return self._leaves.tensor(value)
+        if issubclass(kind, type):
+            return classes.reduce_class(value)
+        if kind is torch.TypedStorage:
+            return torch_private.typed, (torch_private.untyped(value), value.dtype)
+        if kind is torch.UntypedStorage:
+            return self._leaves.storage(value)
+        # Libraries teach multiprocessing their types, and the stock loaders honour that.
+        if (reducer := _REGISTERED.get(kind)) is not None:
+            return reducer(value)
+        return NotImplemented
+
+
+_REGISTERED = cast(Any, ForkingPickler)._extra_reducers
+
+
+def _dump(value: Any, leaves: LeafWriter) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, leaves).dump(value)
+    return file.getvalue()
+
+
+def dumps(value: Any) -> bytes:
+    """Pickle `value` whole, by the rules for batches. `pickle.loads` reads the result."""
+    return _dump(value, LeafWriter(Arena()))
+
+
+def encode(batch: Any, arena: Arena) -> Encoded:
+    leaves = LeafWriter(arena)
+    try:
+        structure = _dump(batch, leaves)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise unsendable(batch, "batch", error) from error
+    if len(structure) > _STRUCTURE_LIMIT:
+        span, offset = arena.allocate(len(structure))
+        if offset is not None:
+            span[:] = np.frombuffer(structure, np.uint8)
+            return Encoded((offset, len(structure)), leaves.spans)
+    return Encoded(structure, leaves.spans)
+
+
+def unsendable(value: Any, name: str, error: Exception) -> LoaderError:
+    """Explain why `value` could not be pickled."""
+    path, part = culprits.unpicklable(value, name, dumps)
+    if isinstance(error, DeviceTensorError):
+        return LoaderError(f"{path} cannot be sent between processes: {error}.")
+    return LoaderError(
+        f"{path} cannot be sent between processes: it is a {type(part).__qualname__}, which cannot "
+        f"be pickled ({type(error).__name__}: {error}). Leave it out, or turn it into plain data."
+    )
+
+
+def decode(encoded: Encoded, lease: Lease | None) -> Any:
+    """Rebuild a batch. Its large leaves are views of the slot if the lease allows that."""
+    structure, spans = encoded
+    buffers: list[Bytes] = []
+    if lease is not None:
+        slot = np.asarray(lease)
+        share = any(size >= COPY_LIMIT for _, size in spans) and lease.hand_out()
+        for offset, size in spans:
+            span = slot[offset : offset + size]
+            buffers.append(span if share and size >= COPY_LIMIT else span.copy())
+        if not isinstance(structure, bytes):
+            structure = slot[structure[0] : sum(structure)].tobytes()
+        lease.mark_decoded()
+    assert isinstance(structure, bytes)
+    try:
+        return pickle.loads(structure, buffers=buffers)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise LoaderError(
+            f"{culprits.unloadable(structure, buffers, 'batch')} was pickled in the worker but "
+            f"cannot be unpickled in the trainer ({type(error).__name__}: {error}). Leave it out, "
+            "or turn it into plain data."
+        ) from error

@@ -1,0 +1,147 @@
+"""Exceptions across processes, piece by piece, so that one bad piece does not lose the rest."""
+
+import builtins
+import contextlib
+import pickle
+import reprlib
+import traceback
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import tblib
+
+from sturdyloader.errors import LoaderError
+from sturdyloader.transport.codec import dumps
+
+_GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """A value, or its repr where the value cannot make the trip."""
+
+    data: bytes | None
+    text: str
+
+    @classmethod
+    def of(cls, value: Any) -> "_Piece":
+        data, text = None, f"<{type(value).__qualname__}>"
+        with contextlib.suppress(Exception):
+            text = reprlib.repr(value)
+        with contextlib.suppress(Exception):
+            data = dumps(value)
+        return cls(data, text)
+
+    def rebuild(self) -> Any:
+        if self.data is not None:
+            with contextlib.suppress(Exception):
+                return pickle.loads(self.data)
+        return self.text
+
+
+@dataclass(frozen=True)
+class PackedException:
+    whole: _Piece | None  # for a class that says how it is pickled
+    cls: _Piece
+    base_arguments: tuple[_Piece, ...]
+    attributes: dict[str, _Piece]
+    members: "tuple[PackedException, ...]"
+    frames: tblib.Traceback | None
+    cause: "PackedException | None"
+    context: "PackedException | None"
+    suppress_context: bool
+    message: str
+    text: str
+
+    def rebuild(self) -> BaseException:
+        """Return the exception as it was, or else a `LoaderError` with its text and frames."""
+        try:
+            error = self._instance()
+        except Exception:
+            error = LoaderError(
+                f"a worker raised an exception that cannot be rebuilt:\n{self.text}"
+            )
+            notes = self.attributes.get("__notes__")
+            if notes is not None:
+                vars(error)["__notes__"] = notes.rebuild()
+        else:
+            if _message(error) != self.message:
+                add_note(error, f"In the worker it read: {self.text}")
+        error.__cause__ = self.cause.rebuild() if self.cause else None
+        error.__context__ = self.context.rebuild() if self.context else None
+        error.__suppress_context__ = self.suppress_context
+        return error.with_traceback(self.frames.as_traceback() if self.frames else None)
+
+    def _instance(self) -> BaseException:
+        cls = self.cls.rebuild()
+        error = self.whole.rebuild() if self.whole else None
+        if type(error) is not cls:
+            # The class's own __init__ may want other arguments than those it passed on.
+            base = _builtin_base(cls)
+            arguments = [piece.rebuild() for piece in self.base_arguments]
+            if self.members:
+                arguments.append([member.rebuild() for member in self.members])
+            error = base.__new__(cls, *arguments)
+            base.__init__(error, *arguments)
+        for name, piece in self.attributes.items():
+            with contextlib.suppress(Exception):
+                BaseException.__setattr__(error, name, piece.rebuild())
+        assert isinstance(error, BaseException)
+        return error
+
+
+def pack(error: BaseException, outer: tuple[BaseException, ...] = ()) -> PackedException:
+    cls, outer = type(error), (*outer, error)
+    base = _builtin_base(cls)
+
+    def pack_link(link: BaseException | None) -> PackedException | None:
+        if link is None or len(outer) > 50 or any(link is each for each in outer):
+            return None
+        return pack(link, outer)
+
+    group: Any = error if isinstance(error, _GROUP) else None
+    arguments = (group.message,) if group else base.__reduce__(error)[1]
+    has_own_pickle = cls.__reduce__ is not base.__reduce__
+    return PackedException(
+        whole=_Piece.of(error) if has_own_pickle else None,
+        cls=_Piece.of(cls),
+        base_arguments=tuple(map(_Piece.of, arguments)),
+        attributes={name: _Piece.of(value) for name, value in _attributes(error).items()},
+        members=tuple(pack(member, outer) for member in group.exceptions) if group else (),
+        frames=tblib.Traceback(error.__traceback__) if error.__traceback__ else None,
+        cause=pack_link(error.__cause__),
+        context=None if error.__context__ is error.__cause__ else pack_link(error.__context__),
+        suppress_context=error.__suppress_context__,
+        message=_message(error),
+        text=traceback.format_exception_only(error)[0].strip(),
+    )
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """`BaseException.add_note`, also for frozen exceptions and for Python 3.10."""
+    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+
+
+def _builtin_base(cls: type) -> Any:
+    return next(base for base in cls.__mro__ if base.__module__ == "builtins")
+
+
+def _attributes(error: BaseException) -> dict[str, Any]:
+    found = dict(vars(error))
+    for cls in type(error).__mro__:
+        for name, member in vars(cls).items():
+            # Slots, and fields such as ImportError.name. AttributeError.obj may be the dataset.
+            is_field = isinstance(member, types.MemberDescriptorType) and not name.startswith("__")
+            if is_field and (cls, name) != (AttributeError, "obj") and name != "exceptions":
+                value = getattr(error, name, None)
+                if value is not None:
+                    found[name] = value
+    return found
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<unprintable>"

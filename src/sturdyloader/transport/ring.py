@@ -1,0 +1,237 @@
+"""The trainer's side of the ring: which slot belongs to whom.
+
+A slot is free, lent to one worker, or published. A published slot is covered by a `Lease`, which
+every array and tensor made from it refers to. The slot is free again when its lease is collected,
+so no kind of view can outlive its bytes.
+
+`Lease.hand_out` may be called from any thread. Everything else belongs to the pool's loop.
+"""
+
+import contextlib
+import itertools
+import os
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from sturdyloader.platform.handles import fork_lock
+from sturdyloader.platform.memory import Mapping, Segment
+
+HELD_LIMIT = 4
+"""Slots that the trainer may hold. While it holds this many, batches are copied out."""
+
+_SMALL = 1 << 20
+_HISTORY = 64  # batches that must all be small before a large slot is given back
+_UNLIMITED = 1 << 62
+_numbers = itertools.count()
+
+
+@dataclass(eq=False)
+class Slot:
+    number: int
+    segment: Segment
+    home: int  # the worker that wrote it last, and so has it mapped
+    size: int = 0
+    allowance: int = 0  # what its writer may grow it to; 0 unless lent
+    mapping: Mapping | None = None
+    lease: "weakref.ref[Lease] | None" = None
+    awaited: bool = False  # being written, or published and not yet decoded
+    detached: bool = False  # its memory belongs to the lease's holders for good
+
+
+class Lease:
+    """Keeps one published slot from being reused. NumPy sees it as an array of bytes."""
+
+    def __init__(self, slot: Slot, mapping: Mapping, held: "list[weakref.ref[Lease]]") -> None:
+        self._slot = slot
+        self._mapping = mapping
+        self._held = held
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return self._mapping.__array_interface__
+
+    def hand_out(self) -> bool:
+        """Ask to give the trainer views of the slot. If refused, copy the bytes."""
+        with fork_lock:
+            self._held[:] = [held for held in self._held if held() not in (None, self)]
+            if len(self._held) >= HELD_LIMIT or self._slot.detached:
+                return False
+            self._held.append(weakref.ref(self))
+            return True
+
+    def mark_decoded(self) -> None:
+        self._slot.awaited = False
+
+    def detach(self) -> None:
+        """Turn the slot into ordinary private memory of whoever holds views of it."""
+        with fork_lock:
+            if not self._slot.detached:
+                self._slot.detached = True
+                # Even if this fails the slot is never reused, so the batch stays intact.
+                with contextlib.suppress(OSError):
+                    self._mapping.make_private(self._slot.segment)
+
+
+class Ring:
+    def __init__(self, in_flight: int, memory_limit: int | None = None) -> None:
+        self.slots: dict[int, Slot] = {}
+        self._free: list[Slot] = []
+        self._published: dict[int, Slot] = {}  # by the id of the weak reference to its lease
+        self._returned: deque[weakref.ref[Lease]] = deque()
+        self._held: list[weakref.ref[Lease]] = []
+        self._recent: deque[int] = deque(maxlen=_HISTORY)
+        self._peak = 0
+        self.configure(in_flight, memory_limit)
+        with fork_lock:
+            _rings.add(self)
+
+    def configure(self, in_flight: int, memory_limit: int | None) -> None:
+        self._most_slots = in_flight + HELD_LIMIT
+        self._memory_limit = memory_limit or _UNLIMITED
+
+    @property
+    def capacity(self) -> int:
+        return max(1, min(self._most_slots, self._memory_limit // max(self._peak, 1)))
+
+    @property
+    def memory(self) -> int:
+        return sum(slot.size for slot in list(self.slots.values()))
+
+    def lend(self, worker: int, *, idle: bool, urgent: bool) -> Slot | None:
+        """Return a slot for `worker` to write, or None if it had better wait for one of its own.
+
+        Slots stay with one worker where possible, which spares every worker mapping all of them.
+        A large slot is added only for an `idle` worker, and moved only for an `urgent` task.
+        """
+        slot = next((free for free in reversed(self._free) if free.home == worker), None)
+        if slot is None and len(self.slots) < self.capacity and (idle or 0 < self._peak < _SMALL):
+            slot = self._add(worker)
+        if slot is None and urgent and self._free:
+            slot = self._free[-1]
+        if slot is not None:
+            self._free.remove(slot)
+            slot.home, slot.awaited, slot.allowance = worker, True, self._allowance(slot)
+        return slot
+
+    def awaits(self, worker: int) -> bool:
+        """Whether a batch from `worker` is on its way to the trainer through the ring."""
+        return any(slot.awaited and slot.home == worker for slot in self.slots.values())
+
+    def publish(self, slot: Slot, size: int, used: int) -> Lease | None:
+        """The writer is done: the slot is `size` bytes long, of which a batch fills `used`."""
+        slot.size, slot.allowance = size, 0
+        if used == 0:
+            self._release(slot)
+            return None
+        if slot.mapping is None or slot.mapping.size < used:
+            slot.mapping = None
+            try:
+                slot.mapping = Mapping(slot.segment, size)
+            except OSError:
+                self.drop(slot)
+                raise
+        lease = Lease(slot, slot.mapping, self._held)
+        # A C callback: it only enqueues, and a KeyboardInterrupt cannot land in it.
+        slot.lease = weakref.ref(lease, self._returned.append)
+        self._published[id(slot.lease)] = slot
+        return lease
+
+    def record_need(self, size: int) -> None:
+        """Note how many bytes a batch took, or would have taken in a large enough slot."""
+        self._recent.append(size)
+        self._peak = max(self._recent)
+
+    def reclaim(self, slot: Slot) -> None:
+        """The writer is known to be dead."""
+        slot.size, slot.allowance = slot.segment.size, 0
+        self._release(slot)
+
+    def drop(self, slot: Slot) -> None:
+        """Never use `slot` again, for instance because its writer may still be alive."""
+        with fork_lock:
+            del self.slots[slot.number]
+            slot.mapping = None
+            if slot.detached:
+                slot.segment.handle.close()
+            else:
+                slot.segment.discard()
+
+    def collect(self) -> None:
+        """Free the slots whose leases have ended, and give back memory that is no longer needed."""
+        while self._returned:
+            slot = self._published.pop(id(self._returned.popleft()))
+            slot.lease = None
+            if slot.detached:
+                self.drop(slot)
+            else:
+                self._release(slot)
+        largest = self._memory_limit // self.capacity
+        if len(self._recent) == _HISTORY:
+            largest = min(largest, 2 * self._peak + _SMALL)
+        for slot in list(self._free):
+            if slot.size > largest or len(self.slots) > self.capacity:
+                self._free.remove(slot)
+                self.drop(slot)
+
+    def close(self) -> None:
+        """Free all memory, except what batches still in use need."""
+        with fork_lock:
+            for slot in list(self.slots.values()):
+                if slot.lease is not None and (lease := slot.lease()) is not None:
+                    lease.detach()
+                self.drop(slot)
+            self._free.clear()
+            self._published.clear()
+
+    def _add(self, worker: int) -> Slot | None:
+        try:
+            slot = Slot(next(_numbers), Segment(), worker)
+        except OSError:  # out of descriptors: make do with the slots there are
+            return None
+        self.slots[slot.number] = slot
+        self._free.append(slot)
+        return slot
+
+    def _release(self, slot: Slot) -> None:
+        slot.awaited = False
+        self._free.append(slot)
+
+    def _allowance(self, slot: Slot) -> int:
+        if self._memory_limit == _UNLIMITED:
+            return _UNLIMITED
+        others = [other for other in self.slots.values() if other is not slot]
+        room = self._memory_limit - sum(max(other.size, other.allowance) for other in others)
+        return max(slot.size, min(room, self._memory_limit // self.capacity))
+
+    def _detach_held(self) -> None:
+        for held in self._held:
+            if (lease := held()) is not None:
+                lease.detach()
+
+    def _forget_slots(self) -> None:
+        for slot in self.slots.values():
+            slot.mapping = None
+        self.slots.clear()
+
+
+_rings: "weakref.WeakSet[Ring]" = weakref.WeakSet()
+
+
+def _before_fork() -> None:
+    # The child's copy of a lease cannot hold the parent's slot, so held slots leave the ring.
+    fork_lock.acquire()
+    for ring in list(_rings):
+        ring._detach_held()
+
+
+def _after_fork_in_child() -> None:
+    for ring in list(_rings):
+        ring._forget_slots()
+    fork_lock.release()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=fork_lock.release, after_in_child=_after_fork_in_child
+)

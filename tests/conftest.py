@@ -1,0 +1,52 @@
+import gc
+import logging
+import os
+import threading
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+from support import own_children, wait_until
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_collections():
+    gc.freeze()  # what was imported stays, so the collection after each test need not visit it
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_left_behind(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("STURDYLOADER_"):
+            monkeypatch.delenv(name)
+    monkeypatch.setattr("sturdyloader.engine.ledger._announced", set())
+    yield
+    gc.collect()
+
+    def leftovers():
+        threads = [t.name for t in threading.enumerate() if t.name.startswith("sturdyloader")]
+        return threads + [child.pid for child in own_children()]
+
+    try:
+        wait_until(lambda: not leftovers(), seconds=20)
+    except TimeoutError:
+        found = leftovers()
+        for child in own_children():
+            psutil.Process(child.pid).kill()
+        pytest.fail(f"left behind: {found}")
+
+
+@pytest.fixture
+def warnings_logged(caplog):
+    """Returns a function that lists the loader's warnings so far."""
+    caplog.set_level(logging.WARNING, "sturdyloader")
+    return lambda: [each.getMessage() for each in caplog.records if each.name == "sturdyloader"]

@@ -1,0 +1,152 @@
+"""Helpers for all tests: exact comparison, waiting, and trainers in processes of their own."""
+
+import contextlib
+import multiprocessing
+import multiprocessing.forkserver
+import multiprocessing.resource_tracker
+import os
+import random
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+
+
+def exact(value):
+    """Turn a batch into plain data that is equal only for equal types, strides and bytes."""
+    if isinstance(value, torch.Tensor):
+        data = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach())
+        content = data.reshape(-1).view(torch.uint8).numpy().tobytes()
+        return type(value), value.dtype, tuple(value.shape), value.stride(), content
+    if isinstance(value, np.ndarray):
+        content = value.tolist() if value.dtype.hasobject else value.tobytes()
+        return type(value), value.dtype, value.shape, value.strides, content
+    if isinstance(value, Mapping):
+        return type(value), [(key, exact(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return type(value), [exact(item) for item in value]
+    return type(value), value
+
+
+def seed_everything(seed=0):
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def wait_until(condition, seconds=60):
+    """For states of other processes, which offer no event to wait on."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"still false after {seconds} s: {condition}")
+        time.sleep(0.005)
+    return result
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def own_children():
+    """This process's descendants, apart from multiprocessing's long-lived helpers."""
+    helpers = {
+        getattr(multiprocessing.resource_tracker._resource_tracker, "_pid", None),
+        multiprocessing.forkserver._forkserver._forkserver_pid,
+    }
+    return [each for each in psutil.Process().children(recursive=True) if each.pid not in helpers]
+
+
+def worker_pids(loader, count):
+    wait_until(lambda: len(loader.stats().workers) == count)
+    return [worker.pid for worker in loader.stats().workers]
+
+
+def kill_worker(loader, worker, number=signal.SIGKILL):
+    """Kill that worker from outside, and wait until the loader has noticed."""
+    stats = wait_until(
+        lambda: (now := loader.stats()) and worker in [w.worker for w in now.workers] and now
+    )
+    os.kill(next(w.pid for w in stats.workers if w.worker == worker), number)
+    wait_until(lambda: loader.stats().restarts > stats.restarts)
+
+
+def ring_mappings(pid="self"):
+    return Path(f"/proc/{pid}/maps").read_text().count("memfd:sturdyloader")
+
+
+def in_forked_trainer(function, *, daemon=False, seconds=120):
+    """Return `function()`, run in a process and session of its own. It may change limits."""
+    context = multiprocessing.get_context("fork")
+    reader, writer = context.Pipe(duplex=False)
+
+    def main():
+        os.setsid()
+        try:
+            writer.send((True, function()))
+        except BaseException:
+            writer.send((False, traceback.format_exc()))
+
+    process = context.Process(target=main, daemon=daemon)
+    process.start()
+    writer.close()
+    try:
+        assert reader.poll(seconds), "the trainer did not finish"
+        succeeded, value = reader.recv()
+        process.join(30)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.join()
+        reader.close()
+    assert succeeded, value
+    return value
+
+
+def environment(**extra):
+    paths = [str(TESTS), *filter(None, [extra.pop("PYTHONPATH", None)])]
+    path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "PATH": path, **extra}
+
+
+def write_script(folder, source, name="train.py"):
+    path = Path(folder) / name
+    path.write_text(textwrap.dedent(source))
+    return str(path)
+
+
+@contextlib.contextmanager
+def started(command, **options):
+    """A command in a process group of its own, which is gone afterwards."""
+    options = {"env": environment(), "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    with subprocess.Popen(command, text=True, start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def run(command, *, expect=0, seconds=170, **options):
+    with started(command, **options) as process:
+        out, err = process.communicate(timeout=seconds)
+    assert process.returncode == expect, f"exit status {process.returncode}\n{out}\n{err}"
+    return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+
+def run_script(folder, source, *arguments, **options):
+    return run([sys.executable, write_script(folder, source), *arguments], **options)
