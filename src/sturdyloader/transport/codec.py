@@ -72,7 +72,7 @@ def encode(batch: Any, arena: Arena) -> Encoded:
         raise
     except Exception as error:
         raise unsendable(batch, "batch", error) from error
-    if len(structure) > _STRUCTURE_LIMIT:
+    if len(structure) > _STRUCTURE_LIMIT and arena.used == arena.wanted:  # no leaf overflowed
         span, offset = arena.allocate(len(structure))
         if offset is not None:
             span[:] = np.frombuffer(structure, np.uint8)

@@ -71,7 +71,9 @@ class PackedException:
         error.__cause__ = self.cause.rebuild() if self.cause else None
         error.__context__ = self.context.rebuild() if self.context else None
         error.__suppress_context__ = self.suppress_context
-        return error.with_traceback(self.frames.as_traceback() if self.frames else None)
+        # From a generator, whose frame forgets its caller. Otherwise the rebuilt frames would refer
+        # to ours, and that cycle would keep the iterator's workers alive.
+        return error.with_traceback(next(tb and tb.as_traceback() for tb in [self.frames]))
 
     def _instance(self) -> BaseException:
         cls = self.cls.rebuild()

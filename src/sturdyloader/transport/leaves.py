@@ -57,7 +57,9 @@ class LeafWriter:
         if type(tensor) is torch.Tensor and not tensor.__dict__:
             if tensor.layout in _SPARSE:
                 return self._sparse(tensor)
-            if tensor.is_cpu and not (tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn):
+            if tensor.is_mkldnn:
+                return _as_mkldnn, (tensor.to_dense(),)
+            if tensor.is_cpu and not (tensor.is_quantized or tensor.is_nested):
                 return self._strided(tensor)
         reduced = tensor.__reduce_ex__(5)
         recipe = torch_private.subclass_recipe(tensor, reduced)
@@ -137,6 +139,10 @@ def _compact_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int,
 
 def _itself(value: Any) -> Any:
     return value
+
+
+def _as_mkldnn(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_mkldnn()
 
 
 def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:

@@ -1,0 +1,82 @@
+"""The pinning thread. Without a GPU, a copy stands in for `Tensor.pin_memory`."""
+
+import threading
+
+import pytest
+import torch
+from sources import Accident, Cases, Filled, add_noise, firsts, kill
+
+from sturdyloader import DataLoader, LoaderError, NonDetMultiThreadedAugmenter
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture
+def pinned(monkeypatch):
+    """Pretends that the caller uses GPU 3. Lists the thread and device of each pinned copy."""
+    copies, local = [], threading.local()
+
+    def pin(tensor):
+        copy = tensor.clone()
+        copy.pinned = True
+        copies.append((threading.current_thread().name, local.device, torch.get_num_threads()))
+        return copy
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: setattr(local, "device", index))
+    return copies
+
+
+def test_a_background_thread_pins_for_the_callers_device_and_frees_the_slot(pinned, tmp_path):
+    threads = torch.get_num_threads()
+    dataset = Filled(200, accident=Accident(tmp_path, kill, {50}))
+    batches = list(DataLoader(dataset, 2, num_workers=2, pin_memory=True))
+    assert firsts(batches) == list(range(200))
+    assert all(batch.pinned for batch in batches)
+    assert set(pinned) == {("sturdyloader-pin", 3, 1)}
+    assert torch.get_num_threads() == threads
+
+
+def test_an_augmenter_pins_its_tensors(pinned):
+    source = Cases(9, 2, infinite=True)
+    with NonDetMultiThreadedAugmenter(source, add_noise, 2, pin_memory=True) as augmenter:
+        assert all(next(augmenter)["noise"].pinned for _ in range(30))
+
+
+def test_a_batch_that_cannot_be_pinned_raises_in_its_turn(pinned, monkeypatch):
+    def pin(tensor):
+        if tensor[0, 0] == 1:
+            raise RuntimeError("out of pinned memory")
+        return tensor.clone()
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
+    batches = iter(DataLoader(Filled(4), num_workers=2, pin_memory=True))
+    assert firsts([next(batches)]) == [0]
+    with pytest.raises(RuntimeError, match="out of pinned memory"):
+        next(batches)
+    assert firsts(batches) == [2, 3]
+
+
+def test_a_failing_thread_is_an_error_and_not_a_hang(pinned, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: 1 / 0)
+    with pytest.raises(LoaderError, match=r"pins memory failed \(ZeroDivisionError"):
+        list(DataLoader(Filled(4), num_workers=1, pin_memory=True))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_without_an_accelerator_it_warns_as_torch_does():
+    with pytest.warns(UserWarning, match="no accelerator"):
+        assert firsts(DataLoader(Filled(4), num_workers=1, pin_memory=True)) == [0, 1, 2, 3]
+
+
+@needs_gpu
+def test_asynchronous_copies_arrive_intact():
+    on_device = []
+    for batch in DataLoader(Filled(200, 1_000_000), 2, num_workers=2, pin_memory=True):
+        assert batch.is_pinned()
+        on_device.append(batch.cuda(non_blocking=True))
+    assert firsts(on_device) == list(range(200))

@@ -1,0 +1,89 @@
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+from support import ROOT
+
+import sturdyloader
+from sturdyloader import Policy
+from sturdyloader.policy import SETTINGS
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("max_restarts", -1),
+        ("max_restarts", 1.5),
+        ("max_restarts", True),
+        ("max_restarts", None),
+        ("max_restarts", math.inf),
+        ("hang_timeout", 0),
+        ("hang_timeout", math.nan),
+        ("hang_timeout", "2 minutes"),
+        ("restart_window", [1]),
+        ("ring_memory", 0),
+        ("ring_memory", "4 gigs"),
+        ("ring_memory", "1.2.3G"),
+        ("start_method", "thread"),
+        ("on_replay_failure", "skip"),
+        ("fresh_workers", "maybe"),
+    ],
+)
+def test_a_wrong_value_is_named_with_what_is_allowed(name, value, monkeypatch):
+    with pytest.raises(ValueError, match=rf"^Policy\.{name} must be .+, not "):
+        Policy(**{name: value})
+    monkeypatch.setenv(f"STURDYLOADER_{name.upper()}", str(value))
+    with pytest.raises(ValueError, match=rf"variable STURDYLOADER_{name.upper()} must be .+, not "):
+        sturdyloader.DataLoader([1])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("ring_memory", "1.5 GiB", 3 << 29),
+        ("ring_memory", "512m", 512 << 20),
+        ("ring_memory", "1e6", 1_000_000),
+        ("max_restarts", " 0 ", 0),
+        ("stall_timeout", "None", None),
+        ("hang_timeout", "", None),
+        ("fresh_workers", "Yes", True),
+        ("start_method", "SPAWN", "spawn"),
+    ],
+)
+def test_variables_are_read_as_people_write_them(name, text, value, monkeypatch):
+    monkeypatch.setenv(f"STURDYLOADER_{name.upper()}", text)
+    assert getattr(Policy(), name) == value
+
+
+def test_arguments_beat_variables_which_beat_defaults(monkeypatch):
+    monkeypatch.setenv("STURDYLOADER_HANG_TIMEOUT", "9")
+    monkeypatch.setenv("STURDYLOADER_MAX_RESTARTS", "3")
+    policy = Policy(hang_timeout=None, replay_timeout=np.int64(4))
+    assert (policy.hang_timeout, policy.max_restarts, policy.restart_window) == (None, 3, 600)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        policy.max_restarts = 1
+
+
+def test_other_mistakes(monkeypatch, warnings_logged):
+    with pytest.raises(TypeError, match=r"policy must be a sturdyloader\.Policy"):
+        sturdyloader.DataLoader([1], policy={"hang_timeout": 1})
+    with pytest.raises(ValueError, match="not fresh"):
+        Policy(fresh_workers=True, start_method="fork")
+    monkeypatch.setenv("STURDYLOADER_HANG_TIMOUT", "1")
+    assert Policy() == Policy()
+    (warning,) = warnings_logged()
+    assert "Did you mean STURDYLOADER_HANG_TIMEOUT?" in warning
+
+
+def test_by_default_a_stall_is_logged_after_a_minute_and_ended_well_within_ten():
+    policy = Policy()
+    assert (policy.stall_warning, policy.stall_timeout, policy.hang_timeout) == (60, 300, None)
+
+
+def test_the_manual_has_every_setting_and_public_name():
+    manual = (ROOT / "docs/reference.md").read_text()
+    assert list(SETTINGS) == [field.name for field in dataclasses.fields(Policy)]
+    for name in (*SETTINGS, *sturdyloader.__all__):
+        assert f"`{name}" in manual
+    assert all(hasattr(sturdyloader, name) for name in sturdyloader.__all__)
