@@ -1,6 +1,7 @@
 """Helpers for all tests: exact comparison, waiting, and trainers in processes of their own."""
 
 import contextlib
+import itertools
 import multiprocessing
 import multiprocessing.forkserver
 import multiprocessing.resource_tracker
@@ -83,6 +84,10 @@ def kill_worker(loader, worker, number=signal.SIGKILL):
     )
     os.kill(next(w.pid for w in stats.workers if w.worker == worker), number)
     wait_until(lambda: loader.stats().restarts > stats.restarts)
+
+
+def take(loader, count):
+    return list(itertools.islice(loader, count))
 
 
 def ring_mappings(pid="self"):

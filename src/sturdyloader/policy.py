@@ -125,6 +125,16 @@ class Policy:
             "restart_window", 600.0, _SECONDS, "Seconds over which restarts are counted."
         )
     )
+    retries: int = dataclasses.field(
+        default_factory=_setting(
+            "retries", 0, _COUNT, "Times that a worker tries a sample again after an exception."
+        )
+    )
+    retry_delay: float = dataclasses.field(
+        default_factory=_setting(
+            "retry_delay", 1.0, _SECONDS, "Seconds before the first retry. Each later one doubles."
+        )
+    )
     hang_timeout: float | None = dataclasses.field(
         default_factory=_setting(
             "hang_timeout",

@@ -24,11 +24,11 @@ def fingerprint(value: Any, checksum: int, depth: int = 0) -> int:
         return fingerprint(_as_array(value), checksum, depth)
     if isinstance(value, np.ndarray):
         checksum = zlib.crc32(repr(value.shape).encode(), checksum)
-        # An odd step, so that the sample does not stay in one column.
-        sample = np.asarray(value).flat[:: value.size // _ELEMENTS | 1]
-        if not sample.dtype.hasobject and sample.dtype.char not in "gG":  # these have padding
-            return zlib.crc32(sample.tobytes(), checksum)
-        value = sample.tolist()
+        step = value.size // _ELEMENTS | 1  # odd, so that the sample does not stay in one column
+        array = np.asarray(value)
+        if array.dtype.kind in "biufcmMSU" and array.dtype.char not in "gG":  # no padding in these
+            return zlib.crc32(array.flat[::step].tobytes(), checksum)
+        value = array.ravel()[::step].tolist()
     checksum = zlib.crc32(type(value).__qualname__.encode(), checksum)
     if depth < _DEPTH:
         if isinstance(value, Mapping | set | frozenset):

@@ -52,8 +52,11 @@ class Resignation(NamedTuple):
 
 
 class Notice(NamedTuple):
+    kind: str
     text: str
+    position: int | None  # of the sample that it concerns
 
 
 class Unrecoverable(NamedTuple):
     reason: str
+    retried: PackedException | None  # if the stream had to be restored for a retry

@@ -4,6 +4,7 @@ import pickle
 import random
 
 import numpy as np
+import numpy.random  # NumPy would import it on first use, anew in every worker
 import torch
 
 

@@ -18,15 +18,14 @@ import pickle
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 from sturdyloader.engine import randomness
 from sturdyloader.engine.fingerprint import fingerprint
-from sturdyloader.engine.job import Job, NewPass
-from sturdyloader.engine.messages import Checkpoint, Notice, Resignation, Unrecoverable, Welcome
-from sturdyloader.engine.recovery import Recorder
-from sturdyloader.processes.board import Board
-from sturdyloader.transport import codec
+from sturdyloader.engine.job import NewPass
+from sturdyloader.engine.messages import Checkpoint, Resignation, Unrecoverable
+from sturdyloader.engine.recovery import Farewell, Recorder
+from sturdyloader.transport import codec, exceptions
 from sturdyloader.transport.arena import Arena
 
 _STATE_SHARE = 0.05  # of a worker's time that state_dict() may take
@@ -49,23 +48,49 @@ class _Anchor:
     first: _Progress | None = None  # one batch later, to give up early on a different stream
 
 
+@dataclass(frozen=True)
+class _Retry:
+    steps: int
+    count: int
+    error: exceptions.PackedException
+
+
 class StreamRecorder(Recorder):
-    def __init__(self, job: Job, welcome: Welcome, board: Board) -> None:
-        super().__init__(job, welcome, board)
-        self._saved = welcome.checkpoint
+    def start(self) -> None:
+        self._saved = self._welcome.checkpoint
         self._update: Checkpoint = {}
-        self._now = _Progress()
         self._last_run: tuple[bytes, int] = b"", 0
         self._open_anchors: dict[str, _Anchor] = {}
         self._state_due = 0.0
-
-    def start(self) -> Resignation | Unrecoverable | None:
         goal: _Progress = self._read("progress") or _Progress()
         self._job.open(self._welcome.worker, goal.salt, self._board)
         self._now = _Progress(salt=goal.salt)
         if goal.steps == 0:
             self._open_anchors["origin"] = _Anchor(self._now)
-            return None
+            return
+        self._restore(goal)
+        self._now, self._last_run = goal, self._read(f"run {goal.runs - 1}")
+        self._write("attempt", 0)
+        if goal.batches == 0:  # these wait for the pass's first batch
+            self._open_anchors = self._read("open") or {}
+
+    def load(self, request: bytes, arena: Arena) -> Any:
+        decoded = pickle.loads(request)
+        if isinstance(decoded, NewPass):
+            self._open_anchors["pass"] = _Anchor(self._now, randomness.capture())
+        elif self._now.steps and time.monotonic() >= self._state_due:
+            self._anchor_state()
+        steps = self._now.steps
+        try:
+            product = self._step(decoded, arena)
+        except Exception as error:
+            self._resign_to_retry(error, steps)
+            self._record(request)
+            raise
+        self._record(request)
+        return product
+
+    def _restore(self, goal: _Progress) -> None:
         attempt: int = self._read("attempt") or 0
         routes = self._routes(goal)
         anchor, checked = routes[attempt]
@@ -74,40 +99,31 @@ class StreamRecorder(Recorder):
             same = self._replay(anchor, goal, checked)
         except TimeoutError:
             seconds = self._welcome.policy.replay_timeout
-            return self._give_up(
-                goal, f"replaying it takes more than Policy(replay_timeout={seconds:g}) seconds"
-            )
-        finally:
-            self._board.replaying = False
+            self._give_up(goal, f"replaying it takes more than Policy(replay_timeout={seconds:g})")
+        self._board.replaying = False
         if not same and attempt + 1 < len(routes):
-            return Resignation({"attempt": pickle.dumps(attempt + 1)})
+            raise Farewell(Resignation({"attempt": pickle.dumps(attempt + 1)}))
         if not same:
-            return self._give_up(
-                goal, "given the same seeds, it produced other batches than before"
-            )
+            self._give_up(goal, "given the same seeds, it produced other batches than before")
         if not checked:
-            self.notices.append(
-                Notice(
-                    "its source does not repeat exactly, so it goes on from the source's own "
-                    "state_dict(), unchecked"
-                )
+            self._notify(
+                "inexact recovery",
+                "its source does not repeat exactly, so it goes on from the source's own "
+                "state_dict(), unchecked",
             )
-        self._now, self._last_run = goal, self._read(f"run {goal.runs - 1}")
-        self._write("attempt", 0)
-        if goal.batches == 0:  # its anchor died with the worker before the pass produced anything
-            self._open_anchors = self._read("open") or {}
-        return None
 
-    def load(self, request: bytes, arena: Arena) -> Any:
-        decoded = pickle.loads(request)
-        if isinstance(decoded, NewPass):
-            self._open_anchors["pass"] = _Anchor(self._now, randomness.capture())
-        elif self._now.steps and time.monotonic() >= self._state_due:
-            self._anchor_state()
-        try:
-            return self._step(decoded, arena)
-        finally:
-            self._record(request)
+    def _resign_to_retry(self, error: Exception, steps: int) -> None:
+        """A stream that has raised may have ended or moved on, so a retry needs a replay."""
+        retry = self._retry_at(steps)
+        count = retry.count + 1 if retry else 1
+        if count <= self._welcome.policy.retries:
+            self._pause_before_retry(error, count)
+            retry = _Retry(steps, count, exceptions.pack(error))
+            raise Farewell(Resignation({"retry": pickle.dumps(retry), "attempt": pickle.dumps(0)}))
+
+    def _retry_at(self, steps: int) -> _Retry | None:
+        retry: _Retry | None = self._read("retry")
+        return retry if retry and retry.steps == steps else None
 
     def checkpoint_update(self) -> Checkpoint:
         update, self._update = self._update, {}
@@ -190,11 +206,13 @@ class StreamRecorder(Recorder):
         for run in range(goal.runs):
             yield from itertools.repeat(*self._read(f"run {run}"))
 
-    def _give_up(self, goal: _Progress, why: str) -> Resignation | Unrecoverable:
+    def _give_up(self, goal: _Progress, why: str) -> NoReturn:
         if self._welcome.policy.on_replay_failure == "raise":
-            return Unrecoverable(why)
-        self.notices.append(
-            Notice(f"its source cannot be restored ({why}), so it starts over with a new seed")
+            retry = self._retry_at(goal.steps)
+            raise Farewell(Unrecoverable(why, retry.error if retry else None))
+        self._notify(
+            "inexact recovery",
+            f"its source cannot be restored ({why}), so it starts over with a new seed",
         )
         runs = (self._read(f"run {run}")[0] for run in reversed(range(goal.runs)))
         new_pass = next((run for run in runs if isinstance(pickle.loads(run), NewPass)), None)
@@ -203,7 +221,7 @@ class StreamRecorder(Recorder):
             self._write(name, None)
         self._write("run 0", (new_pass, 1))
         self._write("progress", _Progress(steps, runs=steps, salt=self._welcome.generation))
-        return Resignation(self.checkpoint_update())
+        raise Farewell(Resignation(self.checkpoint_update()))
 
     def _read(self, name: str) -> Any:
         return pickle.loads(self._saved[name]) if name in self._saved else None

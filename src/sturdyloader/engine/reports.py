@@ -12,6 +12,7 @@ from typing import Any
 import torch.distributed
 
 from sturdyloader.engine.job import NewPass, Recovery, Traits
+from sturdyloader.engine.messages import Unrecoverable
 from sturdyloader.engine.supervisor import Ruling, Task, Verdict
 from sturdyloader.errors import LoaderError, WorkerCrashed, WorkerHung
 from sturdyloader.platform.signals import signal_name
@@ -89,7 +90,7 @@ class MemoryKill:
         limit = (
             f"the job's limit is {size_text(self.limit)}" if self.limit else "no job limit is set"
         )
-        size = f"; the worker was last seen at {size_text(self.worker_size)}"
+        size = f"; the worker had reached {size_text(self.worker_size)}"
         return (
             f"The kernel killed it for lack of memory ({limit}{size if self.worker_size else ''}). "
             "Ask for more memory, or use fewer workers or smaller batches."
@@ -202,13 +203,18 @@ def verdict_error(verdict: Verdict, death: Death, policy: Policy) -> LoaderError
     )
 
 
-def replay_error(death: Death, reason: str) -> LoaderError:
-    return death.error(
-        f"worker {death.worker} {death.summary}, and its stream cannot be restored: {reason}.",
+def replay_error(message: Unrecoverable, death: Death | None) -> LoaderError:
+    problem = f"its stream cannot be restored: {message.reason}."
+    advice = (
         "Give the source state_dict() and load_state_dict(), or set "
         'Policy(on_replay_failure="reseed") to begin that worker\'s pass again with a new seed, '
-        "which may repeat samples.",
+        "which may repeat samples."
     )
+    if death is not None and message.retried is None:
+        return death.error(f"worker {death.worker} {death.summary}, and {problem}", advice)
+    error = LoaderError(f"a worker cannot retry after the error above, as {problem}\n{advice}")
+    error.__cause__ = message.retried.rebuild() if message.retried else None
+    return error
 
 
 def tidy_stack(dump: str) -> str:

@@ -81,10 +81,9 @@ class Staff:
                 link.resigned = True
                 link.seat.checkpoint.update(message.checkpoint)
             elif isinstance(message, Notice):
-                where = self._traffic.site.of(link.seat.index, link.pid)
-                self._ledger.warn("inexact recovery", f"{where}: {message.text}.")
+                self._traffic.log(link, message)
             elif isinstance(message, Unrecoverable):
-                raise reports.replay_error(self._last_deaths[link.seat.index], message.reason)
+                raise reports.replay_error(message, self._last_deaths.get(link.seat.index))
         if link.channel.ended and link.kill_at is None:
             link.kill_at = time.monotonic() + EXIT_SECONDS
 
@@ -112,6 +111,7 @@ class Staff:
             self._supervisor.vacate(link.seat)
             self._refused(link.seat, event.error_number)
         else:
+            link.memory = max(link.memory, event.peak_memory)
             self._bury(link, event.code, is_dead=True)
 
     def kill(self, link: Link) -> None:

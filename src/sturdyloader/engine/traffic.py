@@ -6,7 +6,7 @@ from sturdyloader.engine.job import Signal, Traits
 from sturdyloader.engine.ledger import Ledger
 from sturdyloader.engine.link import Link
 from sturdyloader.engine.mailbox import Result
-from sturdyloader.engine.messages import Order, Report
+from sturdyloader.engine.messages import Notice, Order, Report
 from sturdyloader.engine.reports import Site, Subject
 from sturdyloader.engine.supervisor import Seat, Supervisor, Task
 from sturdyloader.errors import LoaderError
@@ -103,6 +103,12 @@ class Traffic:
                 f"take a slower path. {explain_shortage(report.shortage)}",
             )
         self.post(result)
+
+    def log(self, link: Link, notice: Notice) -> None:
+        about = self.site.of(link.seat.index, link.pid)
+        if link.seat.running:
+            about += f", at {self.subject(link.seat, link.seat.running[0], notice.position).text}"
+        self._ledger.warn(notice.kind, f"{about}: {notice.text}.")
 
     def recall_slots(self, seat: Seat, *, writer_is_dead: bool) -> None:
         for task in seat.running:

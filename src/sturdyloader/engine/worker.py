@@ -7,8 +7,8 @@ from typing import Any
 
 from sturdyloader.engine import randomness
 from sturdyloader.engine.job import Job, Recovery, Signal
-from sturdyloader.engine.messages import Order, Report, Welcome
-from sturdyloader.engine.recovery import GeneratorRecorder, Recorder
+from sturdyloader.engine.messages import Notice, Order, Report, Welcome
+from sturdyloader.engine.recovery import Farewell, GeneratorRecorder, Recorder
 from sturdyloader.engine.replay import StreamRecorder
 from sturdyloader.errors import LoaderError
 from sturdyloader.platform import signals
@@ -38,6 +38,8 @@ def main(channel: Channel, open_job: Callable[[], Job]) -> None:
         _Worker(channel, welcome, board).run(open_job)
     except Stopped:
         pass
+    except Farewell as farewell:
+        channel.send(farewell.message)
     except BaseException as error:  # sys.exit() in a sample, above all
         board.write_stack(traceback.format_exc())
         code = error.code if isinstance(error, SystemExit) else 1
@@ -57,17 +59,11 @@ class _Worker:
         self._board.enter(Phase.START)
         try:
             self._job = open_job()
-            self._recorder = _RECORDERS[self._welcome.recovery](
-                self._job, self._welcome, self._board
-            )
-            failure = self._recorder.start()
+            kind = _RECORDERS[self._welcome.recovery]
+            self._recorder = kind(self._job, self._welcome, self._board, self._notify)
+            self._recorder.start()
         except Exception as error:
             self._answer_everything_with(exceptions.pack(error))
-            return
-        for notice in self._recorder.notices:
-            self._channel.send(notice)
-        if failure is not None:
-            self._channel.send(failure)
             return
         try:
             self._board.enter(Phase.IDLE)
@@ -77,6 +73,9 @@ class _Worker:
                 self._channel.send(report)
         finally:
             self._job.close()
+
+    def _notify(self, kind: str, text: str) -> None:
+        self._channel.send(Notice(kind, text, self._board.place().position))
 
     def _answer_everything_with(self, error: exceptions.PackedException) -> None:
         self._board.enter(Phase.IDLE)

@@ -53,10 +53,11 @@ def exists(pid: int) -> bool:
     return True
 
 
-def reap(pid: int) -> int | None:
-    """Return the exit code of the child `pid`, or None if it still runs."""
-    found, status = os.waitpid(pid, os.WNOHANG)
-    return os.waitstatus_to_exitcode(status) if found else None
+def reap(pid: int) -> tuple[int, int] | None:
+    """Return the child's exit code and its peak resident bytes, or None if it still runs."""
+    found, status, usage = os.wait4(pid, os.WNOHANG)
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return (os.waitstatus_to_exitcode(status), peak) if found else None
 
 
 def children(pid: int) -> list[int]:

@@ -94,8 +94,11 @@ def start(
     if method in ("spawn", "forkserver"):
         with signals.group_signals_blocked():  # starting the tracker unblocks some of them
             multiprocessing.resource_tracker.ensure_running()
-    if method == "forkserver":  # outside the mask, which would reach the user's processes
-        multiprocessing.forkserver.ensure_running()
+    if method == "forkserver":
+        try:  # outside the mask, which would reach the user's own processes
+            multiprocessing.forkserver.ensure_running()
+        except OSError:  # it needs a socket in TMPDIR; spawn gives the same result without
+            context = multiprocessing.get_context("spawn")
     descriptor = end.detach()
     try:
         with signals.group_signals_blocked():

@@ -93,6 +93,7 @@ class Refused(NamedTuple):
 class Exited(NamedTuple):
     key: int
     code: int | None
+    peak_memory: int = 0
 
 
 def run_forked(descriptor: int, entry: Entry, job: Any, trainer: int) -> None:
@@ -247,7 +248,7 @@ class _Launcher:
 
     def _reap(self) -> None:
         for key, pid in list(self._workers.items()):
-            if (code := lifetime.reap(pid)) is not None:
+            if (ending := lifetime.reap(pid)) is not None:
                 del self._workers[key]
-                self._control.send(Exited(key, code))
+                self._control.send(Exited(key, *ending))
         lifetime.reap_orphans(spared=[*self._workers.values(), *self._helpers])

@@ -1,0 +1,215 @@
+"""Workers that get stuck, and those that only look it."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from front_ends import ENDLESS, ITERABLE, MAP, ORDERED, every_front_end
+from sources import Accident, Calling, Filled, NoisyTogether, block, firsts, kill, spin, stop
+from support import in_forked_trainer, is_running, take, wait_until, worker_pids
+
+from sturdyloader import DataLoader, Policy, WorkerHung
+from sturdyloader.engine.vigil import Alarm, Vigil
+from sturdyloader.platform import lifetime
+from sturdyloader.platform.observation import Activity
+from sturdyloader.processes.board import Phase, Place
+
+# Limits are scaled down from minutes, but stay long enough for a busy machine to give a healthy
+# worker its turn.
+QUICK = {"stall_warning": 0.75, "stall_timeout": 1.5}
+
+
+@pytest.mark.parametrize("front", [MAP, ENDLESS], ids=repr)
+def test_a_blocked_worker_is_logged_and_then_replaced(front, tmp_path, warnings_logged):
+    stats = front.check(front.make(Accident(tmp_path, block, {7}), **QUICK))
+    slow, replaced = (line for line in warnings_logged() if "in block" in line)
+    assert "has made no progress while loading" in slow
+    assert "hung (no CPU use or I/O)" in replaced
+    assert stats.restarts == 1
+
+
+@every_front_end
+def test_a_stopped_worker_is_replaced(front, tmp_path):
+    accident = Accident(tmp_path, lambda: (stop(), block()), {7})
+    (fault,) = front.check(front.make(accident, **QUICK)).faults
+    assert fault.cause == "stopped by a signal"
+    assert "in stop" in fault.stack
+
+
+@every_front_end
+def test_a_worker_that_blocks_in_its_set_up_is_replaced(front, tmp_path):
+    (fault,) = front.check(front.make(init=Accident(tmp_path, block, {1}), **QUICK)).faults
+    assert "in block" in fault.stack
+
+
+@every_front_end
+@pytest.mark.parametrize("way", [spin, block])
+def test_hang_timeout_is_a_hard_limit(front, way, tmp_path):
+    (fault,) = front.check(front.make(Accident(tmp_path, way, {7}), hang_timeout=1.5)).faults
+    assert fault.cause == "over hang_timeout=1.5 s"
+    assert f"in {way.__name__}" in fault.stack
+
+
+def test_a_sample_that_always_hangs_is_named(tmp_path):
+    dataset = Filled(6, accident=Accident(tmp_path, block, {5}, times=None))
+    with pytest.raises(WorkerHung, match="sample 5 hung 3 workers in a row") as caught:
+        list(DataLoader(dataset, 2, num_workers=1, policy=Policy(hang_timeout=0.75)))
+    assert (caught.value.sample, caught.value.signal) == (5, None)
+    assert "in block" in caught.value.stack
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_hang_timeout_counts_each_sample_and_not_the_batch(together):
+    def dawdle(index):
+        time.sleep(0.1)
+
+    dataset = NoisyTogether(25, dawdle) if together else Filled(25, accident=dawdle)
+    loader = DataLoader(dataset, 25, num_workers=1, policy=Policy(hang_timeout=1.5))
+    assert len(list(loader)) == 1
+    assert loader.stats().restarts == 0
+
+
+def compute():
+    deadline = time.monotonic() + 3
+    while time.monotonic() < deadline:
+        pass
+
+
+def compute_in_a_subprocess():
+    program = "import time\nend = time.monotonic() + 3\nwhile time.monotonic() < end: pass"
+    subprocess.run([sys.executable, "-S", "-c", program], check=True)
+
+
+def trickle():
+    with open("/dev/zero", "rb", buffering=0) as file:
+        for _ in range(30):
+            file.read(1)
+            time.sleep(0.1)
+
+
+@pytest.mark.parametrize("work", [compute, compute_in_a_subprocess, trickle])
+def test_a_slow_sample_that_makes_progress_is_left_alone(work, tmp_path):
+    assert MAP.check(MAP.make(Accident(tmp_path, work, {7}), **QUICK)).restarts == 0
+
+
+@pytest.mark.parametrize("front", [ITERABLE, ORDERED], ids=repr)
+def test_a_source_that_waits_for_input_is_logged_but_left_alone(front, tmp_path, warnings_logged):
+    accident = Accident(tmp_path, lambda: time.sleep(3), {7})
+    assert front.check(front.make(accident, **QUICK)).restarts == 0
+    assert any("no progress while loading" in line for line in warnings_logged())
+
+
+@pytest.mark.parametrize("front", [MAP, ENDLESS], ids=repr)
+def test_back_pressure_is_no_hang(front):
+    with front.make(hang_timeout=1.5, **QUICK) as loader:
+        batches = front.batches(loader)
+        next(batches)
+        time.sleep(3)  # a long training step
+        front.check_delivers_all(batches, start=1)
+    assert loader.stats().restarts == 0
+
+
+def test_a_suspended_job_is_no_hang(tmp_path):
+    def suspend_everything():
+        subprocess.Popen(  # from outside the group, which stops
+            [
+                "sh",
+                "-c",
+                f"kill -STOP -{os.getpgid(0)}; sleep 4; kill -CONT -{os.getpgid(0)}; echo",
+            ],
+            start_new_session=True,
+            stdout=subprocess.PIPE,
+        ).communicate()
+
+    def trainer():
+        accident = Accident(tmp_path, suspend_everything, {7})
+        return MAP.check(MAP.make(accident, hang_timeout=3, **QUICK)).restarts
+
+    assert in_forked_trainer(trainer) == 0
+
+
+def test_what_a_hung_worker_started_ends_with_it(tmp_path):
+    def wait_for_a_program():
+        program = subprocess.Popen(["sleep", "1000"])
+        (tmp_path / "pid").write_text(str(program.pid))
+        program.wait()
+
+    with MAP.make(Accident(tmp_path, wait_for_a_program, {7}), **QUICK) as loader:
+        batches = iter(loader)
+        take(batches, 9)
+        wait_until(lambda: not is_running(int((tmp_path / "pid").read_text())))
+
+
+def test_a_worker_that_cannot_be_killed_loses_its_slots_and_is_replaced(tmp_path, monkeypatch):
+    # No test can park a process in the kernel, so here the launcher's first kill has no effect.
+    kill_family, spared = lifetime.kill_family, []
+    monkeypatch.setattr(
+        lifetime, "kill_family", lambda pid: kill_family(pid) if spared else spared.append(pid)
+    )
+    monkeypatch.setattr("sturdyloader.engine.staff.KILL_SECONDS", 0.2)
+    with MAP.make(Accident(tmp_path, block, {7}), hang_timeout=1.5) as loader:
+        batches = iter(loader)
+        assert firsts(take(batches, 20)) == list(range(20))
+        assert is_running(loader.stats().faults[0].pid)
+
+
+def test_a_stopped_launcher_is_an_error_and_not_a_hang(tmp_path, monkeypatch):
+    monkeypatch.setattr("sturdyloader.engine.staff.KILL_SECONDS", 0.2)
+    accident = Accident(tmp_path, lambda: (psutil.Process().parent().suspend(), kill()), {7})
+    assert "the launcher" in str(MAP.error_from(MAP.make(accident, **QUICK), WorkerHung))
+
+
+def test_torchs_timeout_keeps_its_meaning_and_shows_the_stacks():
+    release = multiprocessing.Event()
+
+    def read_from_slow_disk(index):
+        return index if index != 2 or release.wait() else None
+
+    loader = DataLoader(Calling(read_from_slow_disk), None, num_workers=1, timeout=2)
+    batches = iter(loader)
+    assert take(batches, 2) == [0, 1]
+    (pid,) = worker_pids(loader, 1)
+    with pytest.raises(RuntimeError, match=r"^DataLoader timed out after 2 seconds\n") as caught:
+        next(batches)
+    assert f"worker 0, pid {pid} " in str(caught.value)
+    assert "while loading sample 2" in str(caught.value)
+    assert "in read_from_slow_disk" in str(caught.value)
+    release.set()
+    assert list(batches) == [2, 3]
+
+
+def test_a_stack_that_was_logged_is_not_given_to_a_later_death(tmp_path):
+    def dawdle_or_die(index):
+        Accident(tmp_path, lambda: time.sleep(3), {1})(index)
+        Accident(tmp_path, kill, {9})(index)
+
+    (fault,) = MAP.check(MAP.make(dawdle_or_die, stall_warning=0.2)).faults
+    assert (fault.sample, fault.stack) == (9, "")
+
+
+def alarms(phase, activity, seconds, waits_for_input=False):
+    """What the default policy makes of a worker that stays on one step."""
+    vigil, place, raised = Vigil(Policy(), waits_for_input), Place(phase, 0, 1, 1), {}
+    for tick in range(4 * seconds):
+        alarm = vigil.observe(0.25, place, 0, lambda tick=tick: activity(tick / 4))
+        raised.setdefault(alarm, tick / 4)
+    return {alarm: round(second) for alarm, second in raised.items() if alarm}
+
+
+def test_the_default_timeline():
+    def idle(second):
+        return Activity(7 + second / 50_000, 100, 10**9, False, False)
+
+    assert alarms(Phase.LOAD, idle, 600) == {Alarm.SLOW: 60, Alarm.STALLED: 305}
+    assert alarms(Phase.LOAD, idle, 6000, waits_for_input=True) == {Alarm.SLOW: 60}
+    for alive in (
+        lambda second: idle(0)._replace(cpu_seconds=second / 100),
+        lambda second: idle(0)._replace(io_bytes=int(second // 200)),
+        lambda second: idle(0)._replace(debugged=True),
+        lambda second: None,
+    ):
+        assert alarms(Phase.LOAD, alive, 6000) == {Alarm.SLOW: 60}

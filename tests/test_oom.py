@@ -1,0 +1,83 @@
+"""Reading the kernel's memory counters, from fixture files."""
+
+import pytest
+
+from sturdyloader.platform.oom import MemoryLedger, OomWatch
+
+VMSTAT = {"proc/vmstat": "nr_free_pages 12\noom_kill 70\nnuma_hit 3\n"}
+V1_CONTROL = "oom_kill_disable 0\nunder_oom 0\noom_kill 2\n"
+V2_EVENTS = "low 0\nhigh 0\nmax 9\noom 5\noom_kill 3\noom_group_kill 0\n"
+MACHINES = {
+    "v2 under Slurm": (
+        {
+            "proc/self/cgroup": "0::/slurm/job_7/step_0\n",
+            "sys/fs/cgroup/slurm/job_7/step_0/memory.events": V2_EVENTS,
+            "sys/fs/cgroup/slurm/job_7/step_0/memory.max": "max\n",
+            "sys/fs/cgroup/slurm/job_7/memory.max": "4096\n",
+            "sys/fs/cgroup/slurm/memory.max": "8192\n",
+        },
+        (3, 4096),
+    ),
+    "v2 in a container": (
+        {
+            "proc/self/cgroup": "0::/\n",
+            "sys/fs/cgroup/memory.events": V2_EVENTS,
+            "sys/fs/cgroup/memory.max": "max\n",
+        },
+        (3, None),
+    ),
+    "v1 in a container that sees the host's path": (
+        {
+            "proc/self/cgroup": "5:cpu,cpuacct:/docker/a:b\n4:memory:/docker/a:b\n0::/\n",
+            "sys/fs/cgroup/memory/memory.oom_control": V1_CONTROL,
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "1024\n",
+        },
+        (2, 1024),
+    ),
+    "v1 without a limit": (
+        {
+            "proc/self/cgroup": "4:memory:/user\n",
+            "sys/fs/cgroup/memory/user/memory.oom_control": V1_CONTROL,
+            "sys/fs/cgroup/memory/user/memory.limit_in_bytes": "9223372036854771712\n",
+        },
+        (2, None),
+    ),
+    "v1 on a kernel without the counter": (
+        {
+            "proc/self/cgroup": "4:memory:/\n",
+            "sys/fs/cgroup/memory/memory.oom_control": "oom_kill_disable 0\nunder_oom 0\n",
+        },
+        (70, None),
+    ),
+    "no cgroups": ({}, (70, None)),
+}
+
+
+def lay_out(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return MemoryLedger.find(root)
+
+
+@pytest.mark.parametrize("name", MACHINES)
+def test_kills_and_limit(name, tmp_path):
+    files, expected = MACHINES[name]
+    ledger = lay_out(tmp_path, VMSTAT | files)
+    assert (ledger.kills(), ledger.limit()) == expected
+
+
+def test_a_system_with_no_such_files(tmp_path):
+    assert not OomWatch(MemoryLedger.find(tmp_path)).claim_kill()
+
+
+def test_each_kill_is_credited_once_and_only_while_it_is_recent(tmp_path):
+    watch = OomWatch(lay_out(tmp_path, VMSTAT))
+    assert not watch.claim_kill()
+    lay_out(tmp_path, {"proc/vmstat": "oom_kill 72\n"})
+    watch.age()
+    assert [watch.claim_kill() for _ in range(3)] == [True, True, False]
+    lay_out(tmp_path, {"proc/vmstat": "oom_kill 73\n"})
+    watch.age()
+    watch.age()
+    assert not watch.claim_kill()

@@ -1,0 +1,181 @@
+"""Bringing a stream back after a death."""
+
+import os
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+from sources import Accident, Shards, kill, no_accident, noise
+from support import seed_everything
+from torch.utils.data import IterableDataset
+
+from sturdyloader import DataLoader, LoaderError, MultiThreadedAugmenter, Policy, WorkerCrashed
+from sturdyloader.engine.fingerprint import fingerprint
+
+
+class Logged(IterableDataset):
+    """Writes down every read, in whichever process."""
+
+    def __init__(self, folder, accident=no_accident, draw=noise):
+        self.log, self.accident, self.draw, self.position = folder / "reads", accident, draw, 0
+
+    def read(self, index):
+        with self.log.open("a") as log:
+            log.write(f"{index}\n")
+        sample = index, self.draw()
+        self.accident(index)
+        return sample
+
+    def reads(self):
+        return list(map(int, self.log.read_text().split()))
+
+    def __iter__(self):
+        return (self.read(index) for index in range(12))
+
+
+class Stateful(Logged):
+    def __iter__(self):
+        while self.position < 12:
+            self.position += 1
+            yield self.read(self.position - 1)
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class Lagging(Stateful):
+    """Its state is one sample behind, an easy mistake in a generator."""
+
+    def __iter__(self):
+        for index in range(self.position, 12):
+            yield self.read(index)
+            self.position = index + 1
+
+
+class StatefulSource(Stateful):
+    def set_thread_id(self, worker):
+        self.samples = None
+
+    def __next__(self):
+        self.samples = self.samples or iter(self)
+        return {"sample": next(self.samples)}
+
+
+def load(dataset, epochs=1, **settings):
+    seed_everything()
+    policy = Policy(**settings)
+    with DataLoader(dataset, None, num_workers=1, persistent_workers=True, policy=policy) as loader:
+        return [list(loader) for _ in range(epochs)]
+
+
+def entropy():
+    return os.urandom(8)
+
+
+@pytest.fixture
+def frequent_states(monkeypatch):
+    monkeypatch.setattr("sturdyloader.engine.replay._STATE_SHARE", float("inf"))
+
+
+def test_a_source_with_a_state_dict_is_restored_and_not_replayed(tmp_path, frequent_states):
+    dataset = Stateful(tmp_path, Accident(tmp_path, kill, {8}))
+    samples = load(dataset)
+    assert dataset.reads() == [*range(9), *range(7, 12)]  # 7 again, to check the state
+    assert samples == load(Stateful(tmp_path))
+
+
+def test_an_augmenters_source_is_restored_the_same_way(tmp_path, frequent_states):
+    source = StatefulSource(tmp_path, Accident(tmp_path, kill, {8}))
+    with MultiThreadedAugmenter(source, None, 1) as augmenter:
+        assert [batch["sample"][0] for batch in augmenter] == list(range(12))
+    assert source.reads() == [*range(9), *range(7, 12)]
+
+
+@pytest.mark.parametrize("cls", [Stateful, Lagging])
+def test_a_state_that_is_old_or_wrong_still_gives_the_exact_stream(cls, tmp_path):
+    assert load(cls(tmp_path, Accident(tmp_path, kill, {4, 8}))) == load(cls(tmp_path))
+
+
+def test_only_the_current_pass_is_replayed_if_that_is_enough(tmp_path):
+    dataset = Logged(tmp_path)
+    once = Accident(tmp_path, kill, {28})
+    dataset.accident = lambda index: once(len(dataset.reads()))
+    samples = load(dataset, epochs=3)
+    assert dataset.reads() == [*range(12), *range(12), *range(4), *range(12)]
+    assert samples == load(Logged(tmp_path), epochs=3)
+
+
+def test_a_stream_that_does_not_repeat_is_an_error_that_names_the_setting(tmp_path):
+    dataset = Logged(tmp_path, Accident(tmp_path, kill, {8}), entropy)
+    with pytest.raises(WorkerCrashed, match=r'(?s)other batches.*on_replay_failure="reseed"') as e:
+        load(dataset)
+    assert e.value.signal == "SIGKILL"
+    assert dataset.reads() == [*range(9), 0]
+
+
+def test_a_replay_that_takes_too_long_is_an_error_too(tmp_path):
+    dataset = Logged(tmp_path, Accident(tmp_path, kill, {8}), lambda: time.sleep(0.01))
+    with pytest.raises(WorkerCrashed, match=r"(?s)replay_timeout=0\.02.*reseed"):
+        load(dataset, replay_timeout=0.02)
+
+
+def test_reseeding_begins_the_pass_again_with_new_numbers(tmp_path, warnings_logged):
+    dataset = Logged(tmp_path, Accident(tmp_path, kill, {3, 8}), lambda: [entropy(), *noise()])
+    first, second = load(dataset, epochs=2, on_replay_failure="reseed")
+    assert [index for index, _ in first] == [*range(3), *range(8), *range(12)]
+    assert [index for index, _ in second] == list(range(12))
+    assert len({draw for _, draws in first + second for draw in draws}) == 4 * 35
+    assert sum("starts over with a new seed" in line for line in warnings_logged()) == 2
+
+
+def test_a_source_that_knows_its_place_but_uses_entropy_goes_on(tmp_path, warnings_logged):
+    (samples,) = load(Stateful(tmp_path, Accident(tmp_path, kill, {8}), entropy))
+    assert [index for index, _ in samples] == list(range(12))
+    assert "unchecked" in warnings_logged()[-1]
+
+
+def test_a_retry_that_cannot_replay_shows_the_original_error(tmp_path):
+    dataset = Logged(tmp_path, Accident(tmp_path, lambda: 1 / 0, {8}), entropy)
+    with pytest.raises(LoaderError, match="cannot retry") as caught:
+        load(dataset, retries=1, retry_delay=0.01)
+    assert type(caught.value.__cause__) is ZeroDivisionError
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_deaths_anywhere_in_several_passes(seed, tmp_path):
+    def run(accident):
+        epochs = load(Shards((9,), accident), 4, max_restarts=99)
+        return [[(sample["index"], sample["noise"]) for sample in epoch] for epoch in epochs]
+
+    everywhere = [1000 * epoch + step for epoch in range(4) for step in range(9)]
+    places = set(random.Random(seed).sample(everywhere, 6))
+    assert run(Accident(tmp_path, kill, places, times=2)) == run(no_accident)
+
+
+class Box:
+    def __init__(self, content):
+        self.content = content
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: torch.full((50, 50), n),
+        lambda n: torch.full((5000,), n, dtype=torch.bfloat16),
+        lambda n: torch.tensor([n, 0]).to_sparse(),
+        lambda n: torch.tensor([1.0 * n], requires_grad=True),
+        lambda n: np.array([str(n)], dtype=object),
+        lambda n: np.array(["x" * 40 + str(n)], dtype="T"),
+        lambda n: {"a": [Box({"x", str(n)})], "b": None},
+        lambda n: (np.float32(n), b""),
+    ],
+    ids=range(8),
+)
+def test_fingerprints_follow_content_and_not_identity(make):
+    assert fingerprint(make(1), 0) == fingerprint(make(1), 0) != fingerprint(make(2), 0)

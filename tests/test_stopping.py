@@ -1,0 +1,287 @@
+"""Stopping is bounded in every state, and leaves nothing behind."""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+from front_ends import MAP, every_front_end
+from sources import Accident, Calling, Filled, block, firsts, spin, stop
+from support import (
+    in_forked_trainer,
+    is_running,
+    started,
+    take,
+    wait_until,
+    worker_pids,
+    write_script,
+)
+
+from sturdyloader import DataLoader, LoaderError
+from sturdyloader.transport import codec
+
+GROUP_SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2]
+
+
+@pytest.fixture
+def short_grace(monkeypatch):
+    monkeypatch.setattr("sturdyloader.frontends.supervised.PATIENT", 0.2)
+
+
+def family(loader, workers=2):
+    pids = worker_pids(loader, workers)
+    return [*pids, psutil.Process(pids[0]).ppid()]
+
+
+@every_front_end
+@pytest.mark.parametrize("state", [block, spin, stop])
+def test_close_from_another_thread_ends_stuck_workers_and_the_wait(
+    front, state, tmp_path, short_grace
+):
+    accident = Accident(tmp_path, state, {0, 1})
+    loader = front.make(accident)
+    batches = front.batches(loader)
+    pids = family(loader)
+    closer = threading.Thread(
+        target=lambda: (wait_until(lambda: accident.count == 2), loader.close())
+    )
+    closer.start()
+    with pytest.raises(LoaderError, match="was closed"):
+        next(batches)
+    closer.join()
+    wait_until(lambda: not any(map(is_running, pids)))
+    assert loader.stats().restarts == 0
+    loader.close()
+    front.check(loader)
+
+
+@every_front_end
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_close_right_after_the_start(front, method):
+    loader = front.make(start_method=method)
+    loader.close()
+    batches = front.batches(loader)
+    loader.close()
+    assert (loader.stats().workers, loader.stats().ring_memory) == ((), 0)
+    del batches
+
+
+def test_close_with_a_stopped_launcher(short_grace):
+    loader = MAP.make()
+    batches = iter(loader)
+    next(batches)
+    pids = family(loader)
+    os.kill(pids[-1], signal.SIGSTOP)
+    loader.close()
+    wait_until(lambda: not any(map(is_running, pids)))
+
+
+@every_front_end
+def test_forgetting_to_close_is_harmless(front):
+    loader = front.make()
+    batches = front.batches(loader)
+    kept = next(batches)
+    pids = family(loader)
+    del loader, batches
+    wait_until(lambda: not any(map(is_running, pids)))
+    assert firsts([kept]) in ([0], [1])
+
+
+def test_a_loader_in_a_cycle_with_its_dataset_is_collected():
+    dataset = Filled(9)
+    dataset.loader = DataLoader(dataset, num_workers=2, persistent_workers=True)
+    next(iter(dataset.loader))
+    pids = family(dataset.loader)
+    del dataset
+    gc.collect()
+    wait_until(lambda: not any(map(is_running, pids)))
+
+
+def test_a_busy_worker_may_finish_its_sample_but_not_its_batch(tmp_path):
+    def cache(index):
+        (tmp_path / f"begun-{index}").touch()
+        time.sleep(0.5)
+        (tmp_path / f"written-{index}").touch()
+
+    with DataLoader(Filled(99, accident=cache), 99, num_workers=1) as loader:
+        batches = iter(loader)
+        wait_until((tmp_path / "begun-0").exists)
+    del batches
+    assert len(list(tmp_path.glob("begun-*"))) == len(list(tmp_path.glob("written-*"))) < 99
+
+
+def test_a_worker_that_overruns_its_exit_is_killed(monkeypatch):
+    monkeypatch.setattr("sturdyloader.engine.pool.Pool.close.__defaults__", (0.2,))
+    loader = MAP.make(init=lambda worker: threading.Thread(target=block).start())
+    MAP.check_delivers_all(iter(loader))
+    assert loader.stats().workers == ()
+
+
+def test_what_a_crashed_worker_left_running_ends_with_the_loader(tmp_path):
+    def leave_an_orphan():
+        (tmp_path / "pid").write_text(str(subprocess.Popen(["sleep", "1000"]).pid))
+        os._exit(1)
+
+    MAP.check(MAP.make(Accident(tmp_path, leave_an_orphan, {7})))
+    wait_until(lambda: not is_running(int((tmp_path / "pid").read_text())))
+
+
+@every_front_end
+def test_only_the_trainer_reacts_to_signals_for_the_whole_group(front):
+    def trainer():
+        handled = []
+        for number in GROUP_SIGNALS:
+            signal.signal(number, lambda number, frame: handled.append(number))
+        handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+        with front.make(samples=Filled(200)) as loader:
+
+            def bombarded(batches):
+                for count, batch in enumerate(batches):
+                    os.killpg(0, GROUP_SIGNALS[count % 5])
+                    yield batch
+
+            batches = front.batches(loader)
+            for number in GROUP_SIGNALS:  # while the processes are still starting
+                os.killpg(0, number)
+            front.check_delivers_all(bombarded(batches), count=200)
+            assert handlers == {number: signal.getsignal(number) for number in handlers}
+        return set(handled), loader.stats().restarts
+
+    assert in_forked_trainer(trainer) == (set(GROUP_SIGNALS), 0)
+
+
+@every_front_end
+@pytest.mark.parametrize("moment", ["waiting", "decoding"])
+def test_iteration_carries_on_whole_after_a_caught_ctrl_c(front, moment, tmp_path):
+    def trainer():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        caught, decode, waiting = multiprocessing.Event(), codec.decode, multiprocessing.Event()
+
+        def interrupt():
+            waiting.wait()
+            wait_until(lambda: psutil.Process(os.getsid(0)).status() == psutil.STATUS_SLEEPING)
+            os.killpg(0, signal.SIGINT)
+            caught.wait()
+
+        def decode_and_interrupt(*arguments):
+            batch = decode(*arguments)
+            if not caught.is_set():
+                os.killpg(0, signal.SIGINT)
+                time.sleep(60)
+            return batch
+
+        if moment == "decoding":
+            codec.decode = decode_and_interrupt
+        accident = Accident(tmp_path, interrupt, {0} if moment == "waiting" else ())
+        with front.make(accident, workers=1) as loader:
+            batches = front.batches(loader)
+            with pytest.raises(KeyboardInterrupt):
+                waiting.set()
+                next(batches)
+            caught.set()
+            front.check_delivers_all(batches)
+        return loader.stats().restarts
+
+    assert in_forked_trainer(trainer) == 0
+
+
+def test_ctrl_c_inside_the_sampler_is_an_error_and_not_a_short_epoch():
+    def indices():
+        yield from range(6)
+        raise KeyboardInterrupt
+
+    batches = iter(DataLoader(Filled(20), sampler=indices(), num_workers=1))
+    with pytest.raises(KeyboardInterrupt):
+        list(batches)
+    with pytest.raises(LoaderError, match="cannot go on exactly"):
+        next(batches)
+
+
+def test_processes_that_a_sample_starts_get_their_default_signals():
+    def terminated(index):
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert pool.apply(abs, (-1,)) == 1
+        fork = multiprocessing.get_context("fork").Process(target=block)
+        fork.start()
+        fork.terminate()
+        fork.join()
+        return fork.exitcode, subprocess.run(["sh", "-c", "kill -TERM $$"]).returncode
+
+    assert list(DataLoader(Calling(terminated, 2), None, num_workers=2)) == [[-15, -15]] * 2
+
+
+TRAINER = """
+    import sys, time
+    from front_ends import ALL
+    from sources import Accident, block, spin
+
+    if __name__ == "__main__":
+        ending, method, folder = sys.argv[1:]
+        fronts = ALL if method == "fork" else ALL[:1]
+        settings = {"fresh_workers": True} if method == "fresh" else {"start_method": method}
+        loaders = [
+            front.make(Accident(folder, way, {3}, times=None), **settings)
+            for front, way in zip(fronts, [block, spin, block, block])
+        ]
+        iterators = [front.batches(loader) for front, loader in zip(fronts, loaders)]
+        kept = [next(batches) for batches in iterators for _ in range(3)]
+        print("ready", flush=True)
+        sys.stdin.readline()
+        if ending == "raise":
+            raise ValueError("the trainer's own error")
+"""
+
+
+@contextlib.contextmanager
+def running_trainer(tmp_path, ending, method="fork"):
+    command = [sys.executable, write_script(tmp_path, TRAINER), ending, method, str(tmp_path)]
+    with started(command, stdin=subprocess.PIPE) as trainer:
+        assert trainer.stdout.readline() == "ready\n"
+        descendants = psutil.Process(trainer.pid).children(recursive=True)
+        assert len(descendants) >= (12 if method == "fork" else 2)
+        yield trainer
+        wait_until(lambda: not any(is_running(each.pid) for each in descendants), seconds=20)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "last_line"),
+    [
+        ("raise", 1, ["ValueError: the trainer's own error"]),
+        ("return", 0, []),
+        ("ctrl-c", -signal.SIGINT, ["KeyboardInterrupt"]),
+    ],
+)
+def test_the_trainers_own_ending_is_the_last_output(ending, status, last_line, tmp_path):
+    with running_trainer(tmp_path, ending) as trainer:
+        if ending == "ctrl-c":
+            os.killpg(trainer.pid, signal.SIGINT)
+            trainer.wait(60)
+        _, errors = trainer.communicate("\n", timeout=60)
+    assert (trainer.returncode, errors.splitlines()[-1:]) == (status, last_line)
+    assert errors.count("Traceback") == len(last_line)
+    assert "sturdyloader" not in errors
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "clean", "fresh"])
+def test_nothing_survives_a_trainer_killed_with_sigkill(method, tmp_path):
+    with running_trainer(tmp_path, "killed", method) as trainer:
+        maps = psutil.Process(trainer.pid).memory_maps()
+        assert not [region.path for region in maps if region.path.startswith("/dev/shm")]
+        trainer.kill()
+
+
+def test_workers_outlive_the_thread_that_started_them():
+    iterators = []
+    loader = MAP.make()
+    thread = threading.Thread(target=lambda: iterators.append(iter(loader)) or next(iterators[0]))
+    thread.start()
+    thread.join()
+    assert firsts(take(iterators[0], 99)) == list(range(1, 24))
+    assert loader.stats().restarts == 0
