@@ -101,6 +101,7 @@ def in_forked_trainer(function, *, daemon=False, seconds=120):
 
     def main():
         os.setsid()
+        torch.set_num_threads(1)  # OpenMP hangs in a fork of a process that has used it
         try:
             writer.send((True, function()))
         except BaseException:

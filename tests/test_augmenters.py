@@ -13,6 +13,7 @@ from sources import Accident, Cases, add_noise, kill, no_accident
 from support import exact, is_running, kill_worker, seed_everything
 
 from sturdyloader import LoaderError, MultiThreadedAugmenter, NonDetMultiThreadedAugmenter
+from sturdyloader.platform import lifetime
 
 StockOrdered = multi_threaded_augmenter.MultiThreadedAugmenter
 StockUnordered = nondet_multi_threaded_augmenter.NonDetMultiThreadedAugmenter
@@ -213,3 +214,26 @@ def test_kept_and_edited_batches_stay_intact(cls):
             kept[-1][...] = number
         assert augmenter.stats().ring_slots <= 10
     assert all((data == number).all() for number, data in enumerate(kept))
+
+
+def test_seeds_hold_when_the_first_workers_never_got_to_load(tmp_path, monkeypatch):
+    def first_batch():
+        source = Cases(99, 1, infinite=True)
+        with MultiThreadedAugmenter(source, None, 1, seeds=[1]) as augmenter:
+            return exact(next(augmenter))
+
+    expected = first_batch()
+    accident = Accident(tmp_path, kill, {"launcher", "worker"})
+    monkeypatch.setattr(lifetime, "become_launcher", lambda: accident("launcher"))
+    monkeypatch.setattr(lifetime, "die_with_parent", lambda parent: accident("worker"))
+    assert first_batch() == expected
+    assert accident.count == 2
+
+
+def test_an_exception_from_a_signal_handler_does_not_restart_the_epoch(monkeypatch):
+    with MultiThreadedAugmenter(Cases(8, 1, shuffle=False), None, 1) as augmenter:
+        assert next(augmenter)["keys"] == [0, 1]
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr("sturdyloader.engine.pool.Pool._look", lambda *_: 1 / 0)
+            next(augmenter)
+        assert [batch["keys"] for batch in augmenter] == [[2, 3], [4, 5], [6, 7]]

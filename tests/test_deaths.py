@@ -17,7 +17,14 @@ from sources import Accident, Calling, Filled, Noisy, NoisyTogether, firsts, kil
 from support import exact, is_running, kill_worker, seed_everything, take, wait_until, worker_pids
 from torch.utils.data import default_collate, get_worker_info
 
-from sturdyloader import DataLoader, LoaderError, Policy, WorkerCrashed
+from sturdyloader import (
+    DataLoader,
+    LoaderError,
+    MultiThreadedAugmenter,
+    NonDetMultiThreadedAugmenter,
+    Policy,
+    WorkerCrashed,
+)
 from sturdyloader.engine.messages import Report
 from sturdyloader.platform.channel import Channel
 from sturdyloader.platform.oom import MemoryLedger
@@ -287,3 +294,18 @@ def test_retries_leave_the_bytes_unchanged(dataset, tmp_path):
 
     places = {1, 2, 9} if dataset is Noisy else {1, 9}
     assert run(Accident(tmp_path, half_written, places)) == run(sources.no_accident)
+
+
+@pytest.mark.parametrize("cls", [MultiThreadedAugmenter, NonDetMultiThreadedAugmenter])
+def test_a_retry_does_not_hide_the_error_that_ended_a_generator(cls):
+    class Generating:
+        infinite = True
+
+        def set_thread_id(self, worker):
+            self.batches = (half_written() for _ in range(9))
+
+        def __next__(self):
+            return next(self.batches)
+
+    with pytest.raises(EOFError):
+        next(cls(Generating(), None, 1, policy=Policy(retries=3, retry_delay=0.01)))

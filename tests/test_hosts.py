@@ -149,7 +149,6 @@ def test_a_file_size_limit_costs_speed_and_is_named_once(front, size, warnings_l
 @every_front_end
 def test_an_address_space_limit(front):
     def trainer():
-        torch.set_num_threads(1)
         limit(resource.RLIMIT_AS, psutil.Process().memory_info().vms + (512 << 20))
         front.check(front.make())
         # Workers may go higher here, so that it is the trainer which cannot map the batch.

@@ -7,12 +7,20 @@ import time
 import numpy as np
 import pytest
 import torch
-from sources import Accident, Shards, kill, no_accident, noise
-from support import seed_everything
+from sources import Accident, Shards, block, kill, no_accident, noise
+from support import kill_worker, seed_everything
 from torch.utils.data import IterableDataset
 
-from sturdyloader import DataLoader, LoaderError, MultiThreadedAugmenter, Policy, WorkerCrashed
+from sturdyloader import (
+    DataLoader,
+    LoaderError,
+    MultiThreadedAugmenter,
+    Policy,
+    WorkerCrashed,
+    WorkerHung,
+)
 from sturdyloader.engine.fingerprint import fingerprint
+from sturdyloader.engine.replay import StreamRecorder
 
 
 class Logged(IterableDataset):
@@ -56,6 +64,37 @@ class Lagging(Stateful):
         for index in range(self.position, 12):
             yield self.read(index)
             self.position = index + 1
+
+
+class Sticky(Stateful):
+    """A loaded state applies to every later pass."""
+
+    start = 0
+
+    def __iter__(self):
+        for index in range(self.start, 12):
+            self.position = index + 1
+            yield self.read(index)
+
+    def load_state_dict(self, state):
+        self.start = state["position"]
+
+
+class Shuffling(Stateful):
+    """Draws at the start of every pass, and forgets its place only when the next one begins."""
+
+    resumed = False
+
+    def __iter__(self):
+        order = torch.randperm(12).tolist()
+        self.position, self.resumed = self.position if self.resumed else 0, False
+        while self.position < 12:
+            self.position += 1
+            self.accident(len(self.reads()) if self.log.exists() else 0)
+            yield order[self.position - 1], self.read(-1)
+
+    def load_state_dict(self, state):
+        self.position, self.resumed = state["position"], True
 
 
 class StatefulSource(Stateful):
@@ -102,6 +141,59 @@ def test_a_state_that_is_old_or_wrong_still_gives_the_exact_stream(cls, tmp_path
     assert load(cls(tmp_path, Accident(tmp_path, kill, {4, 8}))) == load(cls(tmp_path))
 
 
+@pytest.mark.parametrize("affordable", [True, False])
+def test_a_restored_state_does_not_shorten_later_passes(
+    affordable, tmp_path, frequent_states, monkeypatch, warnings_logged
+):
+    monkeypatch.setattr(StreamRecorder, "_can_afford_replay", lambda self, goal: affordable)
+    epochs = load(Sticky(tmp_path, Accident(tmp_path, kill, {8})), 3)
+    assert [[index for index, _ in epoch] for epoch in epochs] == [list(range(12))] * 3
+    if affordable:
+        assert epochs == load(Sticky(tmp_path), 3)
+    else:
+        assert "moves the start of later passes" in warnings_logged()[-1]
+
+
+@pytest.mark.parametrize("affordable", [True, False])
+def test_a_death_between_passes_leaves_the_generators_exact(
+    affordable, tmp_path, frequent_states, monkeypatch
+):
+    def run(killed):
+        seed_everything()
+        dataset, epochs = Shuffling(tmp_path), []
+        with DataLoader(dataset, None, num_workers=1, persistent_workers=True) as loader:
+            for _ in range(3):
+                epochs.append(list(loader))
+                if killed:
+                    kill_worker(loader, 0)
+        return epochs
+
+    monkeypatch.setattr(StreamRecorder, "_can_afford_replay", lambda self, goal: affordable)
+    assert run(killed=True) == run(killed=False)
+
+
+@pytest.mark.parametrize("read", [13, 14, 15])
+def test_an_unchecked_state_never_costs_the_rest_of_a_pass(read, tmp_path, frequent_states):
+    dataset = Shuffling(tmp_path, Accident(tmp_path, kill, {read}), entropy)
+    try:
+        lengths = list(map(len, load(dataset, 3)))
+    except WorkerCrashed as error:
+        assert read == 13  # no state has been taken in this pass yet
+        assert "cannot be restored" in str(error)
+    else:
+        assert lengths == [12, 12, 12]
+
+
+def test_a_replay_that_blocks_runs_out_of_time_too(tmp_path):
+    def wait_for_input():
+        if accident.count:
+            block()
+
+    accident = Accident(tmp_path, kill, {8})
+    with pytest.raises(WorkerHung, match=r"(?s)replay_timeout=0\.5.*in block.*reseed"):
+        load(Logged(tmp_path, accident, wait_for_input), replay_timeout=0.5)
+
+
 def test_only_the_current_pass_is_replayed_if_that_is_enough(tmp_path):
     dataset = Logged(tmp_path)
     once = Accident(tmp_path, kill, {28})
@@ -140,10 +232,11 @@ def test_a_source_that_knows_its_place_but_uses_entropy_goes_on(tmp_path, warnin
     assert "unchecked" in warnings_logged()[-1]
 
 
-def test_a_retry_that_cannot_replay_shows_the_original_error(tmp_path):
+@pytest.mark.parametrize("setting", ["raise", "reseed"])
+def test_a_retry_that_cannot_replay_shows_the_original_error(setting, tmp_path):
     dataset = Logged(tmp_path, Accident(tmp_path, lambda: 1 / 0, {8}), entropy)
     with pytest.raises(LoaderError, match="cannot retry") as caught:
-        load(dataset, retries=1, retry_delay=0.01)
+        load(dataset, retries=1, retry_delay=0.01, on_replay_failure=setting)
     assert type(caught.value.__cause__) is ZeroDivisionError
 
 
@@ -179,3 +272,17 @@ class Box:
 )
 def test_fingerprints_follow_content_and_not_identity(make):
     assert fingerprint(make(1), 0) == fingerprint(make(1), 0) != fingerprint(make(2), 0)
+
+
+def test_a_fingerprint_visits_each_part_of_a_cycle_once():
+    visits = []
+
+    class Node(Box):
+        def __getstate__(self):
+            visits.append(self)
+            return vars(self)
+
+    parent = Node([])
+    parent.content += [Node(parent) for _ in range(50)]
+    fingerprint(parent, 0)
+    assert len(visits) == 51

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import threading
 
 import numpy as np
 import psutil
@@ -83,6 +84,22 @@ def test_a_collate_fn_may_keep_what_it_made():
     ):
         assert so_far == list(range(index + 1))
         batch.fill_(-1)
+
+
+def test_what_another_thread_collates_meanwhile_stays_out_of_the_slot():
+    kept = []
+
+    class Meanwhile(dict):
+        def __copy__(self):  # which the default collation calls
+            make = lambda: kept.append(default_collate([self["x"]]))  # noqa: E731
+            thread = threading.Thread(target=make)
+            thread.start()
+            thread.join()
+            return {"kept": firsts(kept)}
+
+    samples = [Meanwhile(x=sample) for sample in map(Filled(20).__getitem__, range(20))]
+    *_, last = DataLoader(samples, num_workers=1)
+    assert last["kept"] == list(range(20))
 
 
 @pytest.mark.parametrize("collate_fn", [None, lambda samples: default_collate(samples)])

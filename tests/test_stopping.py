@@ -25,6 +25,7 @@ from support import (
 )
 
 from sturdyloader import DataLoader, LoaderError
+from sturdyloader.processes import children
 from sturdyloader.transport import codec
 
 GROUP_SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2]
@@ -285,3 +286,56 @@ def test_workers_outlive_the_thread_that_started_them():
     thread.join()
     assert firsts(take(iterators[0], 99)) == list(range(1, 24))
     assert loader.stats().restarts == 0
+
+
+def test_batches_left_in_an_ended_iterator_do_not_starve_the_next():
+    loader, ended = DataLoader(Filled(99), num_workers=4), []
+    for _ in range(3):
+        ended.append(iter(loader))
+        wait_until(lambda: len(ended[-1]._pool._mailbox.results) == 8)
+        ended[-1]._shutdown_workers()
+    assert firsts(loader) == list(range(99))
+
+
+@pytest.mark.parametrize("thread_runs", [False, True])
+def test_ctrl_c_while_the_workers_start_leaves_nothing(thread_runs, monkeypatch):
+    def interrupted(thread, start=threading.Thread.start):
+        if thread_runs:
+            start(thread)
+        raise KeyboardInterrupt
+
+    loader = MAP.make()
+    held, *_ = loader
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "start", interrupted)
+        iter(loader)
+    del held
+    MAP.check(loader)
+
+
+def test_a_dead_launcher_is_noticed_although_a_fork_holds_its_channel(monkeypatch):
+    copies = []
+
+    def start(context, main, end, *arguments, start=children.start):
+        copies.append(end.duplicate())
+        return start(context, main, end, *arguments)
+
+    monkeypatch.setattr(children, "start", start)
+    with MAP.make(samples=Filled(999)) as loader:
+        batches = iter(loader)
+        next(batches)
+        os.kill(family(loader)[-1], signal.SIGKILL)
+        with pytest.raises(LoaderError, match=r"the launcher .* died \(SIGKILL\)"):
+            list(batches)
+
+
+def test_an_error_in_the_sampler_costs_no_batch():
+    def indices():
+        yield from range(4)
+        raise ValueError("sampler")
+
+    batches = iter(DataLoader(Filled(20), sampler=indices(), num_workers=1))
+    assert firsts(take(batches, 2)) == [0, 1]
+    with pytest.raises(ValueError, match="sampler"):
+        next(batches)
+    assert firsts(batches) == [2, 3]

@@ -1,5 +1,7 @@
 """What belongs to one loader and outlasts its sets of workers: totals, and a warm ring."""
 
+import _thread
+import contextlib
 import errno
 import os
 import weakref
@@ -50,8 +52,12 @@ def engine_of(loader: object) -> "Engine":
 
 
 def _forget(loader_id: int) -> None:
+    # A finalizer may run inside any lock. A bare thread can be started without taking one.
     if (engine := _engines.pop(loader_id, None)) is not None:
-        engine.cool_down()
+        engine.stays_warm = False
+        if engine in _idle:
+            with contextlib.suppress(RuntimeError):
+                _thread.start_new_thread(engine.cool_down, ())
 
 
 def _cool_down_all() -> None:
@@ -74,7 +80,7 @@ class Engine:
         self.ledger = Ledger()
         self._lessons = Lessons()
         self._loops: set[Loop] = set()
-        self._stays_warm = True
+        self.stays_warm = True
 
     def open_pool(
         self, job: Job, traits: Traits, policy: Policy, context: BaseContext | None = None
@@ -85,22 +91,27 @@ class Engine:
         if os.getpid() not in _exit_hooks:
             _exit_hooks.add(os.getpid())
             children.call_at_exit(_cool_down_all)
-        self._stays_warm = self in _engines.values()
-        idle = _idle.pop(self, None) or _Idle(Ring(traits.in_flight), None)
-        idle.ring.configure(traits.in_flight, policy.ring_memory)
+        self.stays_warm = True
         try:
-            starter = Starter(job, policy, context, self._lessons)
+            return self._start(job, traits, policy, Starter(job, policy, context, self._lessons))
+        except OSError as error:
+            raise _cannot_start(error.errno) from error
+        except RuntimeError as error:
+            if "can't start new thread" not in str(error):
+                raise
+            raise _cannot_start(errno.EAGAIN) from error
+
+    def _start(self, job: Job, traits: Traits, policy: Policy, starter: Starter) -> Pool:
+        idle = _idle.pop(self, None) or _Idle(Ring(traits.in_flight), None)
+        try:
+            idle.ring.configure(traits.in_flight, policy.ring_memory)
             loop = Loop(traits, policy, self.ledger, starter, idle.ring, idle.launcher, self._ended)
-            pool = Pool(job, loop, self.ledger)
-            self._loops.add(loop)
-            loop.start()
-        except BaseException as error:
+        except BaseException:
             idle.close()
-            if isinstance(error, OSError):
-                raise _cannot_start(error.errno) from error
-            if "can't start new thread" in str(error):
-                raise _cannot_start(errno.EAGAIN) from error
             raise
+        pool = Pool(job, loop, self.ledger)
+        self._loops.add(loop)
+        loop.start()
         return pool
 
     def close(self, grace: float = PATIENT) -> None:
@@ -113,7 +124,7 @@ class Engine:
             loop.join()
 
     def cool_down(self) -> None:
-        self._stays_warm = False
+        self.stays_warm = False
         if (idle := _idle.pop(self, None)) is not None:
             idle.close()
 
@@ -139,7 +150,7 @@ class Engine:
         idle = _Idle(loop.ring, launcher)
         if _idle.setdefault(self, idle) is not idle:
             idle.close()
-        if not self._stays_warm or loop.mailbox.exiting:  # checked last, against a racing close()
+        if not self.stays_warm or loop.mailbox.exiting:  # checked last, against a racing close()
             self.cool_down()
         for engine in list(_idle)[:-_MOST_IDLE]:
             if (evicted := _idle.pop(engine, None)) is not None:

@@ -1,5 +1,6 @@
 """A cheap checksum of a batch, to tell whether a replayed stream is the same stream."""
 
+import itertools
 import numbers
 import zlib
 from collections.abc import Mapping
@@ -12,8 +13,12 @@ _ELEMENTS = 1024  # read from a leaf that has more
 _DEPTH = 12
 
 
-def fingerprint(value: Any, checksum: int, depth: int = 0) -> int:
+def fingerprint(value: Any, checksum: int) -> int:
     """Fold `value` into `checksum`. Addresses and hash order have no part in the result."""
+    return _fold(value, checksum, 0, {})
+
+
+def _fold(value: Any, checksum: int, depth: int, seen: dict[int, Any]) -> int:
     if isinstance(value, str):
         return zlib.crc32(value.encode(errors="backslashreplace"), checksum)
     if isinstance(value, bytes | bytearray):
@@ -21,7 +26,7 @@ def fingerprint(value: Any, checksum: int, depth: int = 0) -> int:
     if isinstance(value, numbers.Number | np.generic):
         return zlib.crc32(repr(value).encode(), checksum)
     if isinstance(value, torch.Tensor):
-        return fingerprint(_as_array(value), checksum, depth)
+        return _fold(_as_array(value), checksum, depth, seen)
     if isinstance(value, np.ndarray):
         checksum = zlib.crc32(repr(value.shape).encode(), checksum)
         step = value.size // _ELEMENTS | 1  # odd, so that the sample does not stay in one column
@@ -30,13 +35,17 @@ def fingerprint(value: Any, checksum: int, depth: int = 0) -> int:
             return zlib.crc32(array.flat[::step].tobytes(), checksum)
         value = array.ravel()[::step].tolist()
     checksum = zlib.crc32(type(value).__qualname__.encode(), checksum)
-    if depth < _DEPTH:
-        if isinstance(value, Mapping | set | frozenset):
-            items = value.items() if isinstance(value, Mapping) else value
-            total = sum(fingerprint(item, 0, depth + 1) for item in items)
-            return zlib.crc32(str(total).encode(), checksum)
-        for part in value if isinstance(value, list | tuple) else _state(value):
-            checksum = fingerprint(part, checksum, depth + 1)
+    if depth >= _DEPTH or id(value) in seen:
+        return checksum
+    if not isinstance(value, tuple | frozenset):  # whether those are shared is chance
+        seen[id(value)] = value
+    if isinstance(value, Mapping | set | frozenset):
+        items = value.items() if isinstance(value, Mapping) else value
+        total = sum(_fold(item, 0, depth + 1, seen) for item in items)
+        return zlib.crc32(str(total).encode(), checksum)
+    parts = value if isinstance(value, list | tuple) else _state(value)
+    for part in itertools.islice(parts, 0, None, len(parts) // _ELEMENTS | 1):
+        checksum = _fold(part, checksum, depth + 1, seen)
     return checksum
 
 

@@ -58,16 +58,19 @@ class Loop:
         self.staff = Staff(traits, policy, self._supervisor, self._traffic, ledger, starter, crew)
         self._watch = Watch(policy, self.staff, self._traffic, ledger)
         self._thread = threading.Thread(target=self._run, name="sturdyloader", daemon=True)
+        self._ownership = threading.Lock()  # taken by whoever is to shut the pool down
+        self._cancel_exit_hook = children.call_at_exit(self._stop_at_exit)
 
     def start(self) -> None:
-        self._cancel_exit_hook = children.call_at_exit(self._stop_at_exit)
+        """Whether or not this succeeds, `on_end` is called once."""
         try:
             if self._pinner:
                 self._pinner.start()
             self._thread.start()
-        except RuntimeError:  # no more threads are allowed
+        except BaseException:  # no more threads are allowed, or Ctrl-C
             self.ask_to_stop(0)
-            self._shut_down()
+            if self._ownership.acquire(blocking=False):
+                self._shut_down()
             raise
 
     def ask_to_stop(self, grace: float) -> None:
@@ -90,6 +93,8 @@ class Loop:
             self.join()
 
     def _run(self) -> None:
+        if not self._ownership.acquire(blocking=False):
+            return
         failure = None
         try:
             while self.mailbox.stop_by is None:
@@ -140,6 +145,7 @@ class Loop:
         if self._supervisor.has_produced:
             self._starter.settle()
         if time.monotonic() >= self._watch.next_round() and mailbox.stop_by is None:
+            staff.hear_crew()
             self._watch.make_round()
             staff.enforce_deadlines()
 

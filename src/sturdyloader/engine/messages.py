@@ -19,6 +19,7 @@ class Welcome(NamedTuple):
     recovery: Recovery
     checkpoint: Checkpoint
     policy: Policy
+    replay_hung: bool  # the worker before this one was killed for `replay_timeout`
 
 
 class Order(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sturdyloader.engine import randomness
-from sturdyloader.engine.job import Job
+from sturdyloader.engine.job import Job, Signal
 from sturdyloader.engine.messages import Checkpoint, Resignation, Unrecoverable, Welcome
 from sturdyloader.processes.board import Board, Phase
 from sturdyloader.transport.arena import Arena
@@ -44,16 +44,25 @@ class Recorder:
         # A retry draws the same numbers, so it reads the same cases and gives the same bytes.
         generators = randomness.capture()
         failures: Counter[int | None] = Counter()
+        latest: Exception | None = None
         while True:
             try:
-                return self._job.load(pickle.loads(request), arena)
+                batch = self._job.load(pickle.loads(request), arena)
             except Exception as error:
+                if latest is not None and isinstance(error.__cause__, StopIteration):
+                    break
+                latest = error
                 position = self._board.place().position
                 failures[position] += 1
                 if failures[position] > self._welcome.policy.retries:
                     raise
                 self._pause_before_retry(error, failures[position])
                 randomness.restore(generators)
+            else:
+                if latest is None or batch is not Signal.END:
+                    return batch
+                break
+        raise latest  # it ended a generator, which no retry can bring back
 
     def checkpoint_update(self) -> Checkpoint:
         return {}

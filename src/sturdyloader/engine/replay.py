@@ -10,6 +10,10 @@ nearest to the farthest:
 4. the `state_dict()` again, unchecked, for sources that know their place but use fresh entropy.
 
 A failed attempt has spoilt the worker's copy of the source, so each attempt gets a new worker.
+
+`load_state_dict` may spoil a copy too: some sources then begin every later pass at that place. So
+before the next pass such a worker makes way for a replay if that is affordable, and otherwise
+checks where the pass begins.
 """
 
 import contextlib
@@ -22,7 +26,7 @@ from typing import Any, NoReturn
 
 from sturdyloader.engine import randomness
 from sturdyloader.engine.fingerprint import fingerprint
-from sturdyloader.engine.job import NewPass
+from sturdyloader.engine.job import NewPass, Signal
 from sturdyloader.engine.messages import Checkpoint, Resignation, Unrecoverable
 from sturdyloader.engine.recovery import Farewell, Recorder
 from sturdyloader.transport import codec, exceptions
@@ -33,11 +37,13 @@ _STATE_SHARE = 0.05  # of a worker's time that state_dict() may take
 
 @dataclass(frozen=True)
 class _Progress:
-    steps: int = 0
-    checksum: int = 0
-    batches: int = 0  # in the current pass, counting exceptions and end markers
-    runs: int = 0  # of equal requests, in the journal
     salt: int = 0
+    steps: int = 0
+    runs: int = 0  # of equal requests, in the journal
+    answers: int = 0  # in the current pass
+    checksum: int = 0  # of the latest pass that has answers
+    gaps: int = 0  # answers that were an exception or the end
+    seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,7 @@ class _Anchor:
     before: _Progress
     generators: bytes | None = None
     state: bytes | None = None
-    first: _Progress | None = None  # one batch later, to give up early on a different stream
+    first: _Progress | None = None  # one answer later, to give up early on a different stream
 
 
 @dataclass(frozen=True)
@@ -57,92 +63,73 @@ class _Retry:
 
 class StreamRecorder(Recorder):
     def start(self) -> None:
-        self._saved = self._welcome.checkpoint
         self._update: Checkpoint = {}
         self._last_run: tuple[bytes, int] = b"", 0
         self._open_anchors: dict[str, _Anchor] = {}
         self._state_due = 0.0
+        self._has_state = "state" in self._welcome.checkpoint
+        self._resumed = False
+        self._resumed_at: int | None = None  # a checksum of the state one batch after resuming
         goal: _Progress = self._read("progress") or _Progress()
         self._job.open(self._welcome.worker, goal.salt, self._board)
-        self._now = _Progress(salt=goal.salt)
+        self._now = _Progress(goal.salt)
         if goal.steps == 0:
             self._open_anchors["origin"] = _Anchor(self._now)
             return
         self._restore(goal)
         self._now, self._last_run = goal, self._read(f"run {goal.runs - 1}")
         self._write("attempt", 0)
-        if goal.batches == 0:  # these wait for the pass's first batch
+        if goal.answers == 0:  # these wait for the pass's first answer
             self._open_anchors = self._read("open") or {}
 
     def load(self, request: bytes, arena: Arena) -> Any:
-        decoded = pickle.loads(request)
+        decoded, before = pickle.loads(request), self._now
         if isinstance(decoded, NewPass):
-            self._open_anchors["pass"] = _Anchor(self._now, randomness.capture())
-        elif self._now.steps and time.monotonic() >= self._state_due:
+            if self._resumed and self._can_afford_replay(before) and not self._avoids_state(before):
+                self._resign({"avoid state at": before.steps})
+            self._open_anchors["pass"] = _Anchor(before, randomness.capture())
+        elif before.answers and time.monotonic() >= self._state_due:
             self._anchor_state()
-        steps = self._now.steps
         try:
             product = self._step(decoded, arena)
         except Exception as error:
-            self._resign_to_retry(error, steps)
+            self._resign_to_retry(error, before)
             self._record(request)
             raise
+        begins_pass = self._now.answers == 1 and self._resumed_at is not None
+        if begins_pass and self._state_checksum() == self._resumed_at:
+            self._start_over(before, "its load_state_dict() also moves the start of later passes")
         self._record(request)
         return product
-
-    def _restore(self, goal: _Progress) -> None:
-        attempt: int = self._read("attempt") or 0
-        routes = self._routes(goal)
-        anchor, checked = routes[attempt]
-        self._board.replaying = True
-        try:
-            same = self._replay(anchor, goal, checked)
-        except TimeoutError:
-            seconds = self._welcome.policy.replay_timeout
-            self._give_up(goal, f"replaying it takes more than Policy(replay_timeout={seconds:g})")
-        self._board.replaying = False
-        if not same and attempt + 1 < len(routes):
-            raise Farewell(Resignation({"attempt": pickle.dumps(attempt + 1)}))
-        if not same:
-            self._give_up(goal, "given the same seeds, it produced other batches than before")
-        if not checked:
-            self._notify(
-                "inexact recovery",
-                "its source does not repeat exactly, so it goes on from the source's own "
-                "state_dict(), unchecked",
-            )
-
-    def _resign_to_retry(self, error: Exception, steps: int) -> None:
-        """A stream that has raised may have ended or moved on, so a retry needs a replay."""
-        retry = self._retry_at(steps)
-        count = retry.count + 1 if retry else 1
-        if count <= self._welcome.policy.retries:
-            self._pause_before_retry(error, count)
-            retry = _Retry(steps, count, exceptions.pack(error))
-            raise Farewell(Resignation({"retry": pickle.dumps(retry), "attempt": pickle.dumps(0)}))
-
-    def _retry_at(self, steps: int) -> _Retry | None:
-        retry: _Retry | None = self._read("retry")
-        return retry if retry and retry.steps == steps else None
 
     def checkpoint_update(self) -> Checkpoint:
         update, self._update = self._update, {}
         return update
 
     def _step(self, request: Any, arena: Arena) -> Any:
-        now = self._now
+        now, began = self._now, time.monotonic()
         if isinstance(request, NewPass):
-            self._now = replace(now, steps=now.steps + 1, batches=0)
-            return self._job.load(request, arena)
-        product = None
+            self._job.load(request, arena)
+            seconds = now.seconds + time.monotonic() - began
+            self._now = replace(now, steps=now.steps + 1, answers=0, seconds=seconds)
+            return None
+        product, gap = None, True
         try:
             product = self._job.load(request, arena)
+            gap = product is Signal.END
         except Exception as error:
             product = type(error).__qualname__
             raise
         finally:
-            checksum = fingerprint(product, now.checksum if now.batches else 0)
-            self._now = _Progress(now.steps + 1, checksum, now.batches + 1, now.runs, now.salt)
+            self._now = _Progress(
+                now.salt,
+                now.steps + 1,
+                now.runs,
+                now.answers + 1,
+                fingerprint(product, now.checksum if now.answers else 0),
+                now.gaps + gap,
+                now.seconds + time.monotonic() - began,
+            )
         return product
 
     def _record(self, request: bytes) -> None:
@@ -153,13 +140,16 @@ class StreamRecorder(Recorder):
             self._now = replace(self._now, runs=self._now.runs + 1)
         self._write(f"run {self._now.runs - 1}", self._last_run)
         self._write("progress", self._now)
-        if self._now.batches == 0:
+        if self._has_state:  # resuming runs __iter__ again, which may draw numbers
+            self._write("generators", randomness.capture())
+        if self._now.answers == 0:
             self._write("open", self._open_anchors)
             return
+        if "pass" in self._open_anchors and self._has_state:
+            self._write("state", None)  # it belongs to an earlier pass
+            self._state_due = 0
         for name, anchor in self._open_anchors.items():
             self._write(name, replace(anchor, first=self._now))
-        if "pass" in self._open_anchors and "state" not in self._open_anchors:
-            self._write("state", None)  # it belongs to an earlier pass
         self._open_anchors = {}
 
     def _anchor_state(self) -> None:
@@ -169,21 +159,62 @@ class StreamRecorder(Recorder):
             if (state := self._job.source_state()) is not None:
                 saved = codec.dumps(state)
                 self._open_anchors["state"] = _Anchor(self._now, randomness.capture(), saved)
+                self._has_state = True
         self._state_due = began + (time.monotonic() - began) / _STATE_SHARE
+
+    def _state_checksum(self) -> int | None:
+        with contextlib.suppress(Exception):
+            if (state := self._job.source_state()) is not None:
+                return fingerprint(state, 0)
+        return None
+
+    def _restore(self, goal: _Progress) -> None:
+        attempt: int = self._read("attempt") or 0
+        routes = self._routes(goal)
+        anchor, checked = routes[attempt]
+        self._board.replaying = True
+        same = None if self._welcome.replay_hung else self._replay(anchor, goal, checked)
+        self._board.replaying = False
+        if same is None:
+            seconds = self._welcome.policy.replay_timeout
+            self._give_up(goal, f"replaying it takes more than Policy(replay_timeout={seconds:g})")
+        if not same and attempt + 1 < len(routes):
+            self._resign({"attempt": attempt + 1})
+        if not same:
+            self._give_up(goal, "given the same seeds, it produced other batches than before")
+        if self._resumed:
+            randomness.restore(self._read("generators"))
+        if not checked:
+            self._notify(
+                "inexact recovery",
+                "its source does not repeat exactly, so it goes on from the source's own "
+                "state_dict(), unchecked",
+            )
 
     def _routes(self, goal: _Progress) -> list[tuple[_Anchor, bool]]:
         state, latest_pass = self._read("state"), self._read("pass")
-        routes = [(state, True)] if state else []
+        origin = self._read("origin") or _Anchor(_Progress(goal.salt))
+        replays = [origin]
         if latest_pass and latest_pass.before.steps:
-            routes.append((latest_pass, True))
-        origin = self._read("origin") or _Anchor(_Progress(salt=goal.salt))
-        if latest_pass:  # earlier passes may differ for good reason, such as set_epoch()
-            origin = replace(origin, first=latest_pass.first)
-        return [*routes, (origin, True), *([(state, False)] if state else [])]
+            # Earlier passes may differ for good reason, such as set_epoch().
+            replays = [latest_pass, replace(origin, first=latest_pass.first)]
+        if state is None:
+            return [(anchor, True) for anchor in replays]
+        anchors = [*replays, state] if self._avoids_state(goal) else [state, *replays]
+        return [*((anchor, True) for anchor in anchors), (state, False)]
 
-    def _replay(self, anchor: _Anchor, goal: _Progress, checked: bool) -> bool:
+    def _avoids_state(self, goal: _Progress) -> bool:
+        between_passes = goal.answers == 0 and self._can_afford_replay(goal)
+        return between_passes or self._read("avoid state at") == goal.steps
+
+    def _can_afford_replay(self, goal: _Progress) -> bool:
+        return goal.seconds < self._welcome.policy.replay_timeout / 4
+
+    def _replay(self, anchor: _Anchor, goal: _Progress, checked: bool) -> bool | None:
+        """Return whether the stream was the same, or None if the time ran out."""
         deadline = time.monotonic() + self._welcome.policy.replay_timeout
         if anchor.state is not None:
+            self._resumed = True
             try:
                 self._job.resume(pickle.loads(anchor.state))
             except Exception:
@@ -192,39 +223,66 @@ class StreamRecorder(Recorder):
             randomness.restore(anchor.generators)
         self._now = anchor.before
         for request in itertools.islice(self._journal(goal), anchor.before.steps, None):
-            with contextlib.suppress(Exception):  # it is part of the checksum
+            if time.monotonic() > deadline:
+                return None
+            with contextlib.suppress(Exception):  # it counts as a gap
                 self._step(pickle.loads(request), Arena())
-            first = anchor.first
-            is_first = first is not None and self._now.steps == first.steps
-            if checked and first and is_first and self._now.checksum != first.checksum:
-                return False
-            if time.monotonic() > deadline and self._now.steps < goal.steps:
-                raise TimeoutError
-        return not checked or self._now.checksum == goal.checksum
+            if anchor.first is not None and self._now.steps == anchor.first.steps:
+                if checked and self._now.checksum != anchor.first.checksum:
+                    return False
+                if self._resumed:
+                    self._resumed_at = self._state_checksum()
+        if checked:
+            return self._now.checksum == goal.checksum
+        return self._now.gaps == goal.gaps
 
     def _journal(self, goal: _Progress) -> Iterator[bytes]:
         for run in range(goal.runs):
             yield from itertools.repeat(*self._read(f"run {run}"))
 
+    def _resign_to_retry(self, error: Exception, before: _Progress) -> None:
+        """A stream that has raised may have ended or moved on, so a retry needs a replay."""
+        retry = self._retry_at(before)
+        count = retry.count + 1 if retry else 1
+        if count <= self._welcome.policy.retries:
+            self._pause_before_retry(error, count)
+            self._resign({"retry": _Retry(before.steps, count, exceptions.pack(error))})
+
+    def _retry_at(self, place: _Progress) -> _Retry | None:
+        retry: _Retry | None = self._read("retry")
+        return retry if retry and retry.steps == place.steps else None
+
     def _give_up(self, goal: _Progress, why: str) -> NoReturn:
-        if self._welcome.policy.on_replay_failure == "raise":
-            retry = self._retry_at(goal.steps)
+        # Starting over for a retry would meet a lasting error again and again.
+        retry = self._retry_at(goal)
+        if retry or self._welcome.policy.on_replay_failure == "raise":
             raise Farewell(Unrecoverable(why, retry.error if retry else None))
+        self._start_over(goal, why)
+
+    def _start_over(self, place: _Progress, why: str) -> NoReturn:
         self._notify(
             "inexact recovery",
             f"its source cannot be restored ({why}), so it starts over with a new seed",
         )
-        runs = (self._read(f"run {run}")[0] for run in reversed(range(goal.runs)))
-        new_pass = next((run for run in runs if isinstance(pickle.loads(run), NewPass)), None)
+        runs = (self._read(f"run {run}") for run in reversed(range(place.runs)))
+        requests = itertools.chain([self._last_run[0]], (run[0] for run in runs if run))
+        new_pass = next((r for r in requests if r and isinstance(pickle.loads(r), NewPass)), None)
         steps = int(new_pass is not None)
-        for name in ("attempt", "state", "pass", "origin", "open"):
-            self._write(name, None)
-        self._write("run 0", (new_pass, 1))
-        self._write("progress", _Progress(steps, runs=steps, salt=self._welcome.generation))
-        raise Farewell(Resignation(self.checkpoint_update()))
+        stale = "state", "pass", "origin", "open", "retry", "avoid state at"
+        progress = _Progress(self._welcome.generation, steps, runs=steps)
+        self._resign({**dict.fromkeys(stale), "run 0": (new_pass, 1), "progress": progress})
+
+    def _resign(self, changes: dict[str, Any]) -> NoReturn:
+        """End this worker. Its successor starts from the last report, with these `changes`."""
+        self._update = {}
+        for name, value in {"attempt": 0, **changes}.items():
+            self._write(name, value)
+        raise Farewell(Resignation(self._update))
 
     def _read(self, name: str) -> Any:
-        return pickle.loads(self._saved[name]) if name in self._saved else None
+        """Return what the predecessors recorded under `name`."""
+        saved = self._welcome.checkpoint.get(name)
+        return None if saved is None else pickle.loads(saved)
 
     def _write(self, name: str, value: Any) -> None:
         self._update[name] = pickle.dumps(value, 5)

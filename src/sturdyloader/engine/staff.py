@@ -53,6 +53,7 @@ class Staff:
         self.crew = crew
         self.crew_is_ready = False
         self.links: dict[int, Link] = {}  # by seat
+        self.hung_replays: set[int] = set()  # seats
         self.oom = OomWatch(MemoryLedger.find())
         self._refusals: dict[int, tuple[int, float]] = {}  # by seat: how many, when to try again
         self._last_deaths: dict[int, Death] = {}
@@ -184,9 +185,10 @@ class Staff:
     def _start(self, seat: Seat) -> None:
         key, board = next(_keys), Board()
         line = self.crew.start(key, f"sturdyloader-worker-{seat.index}")
-        welcome = Welcome(
-            seat.index, seat.generation + 1, self._traits.recovery, seat.checkpoint, self._policy
-        )
+        hung = seat.index in self.hung_replays
+        self.hung_replays.discard(seat.index)
+        recovery, policy = self._traits.recovery, self._policy
+        welcome = Welcome(seat.index, seat.generation, recovery, seat.checkpoint, policy, hung)
         line.send(welcome, [board.handle])
         self._supervisor.occupy(seat)
         vigil = Vigil(self._policy, self._traits.may_wait_for_input)
@@ -232,7 +234,7 @@ class Staff:
                 place = place._replace(phase=min(place.phase, Phase.IDLE))
         self._part_with(link, is_dead=is_dead)
         if link.resigned:
-            self._supervisor.vacate(seat)
+            self._supervisor.accept_resignation(seat)
             return
         memory_kill = None if hang else self._memory_kill(code, link.memory)
         from_outside = code == -signals.KILL and not hang and not memory_kill

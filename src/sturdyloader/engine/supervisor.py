@@ -44,7 +44,7 @@ class Task:
 class Seat:
     index: int
     occupied: bool = False
-    generation: int = -1
+    generation: int = 0  # how many of its workers may have drawn random numbers
     waiting: deque[Task] = field(default_factory=deque)
     running: deque[Task] = field(default_factory=deque)
     checkpoint: Checkpoint = field(default_factory=dict)
@@ -93,7 +93,6 @@ class Supervisor:
 
     def occupy(self, seat: Seat) -> None:
         seat.occupied, seat.answered = True, 0
-        seat.generation += 1
 
     def dispatch(self, send: Callable[[Seat, Task], bool]) -> bool:
         """Offer `send` each task that could run now. Return whether it held any back."""
@@ -127,6 +126,10 @@ class Supervisor:
         if seat.waiting and seat.waiting[0].seat is None:
             self._unassigned.appendleft(seat.waiting.popleft())
 
+    def accept_resignation(self, seat: Seat) -> None:
+        self.vacate(seat)
+        seat.generation += 1
+
     def judge(self, seat: Seat, place: Place, now: float, *, from_outside: bool) -> Verdict:
         """Vacate the seat of a worker that died at `place`, and say what follows."""
         busy = place.phase >= Phase.LOAD and bool(seat.running)
@@ -134,6 +137,7 @@ class Supervisor:
         position = place.position if task is None or task.probe is None else task.probe
         fresh = seat.answered == 0
         self.vacate(seat)
+        seat.generation += place.phase > Phase.START
 
         seat.deaths_at_start = seat.deaths_at_start + 1 if place.phase <= Phase.START else 0
         seat.deaths_without_progress += bool(seat.waiting or self._unassigned)
@@ -185,6 +189,6 @@ class Supervisor:
             self.vacate(seat)
             seat.waiting = deque(task for task in seat.waiting if task.probe is None)
             seat.restarts.clear()
-            seat.deaths_at_start = seat.deaths_without_progress = 0
+            seat.generation = seat.deaths_at_start = seat.deaths_without_progress = 0
         for task in self.tasks():
             task.deaths.clear()

@@ -1,5 +1,6 @@
 """Orders going out with their slots, and reports coming back as results."""
 
+import errno
 from collections.abc import Callable
 
 from sturdyloader.engine.job import Signal, Traits
@@ -50,8 +51,8 @@ class Traffic:
                 return False
         try:
             self._order(link, task, slot)
-        except OSError:
-            if slot is None:
+        except OSError as error:
+            if slot is None or error.errno not in (errno.EMFILE, errno.ENFILE):
                 raise
             ring.reclaim(slot)  # no descriptor is left to pass it with
             self._order(link, task, None)

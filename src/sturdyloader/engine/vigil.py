@@ -14,6 +14,7 @@ _IDLE_CPU_SHARE = 0.001  # what a sleeping poll loop or a heartbeat thread uses
 class Alarm(enum.Enum):
     SLOW = enum.auto()  # worth a line in the log
     OVERDUE = enum.auto()  # past `hang_timeout`
+    REPLAY_OVERDUE = enum.auto()  # past `replay_timeout` on a single step
     STALLED = enum.auto()  # no CPU and no I/O
     STOPPED = enum.auto()  # by a signal
 
@@ -52,6 +53,8 @@ class Vigil:
         allowed = (policy.hang_timeout or math.inf) * place.samples
         if self.stuck_for > allowed and not starting:
             return Alarm.OVERDUE
+        if place.phase is Phase.REPLAY and self.stuck_for > policy.replay_timeout:
+            return Alarm.REPLAY_OVERDUE
         # Start-up is not a sample, so it may take longer as long as it shows signs of life.
         limits = [policy.stall_timeout, policy.hang_timeout if starting else None]
         limit = min(filter(None, limits), default=None)

@@ -87,12 +87,16 @@ class Watch:
             self._inquire(link, lambda stack: self._ledger.warn("slow", text + _indented(stack)))
         elif alarm is not None:
             self._condemned.add(link.key)
+            if alarm is Alarm.REPLAY_OVERDUE:
+                self._staff.hung_replays.add(link.seat.index)
             self._inquire(link, functools.partial(self._replace, link, self._cause(alarm), place))
             self._staff.crew.signal(link.key, signals.CONTINUE)  # so that a stopped one can answer
 
     def _cause(self, alarm: Alarm) -> str:
         if alarm is Alarm.OVERDUE:
             return f"over hang_timeout={self._policy.hang_timeout:g} s"
+        if alarm is Alarm.REPLAY_OVERDUE:
+            return f"over replay_timeout={self._policy.replay_timeout:g} s"
         return "stopped by a signal" if alarm is Alarm.STOPPED else "no CPU use or I/O"
 
     def _replace(self, link: Link, cause: str, place: Place, stack: str) -> None:

@@ -5,7 +5,7 @@ They are plain functions, so that both our subclasses and `install()` can use th
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from batchgenerators.dataloading import multi_threaded_augmenter as ordered_module
@@ -14,7 +14,7 @@ from batchgenerators.dataloading.data_loader import DataLoader
 from sturdyloader import policy as policies
 from sturdyloader.engine.engine import engine_of
 from sturdyloader.engine.loop import HASTY, PATIENT
-from sturdyloader.frontends.augmenter_runs import EpochOver, OrderedRun, Run
+from sturdyloader.frontends.augmenter_runs import OrderedRun, Run
 from sturdyloader.policy import Policy
 
 _RUN = "_sturdyloader_run"
@@ -40,18 +40,13 @@ def _flag(augmenter: Any) -> str:
     return "was_initialized" if _is_ordered(augmenter) else "initialized"
 
 
-def is_started(augmenter: Any) -> bool:
+def _is_started(augmenter: Any) -> bool:
     return bool(getattr(augmenter, _flag(augmenter), False))
-
-
-def is_ours(augmenter: Any) -> bool:
-    """False for one that runs stock workers, because it started before `install()` or by itself."""
-    return _RUN in vars(augmenter) or not is_started(augmenter)
 
 
 def start(augmenter: Any, policy: Policy | None) -> None:
     with _starting:
-        if is_started(augmenter):
+        if _is_started(augmenter):
             return
         source, ordered = augmenter.generator, _is_ordered(augmenter)
         if hasattr(source, "was_initialized") if ordered else isinstance(source, DataLoader):
@@ -63,15 +58,21 @@ def start(augmenter: Any, policy: Policy | None) -> None:
         setattr(augmenter, _flag(augmenter), True)
 
 
-def next_batch(augmenter: Any) -> Any:
-    """The augmenter must have been started."""
+def next_batch(augmenter: Any, stock_next: Callable[[], Any]) -> Any:
+    run = vars(augmenter).get(_RUN)
+    if run is None:
+        with _starting:
+            if not _is_started(augmenter):
+                augmenter._start()
+            run = vars(augmenter).get(_RUN)
+    if run is None:  # it has stock workers: from before `install()`, or started in its own way
+        return stock_next()
     try:
-        return vars(augmenter)[_RUN].next_batch()
-    except EpochOver:
-        raise StopIteration from None
+        return run.next_batch()
     except Exception:
-        # As in batchgenerators, an error ends the workers and the next call starts new ones.
-        finish(augmenter, HASTY)
+        # As in batchgenerators, a failure ends the workers and the next call starts new ones.
+        if run.has_failed and vars(augmenter).get(_RUN) is run:
+            finish(augmenter, HASTY)
         raise
 
 

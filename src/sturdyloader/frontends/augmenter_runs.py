@@ -17,10 +17,6 @@ from sturdyloader.frontends.handover import Handover
 from sturdyloader.policy import Policy
 
 
-class EpochOver(Exception):
-    """Not StopIteration, which a worker's own exception could be mistaken for."""
-
-
 @dataclass(frozen=True)
 class WorkerView:
     """Stands in `_processes` for whichever process has this worker's seat."""
@@ -61,8 +57,13 @@ class Run:
         job = AugmenterJob(source, augmenter.transform, augmenter.seeds, ordered=self.ordered)
         self.pool = engine_of(augmenter).open_pool(job, traits, policy)
         self._handover = Handover()
+        self._worker_raised = False
         self._lock = threading.RLock()  # the stock augmenters may be read from several threads
         self._fill(in_flight)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._worker_raised or not self.pool.is_open
 
     def views(self) -> list[WorkerView]:
         return [WorkerView(self.pool, worker) for worker in range(self._workers)]
@@ -73,6 +74,7 @@ class Run:
             handover.check()
             while handover.result is None:
                 handover.take(self.pool.peek(self._due()), self._advance)
+            self._worker_raised = handover.result.error is not None
             batch = handover.value()
             handover.result = None
             return batch
@@ -90,9 +92,10 @@ class Run:
     def _due(self) -> int | None:
         return None
 
-    def _advance(self, result: Result) -> None:
+    def _advance(self, result: Result) -> Exception | None:
         self.pool.remove(result)
         self.pool.submit(None, None)
+        return None
 
 
 class OrderedRun(Run):
@@ -113,7 +116,7 @@ class OrderedRun(Run):
     def _due(self) -> int:
         return self._tickets[self._turn][0]
 
-    def _advance(self, result: Result) -> None:
+    def _advance(self, result: Result) -> Exception | None:
         self.pool.remove(result)
         self._tickets[result.worker].popleft()
         self._tickets[result.worker].append(self.pool.submit(None, result.worker))
@@ -121,7 +124,8 @@ class OrderedRun(Run):
         self._ends += result.ends_pass
         if self._ends == self._workers:
             self._turn = self._ends = 0
-            raise EpochOver
+            return StopIteration()
+        return None
 
 
 def _pin(batch: Any) -> Any:

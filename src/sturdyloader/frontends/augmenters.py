@@ -1,6 +1,6 @@
 """`sturdyloader.NonDetMultiThreadedAugmenter` and `sturdyloader.MultiThreadedAugmenter`."""
 
-from typing import Any
+from typing import Any, cast
 
 from batchgenerators.dataloading import multi_threaded_augmenter as ordered
 from batchgenerators.dataloading import nondet_multi_threaded_augmenter as unordered
@@ -13,9 +13,7 @@ from sturdyloader.policy import Policy
 
 class _Augmenter(Supervised):
     def __next__(self) -> Any:
-        if not methods.is_started(self):
-            self._start()
-        return methods.next_batch(self)
+        return methods.next_batch(self, cast(Any, super()).__next__)
 
     def _start(self) -> None:
         methods.start(self, self.policy)

@@ -1,6 +1,7 @@
 """What a DataLoader's worker does."""
 
 import random
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +35,7 @@ class DatasetJob(Job):
         self._board = board
         self._arena: Arena | None = None
         self._collating_into: Arena | None = None
+        self._thread = threading.get_ident()
         torch_private.redirect_shared_storage(self._allocate)
         base_seed = self._base_for_generators(salt)
         random.seed(base_seed + worker)
@@ -63,7 +65,8 @@ class DatasetJob(Job):
             self._collating_into = None
 
     def _allocate(self, size: int) -> torch.UntypedStorage:
-        if self._collating_into is None or size == 0:
+        # A thread of the dataset's own may be collating too, and may keep the result.
+        if self._collating_into is None or size == 0 or threading.get_ident() != self._thread:
             return torch.UntypedStorage(size)
         return torch.from_numpy(self._collating_into.allocate_ahead(size)).untyped_storage()
 

@@ -22,18 +22,20 @@ class Handover:
         if self._torn:
             raise LoaderError(
                 "an interrupt arrived while the loader was advancing to the next batch, so this "
-                "iteration cannot go on exactly. Start a new one."
+                "iteration cannot go on exactly. Start a new one, or restart() an augmenter."
             )
 
-    def take(self, result: Result, advance: Callable[[Result], Any]) -> None:
+    def take(self, result: Result, advance: Callable[[Result], Exception | None]) -> None:
+        """`advance` does the books. It returns an exception of its own rather than raising it."""
         self._torn = True
-        try:
-            advance(result)
-        except Exception:  # the sampler's own, which costs this batch as it does in torch
-            self._torn = False
-            raise
+        error = advance(result)
         self.result = None if result.ends_pass else result
         self._torn = False
+        if error is not None:
+            try:
+                raise error
+            finally:
+                del error  # its traceback refers to this frame
 
     def value(self) -> Any:
         """Return the batch, which stays here until `result` is cleared, or raise its error."""

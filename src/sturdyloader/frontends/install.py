@@ -88,10 +88,7 @@ def _patch_augmenter(cls: Any) -> None:
         _confirm()
 
     def __next__(self: Any) -> Any:
-        methods = _methods()
-        if not methods.is_started(self):
-            self._start()
-        return methods.next_batch(self) if methods.is_ours(self) else stock_next(self)
+        return _methods().next_batch(self, functools.partial(stock_next, self))
 
     def _finish(self: Any, timeout: float = 10, force: bool = False) -> None:
         # This is also the finalizer, which may run when nothing can be imported any more.

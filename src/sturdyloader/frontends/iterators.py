@@ -123,15 +123,19 @@ class WorkerIterator(torch_private.BaseIterator):
         context = loader.multiprocessing_context
         return engine_of(loader).open_pool(job, traits, self._policy, context)
 
-    def _advance(self, result: Result) -> None:
+    def _advance(self, result: Result) -> Exception | None:
         self._pool.remove(result)
         del self._open_tickets[result.ticket]
         self._loads[result.worker] -= 1
         if result.ends_pass:
             if not self._active[result.worker]:
-                return  # only a worker's first end marker is replaced with a new task
+                return None  # only a worker's first end marker is replaced with a new task
             self._active[result.worker] = False
-        self._submit_next()
+        try:
+            self._submit_next()
+        except Exception as error:  # the sampler's own
+            return error
+        return None
 
     def _submit_next(self) -> None:
         try:

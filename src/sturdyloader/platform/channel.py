@@ -8,6 +8,7 @@ import pickle
 import select
 import socket
 import struct
+import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ _HANDLE_FRAME = _HEADER.pack(0)  # no pickle is empty, so length 0 can announce 
 _HANDLE_SPACE = socket.CMSG_SPACE(16 * array.array("i").itemsize)
 _SEND_FLAGS = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _RECEIVE_FLAGS = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+_CONGESTED = (errno.ETOOMANYREFS, errno.ENOBUFS)  # until the peers have read what is under way
 _TRUNCATED = int(socket.MSG_CTRUNC)
 
 Received = tuple[Any, list[Handle]]
@@ -77,6 +79,13 @@ class Channel:
                 return
             except ConnectionError:
                 self._outbox.clear()
+                return
+            except OSError as error:
+                if error.errno not in _CONGESTED:
+                    raise
+                time.sleep(0.001)  # polling would report the channel as writable at once
+                if self._socket.getblocking():
+                    continue
                 return
             if sent == len(data):
                 self._outbox.popleft()

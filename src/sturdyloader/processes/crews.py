@@ -82,8 +82,9 @@ class LauncherCrew:
 
     def events(self) -> list[Event]:
         self.control.flush()
+        ended = self._child.has_ended()  # a simultaneous fork may be holding its channel open
         events = [message for message, _ in self.control.take_arrived(to_the_end=True)]
-        if self.control.ended:
+        if ended or self.control.ended:
             events.append(LauncherLost(self.launcher_pid, self._child.wait(1)))
         return events
 

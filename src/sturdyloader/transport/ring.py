@@ -88,8 +88,13 @@ class Ring:
             _rings.add(self)
 
     def configure(self, in_flight: int, memory_limit: int | None) -> None:
+        """Get ready for a new set of workers. No slot may be lent."""
         self._most_slots = in_flight + HELD_LIMIT
         self._memory_limit = memory_limit or _UNLIMITED
+        self.collect()
+        for slot in list(self.slots.values()):
+            if slot.awaited:  # an earlier pool's batch, which may never be taken
+                self._let_go(slot)
 
     @property
     def capacity(self) -> int:
@@ -161,7 +166,9 @@ class Ring:
     def collect(self) -> None:
         """Free the slots whose leases have ended, and give back memory that is no longer needed."""
         while self._returned:
-            slot = self._published.pop(id(self._returned.popleft()))
+            slot = self._published.pop(id(self._returned.popleft()), None)
+            if slot is None:
+                continue
             slot.lease = None
             if slot.detached:
                 self.drop(slot)
@@ -179,11 +186,15 @@ class Ring:
         """Free all memory, except what batches still in use need."""
         with fork_lock:
             for slot in list(self.slots.values()):
-                if slot.lease is not None and (lease := slot.lease()) is not None:
-                    lease.detach()
-                self.drop(slot)
+                self._let_go(slot)
             self._free.clear()
-            self._published.clear()
+
+    def _let_go(self, slot: Slot) -> None:
+        if slot.lease is not None:
+            self._published.pop(id(slot.lease), None)
+            if (lease := slot.lease()) is not None:
+                lease.detach()
+        self.drop(slot)
 
     def _add(self, worker: int) -> Slot | None:
         try:
