@@ -20,11 +20,15 @@ class Stuck:
     def __getitem__(self, index):
         return index if index < 2 else threading.Event().wait()
 
-batches = iter(DataLoader(Stuck(), num_workers=2))
+batches = iter(DataLoader(Stuck(), num_workers=int(sys.argv[1])))
 print(next(batches), next(batches), flush=True)
 raise ValueError(sys.stdin.read())
 """
-ENDINGS = {"exception": lambda trainer: trainer.stdin.close(), "kill -9": subprocess.Popen.kill}
+ENDINGS = {  # workers, and how the trainer is ended
+    "exception, no workers": (0, lambda trainer: trainer.stdin.close()),
+    "exception": (2, lambda trainer: trainer.stdin.close()),
+    "kill -9": (2, subprocess.Popen.kill),
+}
 
 
 def is_running(process):
@@ -33,9 +37,9 @@ def is_running(process):
     return False
 
 
-def measure(end):
+def measure(workers, end):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([sys.executable, "-c", TRAINER], **pipes) as trainer:
+    with subprocess.Popen([sys.executable, "-c", TRAINER, str(workers)], **pipes) as trainer:
         trainer.stdout.readline()
         family = psutil.Process(trainer.pid).children(recursive=True)
         began = time.monotonic()
@@ -50,10 +54,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    print(f"{'ending':14}{'workers gone, ms':>18}{'trainer gone, ms':>18}")
-    for name, end in ENDINGS.items():
-        workers, trainer = zip(*(measure(end) for _ in range(options.rounds)), strict=True)
-        print(f"{name:14}{statistics.median(workers):18.0f}{statistics.median(trainer):18.0f}")
+    print(f"{'ending':24}{'workers gone, ms':>18}{'trainer gone, ms':>18}")
+    for name, case in ENDINGS.items():
+        workers, trainer = zip(*(measure(*case) for _ in range(options.rounds)), strict=True)
+        print(f"{name:24}{statistics.median(workers):18.0f}{statistics.median(trainer):18.0f}")
 
 
 if __name__ == "__main__":
