@@ -108,6 +108,24 @@ def test_an_idle_worker_is_replaced_while_the_trainer_is_busy(front, number):
         front.check_delivers_all(batches, start=4)
 
 
+def test_a_spare_fork_takes_over_and_is_itself_expendable(monkeypatch):
+    def spare():
+        forks = {child.pid for child in launcher.children()} - set(worker_pids(loader, 2))
+        return len(forks) == 1 and forks != {lost} and forks.pop()
+
+    monkeypatch.setattr("sturdyloader.processes.launcher.SPARE_DELAY", 0)
+    with MAP.make() as loader:
+        batches, lost = iter(loader), None
+        launcher = psutil.Process(worker_pids(loader, 2)[0]).parent()
+        lost = wait_until(spare)
+        os.kill(lost, signal.SIGKILL)
+        second = wait_until(spare)
+        kill_worker(loader, 1)
+        wait_until(lambda: second in worker_pids(loader, 2))
+        MAP.check_delivers_all(batches)
+    assert loader.stats().restarts == 1
+
+
 def decode_volume():
     segfault()
 
@@ -279,9 +297,9 @@ def test_a_read_that_fails_for_a_while_succeeds_with_retries(front, tmp_path, wa
 
 @every_front_end
 def test_retries_run_out(front, tmp_path):
-    accident = Accident(tmp_path, half_written, {7}, times=99)
+    accident = Accident(tmp_path, half_written, {7}, times=3)
     front.error_from(front.make(accident, retries=2, retry_delay=0.01), EOFError)
-    assert accident.count == 3 or (front is ENDLESS and accident.count > 3)
+    assert accident.count == 3
 
 
 @pytest.mark.parametrize("dataset", [Noisy, sources.Shards])

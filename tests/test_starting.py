@@ -18,6 +18,7 @@ from support import (
     run_script,
     seed_everything,
     take,
+    wait_until,
     worker_pids,
     write_script,
 )
@@ -196,7 +197,10 @@ def test_a_clean_start_keeps_its_imports_between_epochs_but_sees_each_epochs_dat
     with DataLoader(dataset, None, num_workers=2, policy=Policy(start_method="clean")) as loader:
         for dataset.epoch in range(3):
             monkeypatch.setenv("OBSERVED", str(dataset.epoch))
-            for *seen, launcher in loader:
+            batches = iter(loader)
+            parent = psutil.Process(worker_pids(loader, 2)[0]).parent()
+            wait_until(lambda parent=parent: len(parent.children()) == 3)  # a spare, with this job
+            for *seen, launcher in batches:
                 assert seen == ["as imported", str(dataset.epoch), dataset.epoch, 1]
                 launchers.add(launcher)
     assert len(launchers) == 1

@@ -219,11 +219,13 @@ def test_processes_that_a_sample_starts_get_their_default_signals():
 
 
 TRAINER = """
-    import sys, time
+    import select, signal, sys
     from front_ends import ALL
     from sources import Accident, block, spin
+    from support import worker_pids
 
     if __name__ == "__main__":
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         ending, method, folder = sys.argv[1:]
         fronts = ALL if method == "fork" else ALL[:1]
         settings = {"fresh_workers": True} if method == "fresh" else {"start_method": method}
@@ -233,8 +235,11 @@ TRAINER = """
         ]
         iterators = [front.batches(loader) for front, loader in zip(fronts, loaders)]
         kept = [next(batches) for batches in iterators for _ in range(3)]
+        for loader in loaders:
+            worker_pids(loader, 2)
         print("ready", flush=True)
-        sys.stdin.readline()
+        while not select.select([sys.stdin], [], [], 0.1)[0]:
+            pass
         if ending == "raise":
             raise ValueError("the trainer's own error")
 """

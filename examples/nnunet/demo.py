@@ -59,10 +59,14 @@ def build_dataset(folder: Path) -> None:
     subprocess.run([*command, "-npfp", "1"], env=environment(folder), check=True)
 
 
+def age_order(process: psutil.Process) -> tuple[float, int]:
+    return process.create_time(), process.pid
+
+
 def kill_a_training_worker(trainer: int) -> int:
     # Workers are the children of launchers, and the training set's launcher starts first.
     launchers = [child for child in psutil.Process(trainer).children() if child.children()]
-    worker = min(launchers, key=psutil.Process.create_time).children()[0]
+    worker = min(min(launchers, key=age_order).children(), key=age_order)
     worker.kill()
     return worker.pid
 

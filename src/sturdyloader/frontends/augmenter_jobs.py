@@ -34,7 +34,7 @@ class AugmenterJob(Job):
         self._ordered = ordered
         self._entropy = secrets.randbits(128)  # drawn here, so that a replay can use it again
         # Given seeds, the ordered augmenter seeds only NumPy. Forks inherit torch's generator.
-        self._torch_state = torch.get_rng_state().numpy().tobytes()
+        self._torch_state = randomness.capture_torch()
         self._torch_seed = torch.initial_seed()
         self._stock_forks = multiprocessing.get_start_method() == "fork"
 
@@ -48,13 +48,11 @@ class AugmenterJob(Job):
         elif seed is not None:
             np.random.seed(seed)
             if not self._ordered:
-                torch.manual_seed(seed)
+                randomness.seed_torch(seed)
             elif self._stock_forks:
-                torch.set_rng_state(
-                    torch.frombuffer(bytearray(self._torch_state), dtype=torch.uint8)
-                )
+                randomness.restore_torch(self._torch_state)
             elif seeded_on_import:
-                torch.manual_seed(self._torch_seed)
+                randomness.seed_torch(self._torch_seed)
         self.data_loader.set_thread_id(worker)
 
     def load(self, request: Any, arena: Arena) -> Any:

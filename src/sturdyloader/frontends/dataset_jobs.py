@@ -39,7 +39,7 @@ class DatasetJob(Job):
         torch_private.redirect_shared_storage(self._allocate)
         base_seed = self._base_for_generators(salt)
         random.seed(base_seed + worker)
-        torch.manual_seed(base_seed + worker)
+        randomness.seed_torch(base_seed + worker)
         np.random.seed(torch_private.numpy_seed(base_seed, worker))
         torch_private.seed_data_pipe(self.dataset, self.shared_seed)
         seed = randomness.derive(self.base_seed, worker, salt) if salt else self.base_seed + worker

@@ -12,9 +12,10 @@ import multiprocessing
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import threadpoolctl
 import torch
@@ -27,6 +28,11 @@ from sturdyloader.processes.parcel import Parcel
 
 Entry = Callable[[Channel, Callable[[], Any]], None]
 """A worker's main function. It gets its channel, and a function that returns the job."""
+
+SPARE_DELAY = 1.0
+"""Seconds after which a launcher keeps one fork ready for the next restart."""
+
+_SPARE = -1  # its key, which the trainer never uses
 
 _THREAD_VARIABLES = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"),
@@ -155,6 +161,7 @@ class _Launcher:
     ) -> None:
         self._entry, self._open_job, self._trainer = entry, open_job, trainer
         self._job_handles = handles
+        self._spare_due = time.monotonic() + SPARE_DELAY
         _use_one_thread()
         gc.freeze()
         self._control.send(Ready())
@@ -167,6 +174,8 @@ class _Launcher:
                 self._reap()
                 for message, handles in self._control.take_arrived():
                     self._obey(message, handles)
+                if not self._control.ended:
+                    self._keep_a_spare()
         finally:
             for pid in self._workers.values():
                 lifetime.kill_family(pid)
@@ -185,7 +194,7 @@ class _Launcher:
         if isinstance(message, Load):
             self._load(message, handles)
         elif isinstance(message, Start) and not self._control.ended:
-            self._fork(message, handles[0])
+            self._start(message, handles[0])
         elif isinstance(message, Signal) and message.key in self._workers:
             if message.number == signals.KILL:
                 lifetime.kill_family(self._workers[message.key])
@@ -193,13 +202,16 @@ class _Launcher:
                 os.kill(self._workers[message.key], message.number)
 
     def _load(self, load: Load, handles: list[Handle]) -> None:
-        self._trainer = load.trainer
+        if _SPARE in self._workers:  # it holds the previous job; it will be reaped as an orphan
+            lifetime.kill_family(self._workers.pop(_SPARE))
+        first, self._trainer = self._trainer is None, load.trainer
         load.move_in()
         with self._ending_with_trainer():
             for module in load.parcel.modules:
                 with contextlib.suppress(Exception):  # a worker will meet the error and report it
                     importlib.import_module(module)
-        self._helpers = lifetime.children(os.getpid())
+        if first:
+            self._helpers = lifetime.children(os.getpid())
         if reason := hazards.after_imports():
             self._control.send(Unforkable(reason))
             self._control.ended = True
@@ -223,28 +235,53 @@ class _Launcher:
             done.set()
             thread.join()
 
-    def _fork(self, request: Start, end: Handle) -> None:
-        launcher = os.getpid()
-        children.flush_output()
-        descriptors = [handle.detach() for handle in (end, *self._job_handles)]
+    def _start(self, request: Start, end: Handle) -> None:
         try:
-            pid = signals.fork_without_wakeups(self._waker)
+            if _SPARE not in self._workers:
+                self._fork_spare()
+            self._spare_line.send(request.name, [end])
         except OSError as error:
             self._control.send(Refused(request.key, error.errno))
         else:
-            if pid == 0:
-                main = functools.partial(self._work, launcher, descriptors)
-                children.become_process(main, request.name, self._sentinel)
-            self._workers[request.key] = pid
+            self._spare_line.close()
+            self._workers[request.key] = pid = self._workers.pop(_SPARE)
             self._control.send(Started(request.key, pid))
-        os.close(descriptors[0])
-        self._job_handles = list(map(Handle, descriptors[1:]))
+        end.close()
 
-    def _work(self, launcher: int, descriptors: list[int]) -> None:
-        signals.set_up_worker()
-        lifetime.die_with_parent(launcher)
-        channel = Channel(Handle(descriptors[0]), blocking=True)
-        self._entry(channel, functools.partial(self._open_job, descriptors[1:]))
+    def _keep_a_spare(self) -> None:
+        """Forking is half the time of a restart, so do it beforehand, unless the epoch is short."""
+        if self._workers and _SPARE not in self._workers and time.monotonic() > self._spare_due:
+            try:
+                self._fork_spare()
+            except OSError:
+                self._spare_due = time.monotonic() + SPARE_DELAY
+
+    def _fork_spare(self) -> None:
+        """Fork a process that runs none of the job's code until it is given a worker's channel."""
+        launcher = os.getpid()
+        children.flush_output()
+        self._spare_line, end = Channel.pair()
+        descriptors = [handle.detach() for handle in (end, *self._job_handles)]
+        try:
+            pid = signals.fork_without_wakeups(self._waker)
+            if pid == 0:
+                self._stand_by(launcher, descriptors)
+            self._workers[_SPARE] = pid
+        finally:
+            os.close(descriptors[0])
+            self._job_handles = list(map(Handle, descriptors[1:]))
+
+    def _stand_by(self, launcher: int, descriptors: list[int]) -> NoReturn:
+        try:
+            signals.set_up_worker()
+            lifetime.die_with_parent(launcher)
+            if received := Channel(Handle(descriptors[0]), blocking=True).receive():
+                name, (end,) = received
+                open_job = functools.partial(self._open_job, descriptors[1:])
+                main = functools.partial(self._entry, Channel(end, blocking=True), open_job)
+                children.become_process(main, name, self._sentinel)
+        finally:
+            os._exit(1)
 
     def _reap(self) -> None:
         for key, pid in list(self._workers.items()):
