@@ -18,17 +18,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _quick_collections():
-    gc.freeze()  # what was imported stays, so the collection after each test need not visit it
-
-
 @pytest.fixture(autouse=True)
 def _nothing_is_left_behind(monkeypatch):
     for name in list(os.environ):
         if name.startswith("STURDYLOADER_"):
             monkeypatch.delenv(name)
     monkeypatch.setattr("sturdyloader.engine.ledger._announced", set())
+    gc.freeze()  # so that the collection below visits only what this test made
     yield
     gc.collect()
 

@@ -14,7 +14,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sources import Pair
-from support import exact
+from support import exact, in_forked_trainer
 
 from sturdyloader import LoaderError
 from sturdyloader.platform.memory import Segment
@@ -181,7 +181,7 @@ def test_subclasses_and_attributes_survive_without_a_copy():
     assert trip.holds(trip.batch[0].data_ptr())
 
 
-def test_monai_meta_tensors_keep_their_metadata():
+def check_meta_tensor():
     from monai.data import MetaTensor
 
     image = MetaTensor(torch.rand(1, 40, 40, 40), torch.eye(4).double() * 2, meta={"name": "a"})
@@ -191,6 +191,10 @@ def test_monai_meta_tensors_keep_their_metadata():
     assert torch.equal(copy, image)
     assert torch.equal(copy.affine, image.affine)
     assert (copy.meta["name"], copy.applied_operations) == ("a", [{"class": "Flip"}])
+
+
+def test_monai_meta_tensors_keep_their_metadata():
+    in_forked_trainer(check_meta_tensor)  # importing MONAI here would slow every later fork
 
 
 @pytest.mark.parametrize(

@@ -105,10 +105,10 @@ def test_the_policy_given_to_install_applies(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")  # those of the two libraries
 def test_loaders_with_workers_of_their_own_are_left_alone_with_one_line_each(caplog):
-    from monai.data import ThreadDataLoader
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
     def trainer():
+        from monai.data import ThreadDataLoader
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
         sturdyloader.install()
         stateful = StatefulDataLoader(Filled(8, 1), 2, num_workers=1)
         threaded = ThreadDataLoader(
