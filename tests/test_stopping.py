@@ -25,6 +25,7 @@ from support import (
 )
 
 from sturdyloader import DataLoader, LoaderError
+from sturdyloader.engine.mailbox import Mailbox
 from sturdyloader.processes import children
 from sturdyloader.transport import codec
 
@@ -44,15 +45,17 @@ def family(loader, workers=2):
 @every_front_end
 @pytest.mark.parametrize("state", [block, spin, stop])
 def test_close_from_another_thread_ends_stuck_workers_and_the_wait(
-    front, state, tmp_path, short_grace
+    front, state, tmp_path, short_grace, monkeypatch
 ):
     accident = Accident(tmp_path, state, {0, 1})
     loader = front.make(accident)
     batches = front.batches(loader)
     pids = family(loader)
-    closer = threading.Thread(
-        target=lambda: (wait_until(lambda: accident.count == 2), loader.close())
-    )
+    waiting, sleep = threading.Event(), Mailbox.sleep
+    monkeypatch.setattr(Mailbox, "sleep", lambda *arguments: (waiting.set(), sleep(*arguments)))
+    wait_until(lambda: accident.count == 2)
+    # Not sooner: after a close, an augmenter's next call starts new workers.
+    closer = threading.Thread(target=lambda: (waiting.wait(), loader.close()))
     closer.start()
     with pytest.raises(LoaderError, match="was closed"):
         next(batches)
