@@ -26,7 +26,7 @@ from sturdyloader.transport.ring import Ring
 PATIENT = 5.0
 """Seconds that a busy worker gets to finish its sample, as it would from the stock loader."""
 
-HASTY = 0.25
+HASTY = 0.05
 """The same, when the trainer is failing or exiting."""
 
 _REAP_SECONDS = 0.5
