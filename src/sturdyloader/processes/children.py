@@ -1,4 +1,4 @@
-"""Starting one child of the trainer. Every use of multiprocessing's private names is here.
+"""Starting and ending one child process, through multiprocessing's own machinery.
 
 The children stay out of multiprocessing's own list. So they may be started by a daemonic process,
 may start processes themselves, and its exit hook never waits for them.
