@@ -52,7 +52,7 @@ def measure(workers, end):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     print(f"{'ending':24}{'workers gone, ms':>18}{'trainer gone, ms':>18}")
     for name, case in ENDINGS.items():
