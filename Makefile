@@ -2,8 +2,12 @@ PYTHON ?= python3
 
 .PHONY: test lint demo benchmark soak
 
-test: .venv-dev/ready
-	.venv-dev/bin/python -m pytest -n 2 $(ARGS)
+OLD_NNUNETS = $(addprefix .venv-dev/old/,nnunet-1.7.1 nnunetv2-2.2.1 nnunetv2-2.4.2 nnunetv2-2.5.2 nnunetv2-2.6.2)
+
+# Apart, because a process that has imported the frameworks is slow to fork.
+test: .venv-dev/ready $(OLD_NNUNETS)
+	.venv-dev/bin/python -m pytest -n 2 --ignore tests/frameworks $(ARGS)
+	.venv-dev/bin/python -m pytest -n 2 tests/frameworks $(ARGS)
 
 lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .
@@ -20,6 +24,9 @@ benchmark: .venv-dev/ready
 
 soak: .venv-dev/ready
 	.venv-dev/bin/python benchmarks/soak.py $(ARGS)
+
+.venv-dev/old/%: | .venv-dev/ready
+	.venv-dev/bin/python -m pip install --quiet --no-deps --target $@ $(subst -,==,$*)
 
 .PRECIOUS: .venv-%/ready
 .venv-%/ready: pyproject.toml

@@ -151,7 +151,7 @@ def test_same_constructor_attributes_and_methods(ours, stock):
     def parameters(cls):
         return [(p.name, p.default) for p in inspect.signature(cls.__init__).parameters.values()]
 
-    assert parameters(ours) == [*parameters(stock), ("policy", None)]
+    assert parameters(ours) == [*parameters(stock), ("policy", None), ("checks", None)]
     source = Cases(9, 2, infinite=True)
     mine, theirs = ours(source, add_noise, 2), stock(source, add_noise, 2)
     assert isinstance(mine, stock)
@@ -200,9 +200,12 @@ def test_a_finite_source_under_the_unordered_augmenter_is_explained():
 
 
 @pytest.mark.parametrize("cls", BOTH)
-def test_no_processes_is_an_error_and_not_a_hang(cls):
-    with pytest.raises(ValueError, match="SingleThreadedAugmenter"):
-        next(cls(Cases(9, 1, infinite=True), None, 0))
+def test_with_no_processes_the_caller_loads(cls):
+    augmenter = cls(Cases(9, 1, infinite=True), lambda **batch: os.getpid(), 0)
+    assert take(augmenter, 3) == [os.getpid()] * 3
+    assert augmenter.stats().batches == 3
+    with pytest.raises(ValueError, match="0 or more"):
+        next(cls(Cases(9, 1, infinite=True), None, -1))
 
 
 @pytest.mark.parametrize("cls", BOTH)

@@ -280,7 +280,7 @@ def test_the_same_argument_errors(dataset, arguments):
 
 def test_it_has_the_signature_of_torch_plus_its_own_arguments():
     stock, ours = (list(inspect.signature(cls.__init__).parameters) for cls in CLASSES)
-    assert ours == [*stock, "policy"]
+    assert ours == [*stock, "policy", "checks"]
     assert issubclass(sturdyloader.DataLoader, data.DataLoader)
     assert sturdyloader.DataLoader[int]([1]).dataset == [1]
 

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import nibabel
@@ -34,7 +35,7 @@ def environment(folder: Path) -> dict[str, str]:
     }
 
 
-def build_dataset(folder: Path) -> None:
+def build_dataset(folder: Path, configurations: Sequence[str] = ("3d_fullres",)) -> None:
     scan = nibabel.load(Path(nibabel.__file__).parent / "tests" / "data" / "anatomical.nii")
     volume = np.asarray(scan.dataobj, dtype=np.float32)
     bands = np.digitize(volume, np.quantile(volume, [0.4, 0.75])).astype(np.uint8)
@@ -55,7 +56,7 @@ def build_dataset(folder: Path) -> None:
         "file_ending": ".nii.gz",
     }
     (raw / "dataset.json").write_text(json.dumps(description))
-    command = ["nnUNetv2_plan_and_preprocess", "-d", "1", "-c", "3d_fullres", "-np", "1"]
+    command = ["nnUNetv2_plan_and_preprocess", "-d", "1", "-c", *configurations, "-np", "1"]
     subprocess.run([*command, "-npfp", "1"], env=environment(folder), check=True)
 
 

@@ -52,3 +52,31 @@ class WorkerHung(_WorkerFault):
     """Workers got stuck, or `timeout=` passed. It has the attributes of `WorkerCrashed`."""
 
     __module__ = "sturdyloader"
+
+
+class BadBatch(LoaderError):
+    """A check found bad data.
+
+    Attributes are None where unknown: `sample`, `field`, `value` (the first that is wrong), `count`
+    (how many are), `allowed`, and `problem`, which is the message without the sample's name.
+    """
+
+    __module__ = "sturdyloader"
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        sample: Any = None,
+        field: Any = None,
+        value: Any = None,
+        count: int | None = None,
+        allowed: Any = None,
+    ) -> None:
+        super().__init__(message)
+        self.problem = message
+        self.sample = sample
+        self.field = field
+        self.value = value
+        self.count = count
+        self.allowed = allowed

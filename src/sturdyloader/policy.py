@@ -135,6 +135,31 @@ class Policy:
             "retry_delay", 1.0, _SECONDS, "Seconds before the first retry. Each later one doubles."
         )
     )
+    on_error: str = dataclasses.field(
+        default_factory=_setting(
+            "on_error",
+            "raise",
+            _choice("raise", "skip", "replace"),
+            "For a sample that raises, fails a check or kills workers: raise, skip or replace.",
+        )
+    )
+    max_skipped: int | None = dataclasses.field(
+        default_factory=_setting(
+            "max_skipped",
+            100,
+            _COUNT,
+            "Distinct samples that one loader may skip or replace before it raises.",
+            optional=True,
+        )
+    )
+    nnunet_checks: bool = dataclasses.field(
+        default_factory=_setting(
+            "nnunet_checks",
+            True,
+            _SWITCH,
+            "Check the values, labels and shapes of nnU-Net's cases.",
+        )
+    )
     hang_timeout: float | None = dataclasses.field(
         default_factory=_setting(
             "hang_timeout",

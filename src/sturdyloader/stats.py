@@ -26,13 +26,24 @@ class Fault:
 
 
 @dataclass(frozen=True)
+class Skipped:
+    """A sample that was left out. `sample` is its index or name, where it has one."""
+
+    sample: Any
+    description: str
+    cause: str
+
+
+@dataclass(frozen=True)
 class Stats:
     """A loader's totals since it was made, and its workers and ring as they are now."""
 
     batches: int
     restarts: int
+    skipped: int
     wait_time: float
     ring_memory: int
     ring_slots: int
     workers: tuple[WorkerStats, ...]
     faults: tuple[Fault, ...]
+    skipped_samples: tuple[Skipped, ...]

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+import types
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -12,7 +13,7 @@ from torch.utils.data._utils import collate, pin_memory, worker
 AnyLoader = dataloader.DataLoader[Any]
 
 
-class BaseIterator(dataloader._BaseDataLoaderIter):
+class _PlainNames(dataloader._BaseDataLoaderIter):
     """torch's iterator base, which draws the seeds and owns the sampler, under plain names."""
 
     runs_on_sturdyloader = True
@@ -24,6 +25,13 @@ class BaseIterator(dataloader._BaseDataLoaderIter):
         self.batched: bool = self._auto_collation
         self.iterable: bool = self._dataset_kind == dataloader._DatasetKind.Iterable
         self.pins: bool = self._pin_memory
+
+    def wrap_sampler(self, wrap: Callable[[Iterator[Any]], Iterator[Any]]) -> None:
+        self._sampler_iter = wrap(self._sampler_iter)
+
+
+class BaseIterator(_PlainNames):
+    """For an iterator that has workers."""
 
     def next_batch(self) -> Any:
         raise NotImplementedError
@@ -66,10 +74,13 @@ class BaseIterator(dataloader._BaseDataLoaderIter):
         self.close()
 
 
-class InProcessIterator(dataloader._SingleProcessDataLoaderIter):
+class InProcessIterator(_PlainNames, dataloader._SingleProcessDataLoaderIter):
     """torch's iterator for `num_workers=0`."""
 
-    runs_on_sturdyloader = True
+    def replace_fetcher(self, fetch: Callable[[Any], Any]) -> Any:
+        """Have `fetch` turn indices into batches. Return torch's fetcher."""
+        stock, self._dataset_fetcher = self._dataset_fetcher, types.SimpleNamespace(fetch=fetch)
+        return stock
 
 
 def stock_worker_iterator(loader: AnyLoader) -> Any:
@@ -85,6 +96,10 @@ def iterable_fetcher(
 
 def iterator_of(fetcher: Any) -> Any:
     return fetcher.dataset_iter
+
+
+def rewire(fetcher: Any, iterator: Iterator[Any], collate_fn: Callable[[Any], Any]) -> None:
+    fetcher.dataset_iter, fetcher.collate_fn = iterator, collate_fn
 
 
 def numpy_seed(base_seed: int, worker_id: int) -> list[int]:

@@ -15,9 +15,8 @@ class nnUNetTrainerSturdy(nnUNetTrainer):
         # Let nnU-Net build its data loaders without starting workers of its own.
         with mock.patch.dict(os.environ, nnUNet_n_proc_DA="0"):
             training, validation = super().get_dataloaders()
-        if workers == 0:
-            return training, validation
-        return self.supervised(training, workers), self.supervised(validation, workers // 2 or 1)
+        fewer = workers // 2 or min(workers, 1)
+        return self.supervised(training, workers), self.supervised(validation, fewer)
 
     def supervised(self, unthreaded, workers):
         augmenter = NonDetMultiThreadedAugmenter(

@@ -3,6 +3,7 @@
 import click
 
 from sturdyloader.commands.run import run
+from sturdyloader.commands.scan import scan
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -12,3 +13,4 @@ def main() -> None:
 
 
 main.add_command(run)
+main.add_command(scan)

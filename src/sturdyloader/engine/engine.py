@@ -109,7 +109,7 @@ class Engine:
         except BaseException:
             idle.close()
             raise
-        pool = Pool(job, loop, self.ledger)
+        pool = Pool(job, loop, policy, self.ledger)
         self._loops.add(loop)
         loop.start()
         return pool
@@ -132,9 +132,11 @@ class Engine:
         loops, idle, ledger = list(self._loops), _idle.get(self), self.ledger
         rings = {loop.ring for loop in loops} | ({idle.ring} if idle else set())
         links = [link for loop in loops for _, link in sorted(loop.staff.links.copy().items())]
+        skipped = tuple(ledger.skips.samples.copy().values())
         return Stats(
             batches=ledger.batches,
             restarts=ledger.restarts,
+            skipped=len(skipped),
             wait_time=ledger.wait_time,
             ring_memory=sum(ring.memory for ring in rings),
             ring_slots=sum(len(ring.slots) for ring in rings),
@@ -144,6 +146,7 @@ class Engine:
                 if link.pid is not None
             ),
             faults=tuple(ledger.faults.copy()),
+            skipped_samples=skipped,
         )
 
     def _ended(self, loop: Loop, launcher: LauncherCrew | None) -> None:

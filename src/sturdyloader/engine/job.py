@@ -2,10 +2,12 @@
 
 import abc
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from sturdyloader.engine.subjects import Draw, Subject
+from sturdyloader.engine.triage import Triage
 from sturdyloader.processes.board import Board
 from sturdyloader.transport.arena import Arena
 
@@ -20,6 +22,7 @@ class Recovery(enum.Enum):
 
 class Signal(enum.Enum):
     END = enum.auto()  # a stream's pass is over
+    NOTHING = enum.auto()  # every sample of the batch was skipped
 
 
 class NewPass(NamedTuple):
@@ -38,18 +41,32 @@ class Traits:
     batched: bool = False  # with REISSUE: a request is a sequence of indices, not one index
     may_wait_for_input: bool = False
     pin: Callable[[Any], Any] | None = None
+    cases: Sequence[Subject] = ()  # of a source that picks its own: a position is a place in here
+
+    def subject(self, request: Any, position: int | None, among: Sequence[int]) -> Subject | None:
+        """Name what was being loaded, unless it is only a place in a stream."""
+        if self.recovery is Recovery.REISSUE:
+            return Subject.of_draw(Draw.of(request), self.batched, position)
+        if self.cases and (positions := among if position is None else [position]):
+            return Subject.of_cases([self.cases[each] for each in positions])
+        return None
 
 
 class Job(abc.ABC):
     """The work itself. It is made in the trainer, and each worker runs its own copy."""
 
+    def attach(self, board: Board, triage: Triage) -> None:
+        """Called first, where the job is to run. Without workers, `open` is not called."""
+        self._board = board
+        self._triage = triage
+
     @abc.abstractmethod
-    def open(self, worker: int, salt: int, board: Board) -> None:
+    def open(self, worker: int, salt: int) -> None:
         """Seed and set up this copy. A `salt` other than 0 asks for numbers not drawn before."""
 
     @abc.abstractmethod
     def load(self, request: Any, arena: Arena) -> Any:
-        """Return a batch or `Signal.END`. Leaves may be made in `arena` if nothing keeps them."""
+        """Return a batch or a `Signal`. Leaves may be made in `arena` if nothing keeps them."""
 
     def close(self) -> None:  # noqa: B027
         """Let go of the source, so that its own clean-up runs."""

@@ -3,8 +3,10 @@
 import logging
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 
 from sturdyloader.engine.reports import Death
+from sturdyloader.engine.skips import Skips
 from sturdyloader.stats import Fault
 from sturdyloader.units import counted
 
@@ -25,6 +27,8 @@ def announce_once(text: str) -> None:
 
 class Ledger:
     def __init__(self) -> None:
+        self.echo: Callable[[str], None] | None = None  # gets each warning too
+        self.skips = Skips(self._write)
         self.batches = 0
         self.restarts = 0
         self.wait_time = 0.0
@@ -51,15 +55,20 @@ class Ledger:
         self._last_written = now
         if self._in_full == _BURST:
             text += "\nFurther warnings will be summarised once a minute."
-        logger.warning("sturdyloader: %s", text)
+        self._write(text)
 
     def summarise(self, *, now: bool = False) -> None:
         """Write the summary, if there is one and it is due."""
         if self._withheld and (now or time.monotonic() - self._last_written > _SUMMARY_INTERVAL):
             withheld, self._withheld = self._withheld, Counter()
             self._last_written = time.monotonic()
-            logger.warning(
-                "sturdyloader: %s about workers: %s. stats().faults has the latest faults.",
-                counted(withheld.total(), "more warning"),
-                ", ".join(f"{kind}: {count}" for kind, count in withheld.most_common()),
+            kinds = ", ".join(f"{kind}: {count}" for kind, count in withheld.most_common())
+            self._write(
+                f"{counted(withheld.total(), 'more warning')} about workers: {kinds}. "
+                "stats().faults has the latest faults."
             )
+
+    def _write(self, text: str) -> None:
+        logger.warning("sturdyloader: %s", text)
+        if self.echo is not None:
+            self.echo(f"sturdyloader: {text}")

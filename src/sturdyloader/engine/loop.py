@@ -51,7 +51,7 @@ class Loop:
         self._starter = starter
         self._on_end = on_end
         self._pinner = Pinner(traits.pin, self.mailbox) if traits.pin else None
-        self._supervisor = Supervisor(traits.workers, policy)
+        self._supervisor = Supervisor(traits.workers, policy, names_cases=bool(traits.cases))
         post = self._pinner.post if self._pinner else self.mailbox.post
         self._traffic = Traffic(traits, self._supervisor, ring, ledger, post)
         crew = starter.first_crew(kept_launcher)

@@ -7,12 +7,13 @@ where it lies and removes it afterwards.
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from sturdyloader.engine.job import Signal
 from sturdyloader.engine.supervisor import Task
+from sturdyloader.engine.triage import Omission
 from sturdyloader.errors import LoaderError
 from sturdyloader.platform.channel import Waker
 from sturdyloader.transport import codec, exceptions
@@ -30,6 +31,13 @@ class Result:
     batch: Any = None
     error: BaseException | exceptions.PackedException | None = None
     note: str = ""
+    omissions: Sequence[Omission] = ()
+    where: str = ""  # the worker that made the omissions
+    shortens_epoch: bool = False  # if they are skipped
+
+    @property
+    def is_empty(self) -> bool:
+        return isinstance(self.batch, Signal)
 
     @property
     def ends_pass(self) -> bool:

@@ -1,8 +1,10 @@
 """What the trainer and a worker say on their private channel."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from sturdyloader.engine.job import Recovery, Signal
+from sturdyloader.engine.triage import Omission
 from sturdyloader.policy import Policy
 from sturdyloader.transport.codec import Encoded
 from sturdyloader.transport.exceptions import PackedException
@@ -31,6 +33,7 @@ class Order(NamedTuple):
     allowance: int
     dropped_slots: list[int]
     probe: int | None  # load only this sample of the request, to see whether it kills
+    barred: dict[int, PackedException]  # by position: samples that are known to kill
 
 
 class Report(NamedTuple):
@@ -43,6 +46,8 @@ class Report(NamedTuple):
     needed: int
     shortage: int | None
     checkpoint: Checkpoint
+    omissions: Sequence[Omission] = ()
+    among: Sequence[int] = ()  # the cases of the batch that raised
     during_start: bool = False  # the outcome is what the worker's set-up raised
 
 

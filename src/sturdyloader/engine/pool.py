@@ -13,6 +13,7 @@ from sturdyloader.engine.mailbox import Result, StackRequest
 from sturdyloader.engine.reports import Site
 from sturdyloader.engine.supervisor import Task
 from sturdyloader.errors import LoaderError, WorkerHung
+from sturdyloader.policy import Policy
 from sturdyloader.transport import codec
 
 _NAP = 1.0  # a wait ends at least this often, so that nothing depends on one wake-up
@@ -21,10 +22,11 @@ _NAP = 1.0  # a wait ends at least this often, so that nothing depends on one wa
 class Pool:
     """Use it from one thread at a time; `close` may come from any. Dropping it ends the workers."""
 
-    def __init__(self, job: Job, loop: Loop, ledger: Ledger) -> None:
+    def __init__(self, job: Job, loop: Loop, policy: Policy, ledger: Ledger) -> None:
         self._job = job  # the loop holds it only weakly
         self._loop = loop
         self._mailbox = loop.mailbox
+        self._policy = policy
         self._ledger = ledger
         self._owner = os.getpid()
         self._next_ticket = 0
@@ -67,11 +69,13 @@ class Pool:
             )
         result = self._look(ticket) or self._wait(ticket, timeout)
         result.decode()
+        if result.omissions:
+            self._admit_omissions(result)
         return result
 
     def remove(self, result: Result) -> None:
         self._mailbox.remove(result)
-        self._ledger.batches += result.error is None and not result.ends_pass
+        self._ledger.batches += result.error is None and not result.is_empty
 
     def abandon_results(self) -> None:
         """Discard the results of all requests so far. Those that are under way still run."""
@@ -80,6 +84,14 @@ class Pool:
     def close(self, grace: float = PATIENT, *, wait: bool = True) -> None:
         if _abandon(self._loop, self._owner, grace) and wait:
             self._loop.join()
+
+    def _admit_omissions(self, result: Result) -> None:
+        refused = self._ledger.skips.admit(
+            result.omissions, self._policy, result.where, shortens_epoch=result.shortens_epoch
+        )
+        if refused is not None and result.error is None:
+            result.batch, result.error = None, refused
+        result.omissions = ()
 
     def _look(self, ticket: int | None) -> Result | None:
         return self._mailbox.oldest() if ticket is None else self._mailbox.results.get(ticket)

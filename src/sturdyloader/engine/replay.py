@@ -71,7 +71,7 @@ class StreamRecorder(Recorder):
         self._resumed = False
         self._resumed_at: int | None = None  # a checksum of the state one batch after resuming
         goal: _Progress = self._read("progress") or _Progress()
-        self._job.open(self._welcome.worker, goal.salt, self._board)
+        self._job.open(self._welcome.worker, goal.salt)
         self._now = _Progress(goal.salt)
         if goal.steps == 0:
             self._open_anchors["origin"] = _Anchor(self._now)
@@ -90,6 +90,8 @@ class StreamRecorder(Recorder):
             self._open_anchors["pass"] = _Anchor(before, randomness.capture())
         elif before.answers and time.monotonic() >= self._state_due:
             self._anchor_state()
+        if retry := self._retry_at(before):
+            self._triage.retries_left -= retry.count
         try:
             product = self._step(decoded, arena)
         except Exception as error:
@@ -185,7 +187,7 @@ class StreamRecorder(Recorder):
         if self._resumed:
             randomness.restore(self._read("generators"))
         if not checked:
-            self._notify(
+            self._triage.notify(
                 "inexact recovery",
                 "its source does not repeat exactly, so it goes on from the source's own "
                 "state_dict(), unchecked",
@@ -225,6 +227,8 @@ class StreamRecorder(Recorder):
         for request in itertools.islice(self._journal(goal), anchor.before.steps, None):
             if time.monotonic() > deadline:
                 return None
+            self._triage.begin()
+            self._triage.retries_left = 0  # what was left out then is left out again
             with contextlib.suppress(Exception):  # it counts as a gap
                 self._step(pickle.loads(request), Arena())
             if anchor.first is not None and self._now.steps == anchor.first.steps:
@@ -245,7 +249,7 @@ class StreamRecorder(Recorder):
         retry = self._retry_at(before)
         count = retry.count + 1 if retry else 1
         if count <= self._welcome.policy.retries:
-            self._pause_before_retry(error, count)
+            self._triage.pause_before_retry(error, count)
             self._resign({"retry": _Retry(before.steps, count, exceptions.pack(error))})
 
     def _retry_at(self, place: _Progress) -> _Retry | None:
@@ -260,7 +264,7 @@ class StreamRecorder(Recorder):
         self._start_over(goal, why)
 
     def _start_over(self, place: _Progress, why: str) -> NoReturn:
-        self._notify(
+        self._triage.notify(
             "inexact recovery",
             f"its source cannot be restored ({why}), so it starts over with a new seed",
         )

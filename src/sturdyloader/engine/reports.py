@@ -1,31 +1,26 @@
 """The wording of faults: what happened, to which sample, where, and what to do."""
 
 import os
-import pickle
 import re
-import reprlib
 import socket
 import textwrap
 from dataclasses import dataclass
-from typing import Any
 
 import torch.distributed
 
-from sturdyloader.engine.job import NewPass, Recovery, Traits
 from sturdyloader.engine.messages import Unrecoverable
-from sturdyloader.engine.supervisor import Ruling, Task, Verdict
+from sturdyloader.engine.subjects import Subject, brief
+from sturdyloader.engine.supervisor import Ruling, Verdict
 from sturdyloader.errors import LoaderError, WorkerCrashed, WorkerHung
 from sturdyloader.platform.signals import signal_name
 from sturdyloader.policy import Policy
 from sturdyloader.processes.board import Phase
 from sturdyloader.units import counted, size_text
 
+CARRY_ON = 'To train without it, use Policy(on_error="replace") or `run --on-error replace`.'
+
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\S+) in (.*)')
-
-_brief = reprlib.Repr()
-_brief.maxlist = _brief.maxtuple = 16
-_brief.maxstring = _brief.maxother = 200
 
 
 @dataclass(frozen=True)
@@ -47,38 +42,6 @@ class Site:
         parts += [f"pid {pid}"] if pid else []
         parts += [f"rank {self.rank}"] if self.rank is not None else []
         return f"{', '.join(parts)} on {self.host}"
-
-
-@dataclass(frozen=True)
-class Subject:
-    """What a worker was loading. `sample` and `batch` are dataset indices, where known."""
-
-    text: str
-    sample: Any = None
-    batch: Any = None
-
-    @classmethod
-    def of(cls, traits: Traits, task: Task, position: int | None, step: int) -> "Subject":
-        """`step` counts the batches that the task's seat has produced in this pass."""
-        request = pickle.loads(task.request)
-        if isinstance(request, NewPass):
-            return cls("the start of its stream")
-        if traits.recovery is not Recovery.REISSUE:
-            item = "" if position is None else f"item {position} of "
-            return cls(f"{item}batch {step} of its stream")
-        if not traits.batched:
-            return cls(f"sample {_brief.repr(_plain(request))}", _plain(request))
-        try:
-            batch = [_plain(index) for index in request]
-        except TypeError:  # a batch sampler may hand __getitems__ any object
-            return cls(f"the batch {_brief.repr(request)}", None, request)
-        if position is None or position >= len(batch):
-            return cls(f"the batch of samples {_brief.repr(batch)}", None, batch)
-        return cls(f"sample {_brief.repr(batch[position])}", batch[position], batch)
-
-
-def _plain(index: Any) -> Any:
-    return index.item() if getattr(index, "shape", None) == () else index
 
 
 @dataclass(frozen=True)
@@ -161,16 +124,21 @@ def activity(phase: Phase, subject: Subject | None) -> str:
     return "while starting" if phase <= Phase.START else "between batches"
 
 
-def verdict_error(verdict: Verdict, death: Death, policy: Policy) -> LoaderError:
+def verdict_error(verdict: Verdict, death: Death, policy: Policy, *, is_case: bool) -> LoaderError:
     workers, subject = counted(verdict.deaths, "worker"), death.subject
     verb = "hung" if death.hang else "crashed"
     slow = (
         " If it is only slow, raise Policy's hang_timeout or stall_timeout." if death.hang else ""
     )
     if verdict.ruling is Ruling.BAD_SAMPLE and subject:
+        remedy = (
+            "Preprocess that case again, or remove it."
+            if is_case
+            else f"To reproduce it, load dataset[{brief(subject.sample)}] in a debugger."
+        )
         return death.error(
             f"{subject.text} {verb} {workers} in a row, loaded alone ({death.cause}).",
-            f"To reproduce it, load dataset[{_brief.repr(subject.sample)}] in a debugger.{slow}",
+            f"{remedy}{slow} {CARRY_ON}",
         )
     if verdict.ruling is Ruling.BAD_TASK:
         probed = verdict.task is not None and verdict.task.samples > 0

@@ -23,6 +23,7 @@ from sturdyloader.policy import Policy
 from sturdyloader.processes.board import Board, Phase
 from sturdyloader.processes.crews import Crew, LauncherLost
 from sturdyloader.processes.launcher import Exited, Ready, Refused, Started, Unforkable
+from sturdyloader.transport import exceptions
 
 EXIT_SECONDS = 1.0  # for a worker that has closed its channel to end
 KILL_SECONDS = 5.0  # for SIGKILL to work; longer means that the worker is stuck in the kernel
@@ -240,7 +241,8 @@ class Staff:
         from_outside = code == -signals.KILL and not hang and not memory_kill
         verdict = self._supervisor.judge(seat, place, time.monotonic(), from_outside=from_outside)
         task = verdict.task
-        subject = self._traffic.subject(seat, task, verdict.position) if task else None
+        among = link.board.cases()
+        subject = self._traffic.subject(seat, task, verdict.position, among) if task else None
         site = self._traffic.site
         death = Death(
             site, seat.index, link.pid, code, place.phase, subject, stack, hang, memory_kill
@@ -261,8 +263,15 @@ class Staff:
             self._dismiss_crew()
             self.crew = self._starter.new_crew()
             return
-        error = reports.verdict_error(verdict, death, self._policy)
-        if verdict.task and verdict.convicts and self._traits.recovery is Recovery.REISSUE:
+        error = reports.verdict_error(
+            verdict, death, self._policy, is_case=bool(self._traits.cases)
+        )
+        probe, subject = verdict.task, death.subject
+        carries_on = verdict.ruling is Ruling.BAD_SAMPLE and self._policy.on_error != "raise"
+        if carries_on and probe and subject:
+            packed = self._ledger.skips.poison[subject.key] = exceptions.pack(error)
+            self._supervisor.bar(seat, probe, packed)
+        elif verdict.task and verdict.convicts and self._traits.recovery is Recovery.REISSUE:
             task = self._supervisor.strike_off(seat, verdict.task.ticket)
             self._traffic.post(Result(task.ticket, seat.index, error=error))
         else:

@@ -7,7 +7,11 @@ a dying worker was busy with. A death puts the running tasks back in front of th
 A task that kills twice is suspected. Before it runs again, *probes* load its samples one by one.
 A probe that kills three fresh workers convicts its sample. A task that keeps killing although its
 probes pass is convicted as a whole. Either way the task fails and its seat goes on, except in a
-stream, where no step can be left out.
+stream, where no step can be left out. If the policy is to carry on, a convicted sample is barred
+instead, and its task runs again without it.
+
+An endless source that names its cases never draws the same batch again. There a single death has
+the case probed.
 """
 
 import enum
@@ -38,6 +42,7 @@ class Task:
     probe: int | None = None
     deaths: list[int | None] = field(default_factory=list)  # the position at each
     slot: Any = None
+    barred: dict[int, Any] = field(default_factory=dict)  # by position: the reason
 
 
 @dataclass(eq=False)
@@ -76,9 +81,10 @@ class Verdict:
 
 
 class Supervisor:
-    def __init__(self, workers: int, policy: Policy) -> None:
+    def __init__(self, workers: int, policy: Policy, *, names_cases: bool = False) -> None:
         self.seats = [Seat(index) for index in range(workers)]
         self._policy = policy
+        self._names_cases = names_cases
         self._unassigned: deque[Task] = deque()
         self.has_produced = False
 
@@ -144,12 +150,16 @@ class Supervisor:
         while seat.restarts and seat.restarts[0] <= now - self._policy.restart_window:
             seat.restarts.popleft()
         seat.restarts.append(now)
-        if task is not None and (fresh or task.probe is None):
+        at_case = self._names_cases and position is not None
+        if task is not None and (not at_case if task.probe is None else fresh):
             task.deaths.append(position)
 
         ruling, deaths = self._rule(seat, task, from_outside)
         if task is not None and ruling is Ruling.REPLACE:
-            self._probe_if_suspect(seat, task)
+            if not at_case:
+                self._probe_if_suspect(seat, task)
+            elif task.probe is None and not from_outside:
+                seat.waiting.appendleft(_probe(task, seat, position))
         return Verdict(ruling, deaths, task, position if task else None)
 
     def _rule(self, seat: Seat, task: Task | None, from_outside: bool) -> tuple[Ruling, int]:
@@ -170,11 +180,22 @@ class Supervisor:
         if task.probe is not None or len(task.deaths) != DEATHS_TO_SUSPECT or not task.samples:
             return
         # The sample that was being loaded goes first, but an earlier one may have done the harm.
-        order = sorted(range(task.samples), key=lambda position: position not in task.deaths)
-        seat.waiting.extendleft(
-            Task(task.ticket, task.request, seat.index, wanted=False, probe=position)
-            for position in reversed(order)
-        )
+        suspects = {*range(task.samples), *task.deaths} - {None, *task.barred}
+        order = sorted(suspects, key=lambda position: (position not in task.deaths, position))
+        seat.waiting.extendleft(_probe(task, seat, position) for position in reversed(order))
+
+    def bar(self, seat: Seat, probe: Task, reason: Any) -> None:
+        """Have a convicted probe's task run without that sample. Its deaths use no budget."""
+        assert probe.probe is not None
+        deaths = len(probe.deaths) + (1 if self._names_cases else DEATHS_TO_SUSPECT)
+        for _ in range(min(deaths, len(seat.restarts))):
+            seat.restarts.pop()
+        seat.deaths_without_progress = 0
+        seat.waiting = deque(task for task in seat.waiting if task.probe is None)
+        for task in self.tasks():
+            if task.ticket == probe.ticket:
+                task.deaths.clear()
+                task.barred[probe.probe] = reason
 
     def strike_off(self, seat: Seat, ticket: int) -> Task:
         """Remove a convicted task and its probes, and return the task."""
@@ -192,3 +213,7 @@ class Supervisor:
             seat.generation = seat.deaths_at_start = seat.deaths_without_progress = 0
         for task in self.tasks():
             task.deaths.clear()
+
+
+def _probe(task: Task, seat: Seat, position: int | None) -> Task:
+    return Task(task.ticket, task.request, seat.index, wanted=False, probe=position)

@@ -1,14 +1,16 @@
 """Orders going out with their slots, and reports coming back as results."""
 
 import errno
-from collections.abc import Callable
+import pickle
+from collections.abc import Callable, Sequence
 
-from sturdyloader.engine.job import Signal, Traits
+from sturdyloader.engine.job import NewPass, Recovery, Signal, Traits
 from sturdyloader.engine.ledger import Ledger
 from sturdyloader.engine.link import Link
 from sturdyloader.engine.mailbox import Result
 from sturdyloader.engine.messages import Notice, Order, Report
-from sturdyloader.engine.reports import Site, Subject
+from sturdyloader.engine.reports import Site
+from sturdyloader.engine.subjects import Draw, Subject
 from sturdyloader.engine.supervisor import Seat, Supervisor, Task
 from sturdyloader.errors import LoaderError
 from sturdyloader.platform.memory import explain_shortage
@@ -36,8 +38,15 @@ class Traffic:
         self._steps = [0] * traits.workers
         self._warned_of_shortage = False
 
-    def subject(self, seat: Seat, task: Task, position: int | None) -> Subject:
-        return Subject.of(self._traits, task, position, self._steps[seat.index])
+    def subject(
+        self, seat: Seat, task: Task, position: int | None, among: Sequence[int] = ()
+    ) -> Subject:
+        request = pickle.loads(task.request)
+        if isinstance(request, NewPass):
+            return Subject("the start of its stream")
+        item = "" if position is None else f"item {position} of "
+        in_stream = Subject(f"{item}batch {self._steps[seat.index]} of its stream")
+        return self._traits.subject(request, position, among) or in_stream
 
     def send(self, link: Link, task: Task) -> bool:
         """Send `task` unless it had better wait for a slot."""
@@ -61,7 +70,10 @@ class Traffic:
     def _order(self, link: Link, task: Task, slot: Slot | None) -> None:
         dropped = [number for number in link.known_slots if number not in self._ring.slots]
         number, allowance = (slot.number, slot.allowance) if slot else (None, 0)
-        order = Order(task.request, task.wanted, number, allowance, dropped, task.probe)
+        self._bar_known_poison(task)
+        order = Order(
+            task.request, task.wanted, number, allowance, dropped, task.probe, task.barred
+        )
         if slot is None or slot.number in link.known_slots:
             link.channel.send(order)
         else:
@@ -69,6 +81,18 @@ class Traffic:
             link.known_slots.add(slot.number)
         link.known_slots.difference_update(dropped)
         task.slot = slot
+
+    def _bar_known_poison(self, task: Task) -> None:
+        poison, traits = self._ledger.skips.poison, self._traits
+        if not poison or task.probe is not None:
+            return
+        subjects = traits.cases
+        if traits.recovery is Recovery.REISSUE:
+            draw = Draw.unpickled(task.request)
+            subjects = [*map(Subject.of_sample, (*draw.indices(traits.batched), *draw.spares))]
+        for position, subject in enumerate(subjects):
+            if subject.key in poison:
+                task.barred[position] = poison[subject.key]
 
     def receive(self, link: Link, report: Report) -> None:
         seat, outcome = link.seat, report.outcome
@@ -84,7 +108,11 @@ class Traffic:
         elif isinstance(outcome, PackedException):
             result.error, result.note = outcome, self._note(link, task, report)
         else:
-            result.batch = Signal.END
+            result.batch = outcome
+        if report.omissions:
+            result.omissions, result.where = report.omissions, self.site.of(seat.index, link.pid)
+            in_stream = self._traits.recovery is Recovery.REPLAY
+            result.shortens_epoch = in_stream or outcome is Signal.NOTHING
         self._steps[seat.index] = 0 if result.ends_pass else self._steps[seat.index] + 1
         slot, task.slot = task.slot, None
         if slot is not None:
@@ -123,5 +151,5 @@ class Traffic:
         where = self.site.of(link.seat.index, link.pid)
         if report.during_start:
             return f"sturdyloader: raised while starting {where}."
-        subject = self.subject(link.seat, task, report.position)
+        subject = self.subject(link.seat, task, report.position, report.among)
         return f"sturdyloader: raised while loading {subject.text} in {where}."

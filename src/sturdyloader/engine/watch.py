@@ -125,7 +125,7 @@ class Watch:
         if place.phase >= Phase.LOAD and seat.running:
             task = seat.running[0]
             position = place.position if task.probe is None else task.probe
-            subject = self._traffic.subject(seat, task, position)
+            subject = self._traffic.subject(seat, task, position, link.board.cases())
         where = self._traffic.site.of(seat.index, link.pid)
         return f"{where}, has made no progress {reports.activity(place.phase, subject)}"
 

@@ -10,6 +10,7 @@ from sturdyloader.engine.job import Job, Recovery, Signal
 from sturdyloader.engine.messages import Notice, Order, Report, Welcome
 from sturdyloader.engine.recovery import Farewell, GeneratorRecorder, Recorder
 from sturdyloader.engine.replay import StreamRecorder
+from sturdyloader.engine.triage import Omission, Triage
 from sturdyloader.errors import LoaderError
 from sturdyloader.platform import signals
 from sturdyloader.platform.channel import Channel
@@ -18,6 +19,7 @@ from sturdyloader.platform.memory import Segment
 from sturdyloader.processes.board import Board, Phase, Stopped
 from sturdyloader.transport import codec, exceptions
 from sturdyloader.transport.arena import Arena, SlotWriter
+from sturdyloader.transport.exceptions import PackedException
 from sturdyloader.units import size_text
 
 _RECORDERS = {
@@ -54,13 +56,15 @@ class _Worker:
         self._welcome = welcome
         self._board = board
         self._slots: dict[int, SlotWriter] = {}
+        self._triage = Triage(welcome.policy, board, self._notify)
 
     def run(self, open_job: Callable[[], Job]) -> None:
         self._board.enter(Phase.START)
         try:
             self._job = open_job()
+            self._job.attach(self._board, self._triage)
             kind = _RECORDERS[self._welcome.recovery]
-            self._recorder = kind(self._job, self._welcome, self._board, self._notify)
+            self._recorder = kind(self._job, self._welcome, self._board, self._triage)
             self._recorder.start()
         except Exception as error:
             self._answer_everything_with(exceptions.pack(error))
@@ -95,19 +99,23 @@ class _Worker:
         self._board.enter(Phase.LOAD)
         outcome: Any = None
         position = None
+        among: tuple[int, ...] = ()
+        self._triage.begin(order.barred)
         try:
             if order.probe is not None:
                 self._probe(order.request, order.probe)
             else:
                 batch = self._recorder.load(order.request, arena)
                 if order.wanted:
-                    outcome = batch if batch is Signal.END else self._write(batch, arena)
+                    outcome = batch if isinstance(batch, Signal) else self._write(batch, arena)
         except Exception as error:
-            position = self._board.place().position
-            outcome, arena.used, arena.wanted = exceptions.pack(_without_our_frames(error)), 0, 0
+            position, among = self._board.place().position, self._board.cases()
+            outcome, arena.used, arena.wanted = _pack(error), 0, 0
         size = slot.size if slot else None
         update = self._recorder.checkpoint_update() if order.probe is None else {}
-        return Report(outcome, position, size, arena.used, arena.wanted, arena.shortage, update)
+        omissions = [Omission(subject, _pack(error)) for subject, error in self._triage.omissions]
+        usage = arena.used, arena.wanted, arena.shortage
+        return Report(outcome, position, size, *usage, update, omissions, among)
 
     def _write(self, batch: Any, arena: Arena) -> codec.Encoded:
         self._board.enter(Phase.WRITE, samples=self._board.place().samples)
@@ -129,9 +137,11 @@ class _Worker:
             randomness.restore(generators)
 
 
-def _without_our_frames(error: Exception) -> Exception:
+def _pack(error: BaseException | PackedException) -> PackedException:
     """Start the traceback at the user's code, if it has any."""
+    if isinstance(error, PackedException):
+        return error
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("sturdyloader."):
         frames = frames.tb_next
-    return error.with_traceback(frames or error.__traceback__)
+    return exceptions.pack(error.with_traceback(frames or error.__traceback__))

@@ -3,6 +3,8 @@
 import multiprocessing
 import random
 import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,36 +12,61 @@ import torch
 
 from sturdyloader.engine import randomness
 from sturdyloader.engine.job import Job, Signal
-from sturdyloader.errors import LoaderError
-from sturdyloader.frontends import stateful
+from sturdyloader.engine.subjects import Subject
+from sturdyloader.engine.triage import Triage
+from sturdyloader.errors import BadBatch, LoaderError
+from sturdyloader.frontends import inspection, stateful
+from sturdyloader.frontends.inspection import Check
+from sturdyloader.frontends.nnunet.reader import CaseReader
+from sturdyloader.frontends.nnunet.source import Knowledge, is_v1
+from sturdyloader.frontends.sieve import Sieve
 from sturdyloader.processes.board import Board, Phase
 from sturdyloader.transport.arena import Arena
 
 
 def is_endless(source: Any) -> bool:
     """Whether the source draws random batches for ever, as nnU-Net v1's do without saying so."""
-    modules = (cls.__module__ for cls in type(source).__mro__)
-    return getattr(source, "infinite", False) is True or any(
-        module.startswith("nnunet.training.dataloading") for module in modules
-    )
+    return getattr(source, "infinite", False) is True or is_v1(source)
 
 
+@dataclass(eq=False)
 class AugmenterJob(Job):
-    """Every request asks for the next batch."""
+    """A request is None, for the next batch, or the position of a case to load alone."""
 
-    def __init__(self, source: Any, transform: Any, seeds: Any, *, ordered: bool) -> None:
-        self.data_loader = source
-        self.transform = transform
+    data_loader: Any
+    transform: Any
+    checks: Sequence[Check]
+    knowledge: Knowledge | None
+    ordered: bool
+    endless: bool
+
+    def prepare_seeds(self, seeds: Any) -> None:
+        """In the trainer, for a job that is to have workers."""
         self._seeds = list(seeds)
-        self._ordered = ordered
         self._entropy = secrets.randbits(128)  # drawn here, so that a replay can use it again
         # Given seeds, the ordered augmenter seeds only NumPy. Forks inherit torch's generator.
         self._torch_state = randomness.capture_torch()
         self._torch_seed = torch.initial_seed()
         self._stock_forks = multiprocessing.get_start_method() == "fork"
 
-    def open(self, worker: int, salt: int, board: Board) -> None:
-        self._board = board
+    def attach(self, board: Board, triage: Triage) -> None:
+        super().attach(board, triage)
+        source, self._stream = self.data_loader, "the stream"
+        self._sieve = Sieve(
+            source,
+            triage,
+            prepare=self._transform,
+            verify=self._verify,
+            name=self._name,
+            finite=not self.endless,
+        )
+        self._reader: CaseReader | None = None
+        if self.knowledge is not None:
+            steps = self._transform, self.checks
+            self._reader = CaseReader(source, self.knowledge, *steps, board, triage)
+
+    def open(self, worker: int, salt: int) -> None:
+        self._stream = f"worker {worker}'s stream"
         seed = self._seeds[worker]
         seeded_on_import = torch.initial_seed() == self._torch_seed
         randomness.seed_all(randomness.derive(self._entropy, worker, salt))
@@ -47,7 +74,7 @@ class AugmenterJob(Job):
             _reseed_own_generators(self.data_loader, self.transform)
         elif seed is not None:
             np.random.seed(seed)
-            if not self._ordered:
+            if not self.ordered:
                 randomness.seed_torch(seed)
             elif self._stock_forks:
                 randomness.restore_torch(self._torch_state)
@@ -58,27 +85,63 @@ class AugmenterJob(Job):
     def load(self, request: Any, arena: Arena) -> Any:
         self._board.enter(Phase.LOAD)
         try:
-            item = next(self.data_loader)
-            if self.transform is not None:
-                self._board.enter(Phase.LOAD)
-                item = self.transform(**item)
+            if self._reader is not None:
+                reader = self._reader
+                return reader.next_batch() if request is None else reader.case_alone(request)
+            batch = next(self._sieve)
         except StopIteration as error:
-            if not self._ordered:
+            if not self.ordered:
                 raise LoaderError(
                     "the data loader ran out of batches, but NonDetMultiThreadedAugmenter needs an "
                     "endless one. Make it infinite, or use MultiThreadedAugmenter."
                 ) from error
+            self._sieve.taken = 0
             return Signal.END
-        return Signal.END if self._ordered and isinstance(item, str) and item == "end" else item
+        if not self._triage.carries_on:
+            self._verify(batch)
+        return batch
+
+    def narrow(self, request: Any, position: int) -> int:
+        return position
 
     def close(self) -> None:
-        self.data_loader = self.transform = None
+        vars(self).clear()
 
     def source_state(self) -> Any:
-        return stateful.save(self.data_loader) or None
+        state = stateful.save(self.data_loader)
+        return (state, self._sieve.taken) if state and self._sieve.is_level else None
 
     def resume(self, state: Any) -> None:
-        stateful.restore(self.data_loader, state)
+        stateful.restore(self.data_loader, state[0])
+        self._sieve.taken = state[1]
+
+    def _transform(self, item: Any) -> Any:
+        if self.transform is not None:
+            self._board.enter(Phase.LOAD)
+            item = self.transform(**item)
+        if self.ordered and isinstance(item, str) and item == "end":
+            raise StopIteration
+        return item
+
+    def _verify(self, batch: Any) -> None:
+        try:
+            inspection.inspect(batch, self.checks)
+        except BadBatch as whole:
+            error, subject, keys = whole, self._place(), inspection.keys_of(batch)
+            if found := inspection.first_bad_row(batch, self.checks):
+                row, error = found
+                in_place = Subject(f"item {row} of {subject.text}")
+                subject = Subject.of_sample(keys[row]) if keys else in_place
+            raise inspection.blame(error, subject) from error.__cause__
+
+    def _name(self, batch: Any, error: Exception) -> list[Subject]:
+        """The whole batch goes. An endless source will draw its good samples again."""
+        if self.endless and isinstance(error, BadBatch) and error.sample is not None:
+            return [Subject.of_sample(error.sample)]
+        return [Subject.of_sample(key) for key in inspection.keys_of(batch)] or [self._place()]
+
+    def _place(self) -> Subject:
+        return Subject(f"batch {self._sieve.taken - 1} of {self._stream}")
 
 
 def _reseed_own_generators(source: Any, transform: Any) -> None:

@@ -5,7 +5,7 @@ They are plain functions, so that both our subclasses and `install()` can use th
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from batchgenerators.dataloading import multi_threaded_augmenter as ordered_module
@@ -14,7 +14,9 @@ from batchgenerators.dataloading.data_loader import DataLoader
 from sturdyloader import policy as policies
 from sturdyloader.engine.engine import engine_of
 from sturdyloader.engine.loop import HASTY, PATIENT
-from sturdyloader.frontends.augmenter_runs import OrderedRun, Run
+from sturdyloader.frontends.augmenter_runs import InlineRun, OrderedRun, Run
+from sturdyloader.frontends.inspection import Check
+from sturdyloader.frontends.nnunet.source import is_nnunet
 from sturdyloader.policy import Policy
 
 _RUN = "_sturdyloader_run"
@@ -44,14 +46,19 @@ def _is_started(augmenter: Any) -> bool:
     return bool(getattr(augmenter, _flag(augmenter), False))
 
 
-def start(augmenter: Any, policy: Policy | None) -> None:
+def start(augmenter: Any, policy: Policy | None, checks: Sequence[Check] = ()) -> None:
     with _starting:
         if _is_started(augmenter):
             return
         source, ordered = augmenter.generator, _is_ordered(augmenter)
         if hasattr(source, "was_initialized") if ordered else isinstance(source, DataLoader):
             source.was_initialized = False
-        run = (OrderedRun if ordered else Run)(augmenter, policies.resolve(policy))
+        run: Run | InlineRun
+        if augmenter.num_processes == 0:
+            source.set_thread_id(0)
+            run = InlineRun(augmenter, source, policies.resolve(policy), checks, ordered=ordered)
+        else:
+            run = (OrderedRun if ordered else Run)(augmenter, policies.resolve(policy), checks)
         vars(augmenter)[_RUN] = run
         augmenter._processes = run.views()
         augmenter.abort_event, augmenter.pause_event = threading.Event(), threading.Event()
@@ -76,6 +83,17 @@ def next_batch(augmenter: Any, stock_next: Callable[[], Any]) -> Any:
         raise
 
 
+def unthreaded_run(augmenter: Any, policy: Policy | None) -> InlineRun | None:
+    """Return what loads for a `SingleThreadedAugmenter`, if it reads from nnU-Net."""
+    source, run = augmenter.data_loader, vars(augmenter).get(_RUN)
+    if not is_nnunet(source):
+        return None
+    if not isinstance(run, InlineRun) or not run.serves(source, augmenter.transform):
+        run = InlineRun(augmenter, source, policies.resolve(policy), (), ordered=False)
+        vars(augmenter)[_RUN] = run
+    return run
+
+
 def finish(augmenter: Any, timeout: float, force: bool = False) -> None:
     """With `force`, which the stock finalizer passes, do not wait for the workers to end."""
     run = vars(augmenter).pop(_RUN, None)
@@ -87,6 +105,6 @@ def finish(augmenter: Any, timeout: float, force: bool = False) -> None:
     if not _is_ordered(augmenter):
         augmenter.abort_event = augmenter.pause_event = None
     if force:
-        run.pool.close(min(timeout, PATIENT), wait=False)
+        run.abandon(min(timeout, PATIENT))
     else:
         engine_of(augmenter).close(min(timeout, PATIENT))

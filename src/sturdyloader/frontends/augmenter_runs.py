@@ -1,19 +1,26 @@
 """An augmenter's workers from `_start()` to `_finish()`, and the order of their batches."""
 
 import threading
+import time
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from batchgenerators.dataloading import nondet_multi_threaded_augmenter
 
 from sturdyloader.engine.engine import engine_of
-from sturdyloader.engine.job import Recovery, Traits
+from sturdyloader.engine.inline import Inline
+from sturdyloader.engine.job import Recovery, Signal, Traits
 from sturdyloader.engine.mailbox import Result
 from sturdyloader.engine.pool import Pool
 from sturdyloader.frontends.augmenter_jobs import AugmenterJob, is_endless
 from sturdyloader.frontends.handover import Handover
+from sturdyloader.frontends.inspection import Check
+from sturdyloader.frontends.nnunet import source as nnunet_sources
+from sturdyloader.frontends.nnunet.trainer import calling_trainer, log_writer
+from sturdyloader.frontends.nnunet.validation import guard_final_validation
 from sturdyloader.policy import Policy
 
 
@@ -37,24 +44,14 @@ class Run:
 
     ordered = False
 
-    def __init__(self, augmenter: Any, policy: Policy) -> None:
+    def __init__(self, augmenter: Any, policy: Policy, checks: Sequence[Check]) -> None:
         self._workers = workers = int(augmenter.num_processes)
-        if workers < 1:
-            raise ValueError(
-                f"num_processes must be at least 1, not {workers}. To load without workers, use "
-                "batchgenerators' SingleThreadedAugmenter."
-            )
-        source = augmenter.generator
-        endless = not self.ordered or is_endless(source)
+        if workers < 0:
+            raise ValueError(f"num_processes must be 0 or more, not {workers}.")
         in_flight = self._in_flight(augmenter)
-        traits = Traits(
-            workers=workers,
-            in_flight=in_flight,
-            recovery=Recovery.RESEED if endless else Recovery.REPLAY,
-            may_wait_for_input=not endless,
-            pin=_pin if augmenter.pin_memory and torch.cuda.is_available() else None,
-        )
-        job = AugmenterJob(source, augmenter.transform, augmenter.seeds, ordered=self.ordered)
+        job, traits = _describe(augmenter, augmenter.generator, policy, checks, self.ordered)
+        job.prepare_seeds(augmenter.seeds)
+        traits = replace(traits, workers=workers, in_flight=in_flight)
         self.pool = engine_of(augmenter).open_pool(job, traits, policy)
         self._handover = Handover()
         self._worker_raised = False
@@ -78,6 +75,9 @@ class Run:
             batch = handover.value()
             handover.result = None
             return batch
+
+    def abandon(self, grace: float) -> None:
+        self.pool.close(grace, wait=False)
 
     def __reduce__(self) -> Any:
         raise TypeError("an augmenter cannot be pickled while it runs. Call _finish() first.")
@@ -126,6 +126,65 @@ class OrderedRun(Run):
             self._turn = self._ends = 0
             return StopIteration()
         return None
+
+
+class InlineRun:
+    """Without workers: the caller loads."""
+
+    has_failed = False
+
+    def __init__(
+        self, augmenter: Any, source: Any, policy: Policy, checks: Sequence[Check], *, ordered: bool
+    ) -> None:
+        self._job, traits = _describe(augmenter, source, policy, checks, ordered)
+        self._ledger = engine_of(augmenter).ledger
+        self._inline = Inline(self._job, traits, policy, self._ledger)
+        self._pin = traits.pin
+
+    def serves(self, source: Any, transform: Any) -> bool:
+        return self._job.data_loader is source and self._job.transform is transform
+
+    def views(self) -> list[WorkerView]:
+        return []
+
+    def next_batch(self) -> Any:
+        began = time.monotonic()
+        batch = self._inline.load(None)
+        if batch is Signal.END:
+            raise StopIteration
+        self._ledger.batches += 1
+        self._ledger.wait_time += time.monotonic() - began
+        return self._pin(batch) if self._pin else batch
+
+    def abandon(self, grace: float) -> None:
+        pass
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # a copy of the augmenter makes its own
+
+
+def _describe(
+    augmenter: Any, source: Any, policy: Policy, checks: Sequence[Check], ordered: bool
+) -> tuple[AugmenterJob, Traits]:
+    trainer = calling_trainer()
+    knowledge = nnunet_sources.study(source, trainer, checked=policy.nnunet_checks)
+    if trainer is not None:
+        ledger = engine_of(augmenter).ledger
+        ledger.echo = log_writer(trainer)
+        if knowledge is not None and policy.on_error != "raise":
+            guard_final_validation(trainer, source, knowledge, ledger.skips)
+    endless = not ordered or is_endless(source)
+    knowledge = knowledge if endless else None  # leaving out a case would upset a finite epoch
+    pins = getattr(augmenter, "pin_memory", False) and torch.cuda.is_available()
+    job = AugmenterJob(source, augmenter.transform, checks, knowledge, ordered, endless)
+    return job, Traits(
+        workers=0,
+        in_flight=0,
+        recovery=Recovery.RESEED if endless else Recovery.REPLAY,
+        may_wait_for_input=not endless,
+        pin=_pin if pins else None,
+        cases=knowledge.cases if knowledge else (),
+    )
 
 
 def _pin(batch: Any) -> Any:

@@ -1,5 +1,6 @@
 """`sturdyloader.NonDetMultiThreadedAugmenter` and `sturdyloader.MultiThreadedAugmenter`."""
 
+from collections.abc import Iterable
 from typing import Any, cast
 
 from batchgenerators.dataloading import multi_threaded_augmenter as ordered
@@ -7,6 +8,8 @@ from batchgenerators.dataloading import nondet_multi_threaded_augmenter as unord
 
 from sturdyloader import policy as policies
 from sturdyloader.frontends import augmenter_methods as methods
+from sturdyloader.frontends import inspection
+from sturdyloader.frontends.inspection import Check
 from sturdyloader.frontends.supervised import Supervised
 from sturdyloader.policy import Policy
 
@@ -16,7 +19,7 @@ class _Augmenter(Supervised):
         return methods.next_batch(self, cast(Any, super()).__next__)
 
     def _start(self) -> None:
-        methods.start(self, self.policy)
+        methods.start(self, self.policy, inspection.resolve(self.checks))
 
     def _finish(self, timeout: float = 10, force: bool = False) -> None:
         methods.finish(self, timeout, force)
@@ -41,8 +44,10 @@ class NonDetMultiThreadedAugmenter(_Augmenter, unordered.NonDetMultiThreadedAugm
         wait_time: float = 0.02,
         *,
         policy: Policy | None = None,
+        checks: Iterable[Check] | None = None,
     ) -> None:
         self.policy = policies.resolve(policy)
+        self.checks = inspection.resolve(checks)
         super().__init__(
             data_loader, transform, num_processes, num_cached, seeds, pin_memory, wait_time
         )
@@ -65,8 +70,10 @@ class MultiThreadedAugmenter(_Augmenter, ordered.MultiThreadedAugmenter):  # typ
         wait_time: float = 0.02,
         *,
         policy: Policy | None = None,
+        checks: Iterable[Check] | None = None,
     ) -> None:
         self.policy = policies.resolve(policy)
+        self.checks = inspection.resolve(checks)
         arguments = num_processes, num_cached_per_queue, seeds, pin_memory, timeout, wait_time
         with methods.without_semaphores():
             super().__init__(data_loader, transform, *arguments)

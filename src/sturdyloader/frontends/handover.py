@@ -29,7 +29,7 @@ class Handover:
         """`advance` does the books. It returns an exception of its own rather than raising it."""
         self._torn = True
         error = advance(result)
-        self.result = None if result.ends_pass else result
+        self.result = None if result.is_empty else result
         self._torn = False
         if error is not None:
             try:

@@ -126,9 +126,25 @@ def _patch_ordered(module: ModuleType) -> None:
     _patch_augmenter(cls)
 
 
+def _patch_unthreaded(module: ModuleType) -> None:
+    cls = module.SingleThreadedAugmenter
+    stock_next = cls.__next__
+
+    def __next__(self: Any) -> Any:
+        from sturdyloader.frontends.augmenter_methods import unthreaded_run
+
+        if (run := unthreaded_run(self, _policy)) is None:
+            return stock_next(self)
+        _confirm()
+        return run.next_batch()
+
+    cls.__next__ = __next__
+
+
 _PATCHES: dict[str, Callable[[ModuleType], None]] = {
     "torch.utils.data.dataloader": _patch_torch,
     "batchgenerators.dataloading.multi_threaded_augmenter": _patch_ordered,
+    "batchgenerators.dataloading.single_threaded_augmenter": _patch_unthreaded,
     "batchgenerators.dataloading.nondet_multi_threaded_augmenter": (
         lambda module: _patch_augmenter(module.NonDetMultiThreadedAugmenter)
     ),

@@ -2,28 +2,37 @@
 
 import threading
 import time
-from collections.abc import Sized
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 from sturdyloader import policy as policies
 from sturdyloader import torch_private
 from sturdyloader.engine.engine import engine_of
-from sturdyloader.engine.job import NewPass, Recovery, Traits
+from sturdyloader.engine.inline import Inline
+from sturdyloader.engine.job import NewPass, Recovery, Signal, Traits
 from sturdyloader.engine.mailbox import Result
 from sturdyloader.engine.pool import Pool
-from sturdyloader.frontends.dataset_jobs import IterableJob, MapJob
+from sturdyloader.engine.subjects import Draw
 from sturdyloader.frontends.handover import Handover
+from sturdyloader.frontends.inspection import Check
+from sturdyloader.frontends.iterable_job import IterableJob
+from sturdyloader.frontends.map_job import MapJob
+from sturdyloader.frontends.spares import Spares
 from sturdyloader.policy import Policy
 from sturdyloader.torch_private import AnyLoader
 
 
-def iterator_for(loader: AnyLoader, policy: Policy | None) -> Any:
+def iterator_for(loader: AnyLoader, policy: Policy | None, checks: Sequence[Check] = ()) -> Any:
     if loader.num_workers == 0:
-        return InProcessIterator(loader)
+        return InProcessIterator(loader, policies.resolve(policy), checks)
     loader.check_worker_number_rationality()
     if uses_threads(loader):
+        if checks:
+            raise ValueError(
+                "checks do not run in thread workers. Use processes, or num_workers=0."
+            )
         return torch_private.stock_worker_iterator(loader)
-    return WorkerIterator(loader, policies.resolve(policy))
+    return WorkerIterator(loader, policies.resolve(policy), checks)
 
 
 def uses_threads(loader: AnyLoader) -> bool:
@@ -32,24 +41,49 @@ def uses_threads(loader: AnyLoader) -> bool:
 
 
 class InProcessIterator(torch_private.InProcessIterator):
-    def __init__(self, loader: AnyLoader) -> None:
+    """torch's own, with a job in place of its fetcher if there is anything to check or mend."""
+
+    def __init__(self, loader: AnyLoader, policy: Policy, checks: Sequence[Check]) -> None:
         super().__init__(loader)
         self._ledger = engine_of(loader).ledger
+        if not (checks or policy.retries or policy.on_error != "raise"):
+            return
+        batched, iterable = self.batched, self.iterable
+        job = (IterableJob if iterable else MapJob)(
+            loader.dataset, loader.collate_fn, checks, batched, loader.drop_last
+        )
+        traits = Traits(0, 0, Recovery.REPLAY if iterable else Recovery.REISSUE, batched)
+        inline = Inline(job, traits, policy, self._ledger)
+
+        def fetch(index: Any) -> Any:
+            if iterable:
+                return inline.load(len(index) if batched else 1)
+            return inline.load(list(index) if batched and isinstance(index, Iterator) else index)
+
+        stock = self.replace_fetcher(fetch)
+        if isinstance(job, IterableJob):
+            job.adopt(stock)
+        elif policy.on_error == "replace":
+            self.wrap_sampler(lambda sampler: Spares(sampler, batched, self.base_seed))
 
     def __next__(self) -> Any:
-        began = time.monotonic()
-        batch = super().__next__()
+        began, batch = time.monotonic(), Signal.NOTHING
+        while batch is Signal.NOTHING:
+            batch = super().__next__()
+        if batch is Signal.END:
+            raise StopIteration
         self._ledger.batches += 1
         self._ledger.wait_time += time.monotonic() - began
         return batch
 
 
 class WorkerIterator(torch_private.BaseIterator):
-    def __init__(self, loader: AnyLoader, policy: Policy) -> None:
+    def __init__(self, loader: AnyLoader, policy: Policy, checks: Sequence[Check]) -> None:
         super().__init__(loader)
         if not loader.prefetch_factor:
             raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
         self._policy = policy
+        self._checks = checks
         self._worker_count = loader.num_workers
         self._window = loader.prefetch_factor * loader.num_workers
         self._ordered: bool = getattr(loader, "in_order", True)
@@ -82,6 +116,8 @@ class WorkerIterator(torch_private.BaseIterator):
                 self._pool.submit(
                     NewPass(None if first else self.shared_seed), worker, wanted=False
                 )
+        elif self._policy.on_error == "replace":
+            self.wrap_sampler(lambda sampler: Spares(sampler, self.batched, self.base_seed))
         for _ in range(self._window):
             self._submit_next()
 
@@ -105,6 +141,7 @@ class WorkerIterator(torch_private.BaseIterator):
         job = (IterableJob if self.iterable else MapJob)(
             dataset=self.dataset,
             collate_fn=loader.collate_fn,
+            checks=self._checks,
             worker_init_fn=self.init_function(loader),
             batched=self.batched,
             drop_last=loader.drop_last,
@@ -145,7 +182,8 @@ class WorkerIterator(torch_private.BaseIterator):
         worker = self._pick_worker()
         if worker is None:
             return
-        size = 1 if not self.batched else len(index) if isinstance(index, Sized) else 0
+        drawn = index.index if isinstance(index, Draw) else index
+        size = 1 if not self.batched else len(drawn) if isinstance(drawn, Sized) else 0
         if self.iterable:
             ticket = self._pool.submit(size, worker)
         else:

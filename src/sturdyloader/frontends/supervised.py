@@ -1,10 +1,12 @@
 """What every sturdyloader class adds to the stock class that it extends."""
 
+from collections.abc import Sequence
 from types import TracebackType
 from typing import TypeVar
 
 from sturdyloader.engine.engine import engine_of
 from sturdyloader.engine.loop import HASTY, PATIENT
+from sturdyloader.frontends.inspection import Check
 from sturdyloader.policy import Policy
 from sturdyloader.stats import Stats
 
@@ -13,6 +15,7 @@ _Self = TypeVar("_Self", bound="Supervised")
 
 class Supervised:
     policy: Policy | None = None
+    checks: Sequence[Check] = ()
 
     def stats(self) -> Stats:
         """Return the totals so far, and the workers and ring as they are now."""

@@ -44,6 +44,10 @@ def resident_memory(pid: int) -> int:
         return 0
 
 
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def named_threads() -> list[str]:
     """List this process's native threads that a library has given a name of their own."""
     names = {}

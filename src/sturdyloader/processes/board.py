@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import os
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,9 @@ from sturdyloader.platform import signals
 from sturdyloader.platform.handles import Handle
 from sturdyloader.platform.memory import Mapping, Segment
 
-_PHASE, _POSITION, _SAMPLES, _BEAT, _STOP = range(5)
-_SIZE = 64  # stack dumps follow the fields, written through the descriptor
+_PHASE, _POSITION, _SAMPLES, _BEAT, _STOP, _CASE_COUNT, _CASES = range(7)
+_MOST_CASES = 10
+_SIZE = 128  # stack dumps follow the fields, written through the descriptor
 _LONGEST_STACK = 1 << 16
 
 
@@ -54,6 +56,13 @@ class Board:
         self._fields = memory.data.cast("q")
         self.replaying = False
 
+    @classmethod
+    def private(cls) -> "Board":
+        """For a job that runs in the trainer. It holds no stacks."""
+        board = cls.__new__(cls)
+        board._fields, board.replaying = memoryview(bytearray(_SIZE)).cast("q"), False
+        return board
+
     def enter(self, phase: Phase, position: int = -1, samples: int = 1) -> None:
         """Note the worker's next step. Within one batch `position` says which sample it loads."""
         fields = self._fields
@@ -63,6 +72,16 @@ class Board:
         fields[_SAMPLES] = samples
         fields[_PHASE] = Phase.REPLAY if self.replaying else phase
         fields[_BEAT] += 1
+
+    def list_cases(self, positions: Iterable[int]) -> None:
+        """Note the first few cases in the batch, for the steps that concern all of it."""
+        listed = list(dict.fromkeys(positions))[:_MOST_CASES]
+        for place, position in enumerate(listed, _CASES):
+            self._fields[place] = position
+        self._fields[_CASE_COUNT] = len(listed)
+
+    def cases(self) -> tuple[int, ...]:
+        return tuple(self._fields[_CASES : _CASES + self._fields[_CASE_COUNT]])
 
     def record_stacks(self) -> None:
         signals.report_stacks_to(self.handle.fileno())

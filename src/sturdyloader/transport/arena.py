@@ -52,6 +52,11 @@ class Arena:
         self.wanted = 0
         self.shortage: int | None = None  # the error number, if the system refused memory
 
+    def reset(self) -> None:
+        """Forget what a failed attempt at the batch has laid out."""
+        self._unclaimed.clear()
+        self.used = self.wanted = 0
+
     def allocate(self, size: int) -> tuple[Bytes, int | None]:
         """Return `size` writable bytes, and their offset if they lie in the slot."""
         padded = -(-size // ALIGNMENT) * ALIGNMENT

@@ -1,0 +1,119 @@
+"""A dataset from `module:callable` as something to scan."""
+
+import os
+import pkgutil
+import sys
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from sturdyloader import fields
+from sturdyloader.checks import Finite, Labels, SameShape
+from sturdyloader.commands.scanning.findings import Finding, WrongCall, examine
+from sturdyloader.engine.triage import MOST_IN_A_ROW
+from sturdyloader.frontends.sieve import has_finished
+
+Checks = Sequence[Finite | Labels | SameShape]
+
+_PAIRS = (("image", "label"), ("image", "mask"), ("data", "seg"))
+
+
+def open_dataset(target: str, checks: Checks, pair: tuple[Any, Any] | None) -> "Indexed | Streamed":
+    sys.path.insert(0, os.getcwd())  # as `python -m` would
+    try:
+        factory = pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise WrongCall(f"cannot find {target}: {error}.") from None
+    except Exception as error:
+        raise WrongCall(f"importing {target} failed:\n{traceback.format_exc()}") from error
+    try:
+        dataset = factory() if callable(factory) else factory
+    except Exception as error:
+        raise WrongCall(f"calling {target} failed:\n{traceback.format_exc()}") from error
+    has_indices = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    if has_indices and not isinstance(dataset, IterableDataset):
+        keys = list(dataset) if isinstance(dataset, Mapping) else range(len(dataset))
+        return Indexed(dataset, checks, pair, keys)
+    if hasattr(dataset, "__iter__"):
+        return Streamed(dataset, checks, pair)
+    raise WrongCall(
+        f"{target} returned a {type(dataset).__name__}. A dataset has __len__ and __getitem__, or "
+        "__iter__."
+    )
+
+
+@dataclass
+class _Examiner:
+    dataset: Any
+    checks: Checks
+    pair: tuple[Any, Any] | None
+
+    @property
+    def unchecked(self) -> str:
+        has_labels = any(isinstance(check, Labels) for check in self.checks)
+        return "" if has_labels else "Labels were not checked. Name them with --labels."
+
+    def file(self, index: int) -> None:
+        return None
+
+    def _examine(self, sample: Any) -> list[Finding]:
+        return examine(sample, self.checks) + self._compare_shapes(sample)
+
+    def _compare_shapes(self, sample: Any) -> list[Finding]:
+        usual = (p for p in _PAIRS if isinstance(sample, Mapping) and all(n in sample for n in p))
+        if (pair := self.pair or next(usual, None)) is None:
+            return []
+        image, label = (fields.shape(fields.leaves(fields.select(sample, f), f)) for f in pair)
+        if self.pair is None and not max(len(image) - 1, 2) <= len(label) <= len(image):
+            return []  # a class or some boxes, not a segmentation
+        dims = max(len(image) - 1, 2)
+        if len(image) > 2 and image[:dims] == label[:dims] and image[-1] <= 4:
+            return []  # channels last
+        return examine(sample, [SameShape(pair[0], pair[1], dims)])
+
+
+@dataclass
+class Indexed(_Examiner):
+    """A dataset whose samples are lists of findings."""
+
+    keys: Sequence[Any]
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def name(self, index: int) -> Any:
+        return self.keys[index]
+
+    def __getitem__(self, index: int) -> list[Finding]:
+        try:
+            sample = self.dataset[self.keys[index]]
+        except Exception as error:
+            return [Finding.unreadable(error)]
+        return self._examine(sample)
+
+
+class Streamed(_Examiner, IterableDataset[list[Finding] | None]):
+    """The same for a stream. A last item of None says that its end could not be reached."""
+
+    def name(self, index: int) -> int:
+        return index
+
+    def __iter__(self) -> Iterator[list[Finding] | None]:
+        iterator, failures = iter(self.dataset), 0
+        while True:
+            try:
+                sample = next(iterator)
+            except StopIteration:
+                return
+            except Exception as error:
+                yield [Finding.unreadable(error)]
+                failures += 1
+                if failures == MOST_IN_A_ROW or has_finished(iterator, error):
+                    yield None
+                    return
+            else:
+                failures = 0
+                yield self._examine(sample)

@@ -1,0 +1,59 @@
+"""Reading every sample in supervised workers."""
+
+import itertools
+import logging
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from sturdyloader.commands.scanning.factory import Indexed, Streamed
+from sturdyloader.commands.scanning.findings import Finding, WrongCall
+from sturdyloader.commands.scanning.preprocessed import Preprocessed
+from sturdyloader.errors import LoaderError, WorkerCrashed, WorkerHung
+from sturdyloader.frontends.dataloader import DataLoader
+from sturdyloader.policy import Policy
+
+Target = Preprocessed | Indexed | Streamed
+
+
+def sweep(target: Target, workers: int, timeout: float) -> Iterator[list[Finding] | None]:
+    """Yield each sample's findings. A last item of None says that the rest cannot be reached."""
+    logging.getLogger("sturdyloader").setLevel(logging.ERROR)  # deaths become findings
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    is_stream = isinstance(target, Streamed)
+    policy = Policy(on_error="raise", hang_timeout=timeout, max_restarts=10**9)
+    with DataLoader[Any](
+        target,
+        batch_size=None,
+        collate_fn=_as_it_is,
+        num_workers=1 if is_stream else workers,  # a stream may not split itself between workers
+        prefetch_factor=16,
+        policy=policy,
+    ) as loader:
+        results = iter(loader)
+        for index in itertools.count():
+            try:
+                findings = next(results)
+            except StopIteration:
+                return
+            except (WorkerCrashed, WorkerHung) as error:
+                if error.sample is None and not is_stream:
+                    raise WrongCall(f"the scan cannot go on: {error}") from None
+                findings = [Finding.fatal(error, target.file(index))]
+                if is_stream:
+                    yield from (_named(findings, index), None)
+                    return
+            except LoaderError as error:
+                raise WrongCall(str(error)) from None
+            except Exception as error:
+                raise WrongCall(f"the dataset cannot be read: {error!r}") from None
+            yield findings and _named(findings, target.name(index))
+
+
+def _named(findings: list[Finding], sample: Any) -> list[Finding]:
+    return [replace(finding, sample=sample) for finding in findings]
+
+
+def _as_it_is(findings: Any) -> Any:
+    return findings

@@ -1,0 +1,55 @@
+"""Running a job in the caller's own thread, for loaders without workers."""
+
+import os
+from typing import Any
+
+from sturdyloader.engine.job import Job, Recovery, Signal, Traits
+from sturdyloader.engine.ledger import Ledger
+from sturdyloader.engine.reports import Site
+from sturdyloader.engine.triage import Triage
+from sturdyloader.policy import Policy
+from sturdyloader.processes.board import Board
+from sturdyloader.transport.arena import Arena
+from sturdyloader.transport.exceptions import add_note
+
+
+class Inline:
+    """Checks, retries and `on_error` apply. Nothing survives a crash or a hang."""
+
+    def __init__(self, job: Job, traits: Traits, policy: Policy, ledger: Ledger) -> None:
+        self._job = job
+        self._traits = traits
+        self._ledger = ledger
+        self._board = Board.private()
+        self._triage = Triage(policy, self._board, ledger.warn)
+        self._is_stream = traits.recovery is Recovery.REPLAY
+        job.attach(self._board, self._triage)
+
+    def load(self, request: Any) -> Any:
+        """Return a batch or a `Signal`."""
+        triage = self._triage
+        triage.begin()
+        if self._is_stream:
+            triage.retries_left = 0  # a retry would need a fresh copy of the stream
+        try:
+            batch = triage.with_retries(lambda: self._job.load(request, Arena()), Signal.END)
+        except Exception as error:
+            place, among = self._board.place(), self._board.cases()
+            if subject := self._traits.subject(request, place.position, among):
+                add_note(error, f"sturdyloader: raised while loading {subject.text} in {_here()}.")
+            self._admit(self._is_stream)
+            raise
+        if refused := self._admit(self._is_stream or batch is Signal.NOTHING):
+            raise refused
+        return batch
+
+    def _admit(self, shortens_epoch: bool) -> BaseException | None:
+        omissions, self._triage.omissions = self._triage.omissions, []
+        if not omissions:
+            return None
+        skips, policy = self._ledger.skips, self._triage.policy
+        return skips.admit(omissions, policy, _here(), shortens_epoch=shortens_epoch)
+
+
+def _here() -> str:
+    return Site.here().of("the trainer's process", os.getpid())

@@ -1,0 +1,82 @@
+"""Naming what a worker was loading."""
+
+import pickle
+import reprlib
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sturdyloader.transport import codec
+
+_brief = reprlib.Repr()
+_brief.maxlist = _brief.maxtuple = 16
+_brief.maxstring = _brief.maxother = 200
+brief = _brief.repr
+
+
+class Draw(NamedTuple):
+    """What a sampler yielded, and indices that may stand in for bad samples.
+
+    A position counts through the samples first, and then through the spares.
+    """
+
+    index: Any
+    spares: Sequence[Any] = ()
+
+    @classmethod
+    def of(cls, request: Any) -> "Draw":
+        return request if isinstance(request, Draw) else cls(request)
+
+    @classmethod
+    def unpickled(cls, request: bytes) -> "Draw":
+        return cls.of(pickle.loads(request))
+
+    def indices(self, batched: bool) -> list[Any]:
+        """Return nothing for an object that only the dataset's `__getitems__` understands."""
+        try:
+            return list(self.index) if batched else [self.index]
+        except TypeError:
+            return []
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`sample` and `batch` are dataset indices or the names of cases, where known."""
+
+    text: str
+    sample: Any = None
+    batch: Any = None
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for the same sample, whichever batch it is in."""
+        if self.sample is None:
+            return (self.text,)
+        return self.sample if isinstance(self.sample, int | str) else codec.dumps(self.sample)
+
+    @classmethod
+    def of_sample(cls, index: Any, batch: Any = None) -> "Subject":
+        return cls(f"sample {brief(plain(index))}", plain(index), batch)
+
+    @classmethod
+    def of_draw(cls, draw: Draw, batched: bool, position: int | None) -> "Subject":
+        indices = [plain(index) for index in draw.indices(batched)]
+        candidates = [*indices, *draw.spares]
+        if position is not None and position < len(candidates):
+            return cls.of_sample(candidates[position], indices if batched else None)
+        if not batched:
+            return cls.of_sample(draw.index)
+        if not indices:
+            return cls(f"the batch {brief(draw.index)}", None, draw.index)
+        return cls(f"the batch of samples {brief(indices)}", None, indices)
+
+    @classmethod
+    def of_cases(cls, cases: Sequence["Subject"]) -> "Subject":
+        if len(cases) == 1:
+            return cases[0]
+        text = "the batch with " + " and ".join(case.text for case in cases)
+        return cls(text, None, [case.sample for case in cases])
+
+
+def plain(index: Any) -> Any:
+    return index.item() if getattr(index, "shape", None) == () else index

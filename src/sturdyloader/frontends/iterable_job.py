@@ -1,0 +1,138 @@
+"""Loading batches from an iterable dataset."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import IterDataPipe
+
+from sturdyloader import torch_private
+from sturdyloader.engine import randomness
+from sturdyloader.engine.job import NewPass, Signal
+from sturdyloader.engine.subjects import Subject
+from sturdyloader.errors import BadBatch
+from sturdyloader.frontends import inspection, stateful
+from sturdyloader.frontends.dataset_job import DatasetJob
+from sturdyloader.frontends.sieve import Sieve
+from sturdyloader.processes.board import Board, Phase
+from sturdyloader.transport.arena import Arena
+
+_LOAD = Phase.LOAD
+
+
+class IterableJob(DatasetJob):
+    """A request is the number of samples in a batch, or `NewPass`."""
+
+    _fetcher: Any = None
+    _failure: Exception | None = None
+    _sieve: Sieve | None = None
+
+    def adopt(self, fetcher: Any) -> None:
+        """Go on with a pass that torch has begun."""
+        self._fetcher, self._iterator = fetcher, torch_private.iterator_of(fetcher)
+        if self._is_guarded:
+            self._sieve = Sieve(
+                self._iterator, self._triage, verify=self._verify, name=self._name, finite=True
+            )
+            torch_private.rewire(fetcher, self._sieve, self._finish_and_name)
+
+    def source_state(self) -> Any:
+        if self._fetcher is None or self._fetcher.ended or isinstance(self.dataset, IterDataPipe):
+            return None
+        if self._sieve is not None and not self._sieve.is_level:
+            return None
+        states = stateful.save(self.dataset), stateful.save(self._distinct_iterator())
+        return (*states, self._sieve.taken if self._sieve else 0) if any(states) else None
+
+    def resume(self, state: Any) -> None:
+        stateful.restore(self.dataset, state[0])
+        self._begin()
+        stateful.restore(self._distinct_iterator(), state[1])
+        if self._sieve is not None:
+            self._sieve.taken = state[2]
+
+    def load(self, request: Any, arena: Arena) -> Any:
+        self._arena = arena
+        if isinstance(request, NewPass):
+            self._board.enter(_LOAD)
+            torch_private.seed_data_pipe(self.dataset, request.seed)
+            self._begin()
+            return None
+        if self._failure is not None:
+            failure, self._failure = self._failure, None
+            raise failure
+        if self._fetcher is not None:
+            self._board.enter(_LOAD)
+            try:
+                return self._fetcher.fetch(_Positions(request, self._board))
+            except StopIteration:
+                self._fetcher = None
+        return Signal.END
+
+    def _base_for_generators(self, salt: int) -> int:
+        return randomness.derive(self.base_seed, salt) if salt else self.base_seed
+
+    def _begin(self) -> None:
+        self._fetcher = self._failure = self._iterator = self._sieve = None
+        arguments = self.dataset, self.batched, self._finish, self.drop_last
+        try:
+            self.adopt(torch_private.iterable_fetcher(*arguments))
+        except Exception as error:  # this request has no result, so the next one carries it
+            self._failure = error
+
+    def _distinct_iterator(self) -> Any:
+        return None if self._iterator is self.dataset else self._iterator
+
+    def _finish_and_name(self, samples: Any) -> Any:
+        samples = samples if self.batched else [samples]
+        try:
+            return self._check(samples, final=True)
+        except BadBatch as error:
+            failure = error
+        for position, sample in enumerate(samples):
+            try:
+                self._check([sample], final=False)
+            except BadBatch as error:
+                self._board.enter(_LOAD, position)
+                raise inspection.blame(
+                    error, self._item(len(samples) - position)
+                ) from error.__cause__
+            except Exception:
+                break  # collate_fn needs a whole batch
+        raise inspection.blame(failure, Subject(f"the batch that ends with {self._item(1).text}"))
+
+    def _check(self, samples: list[Any], *, final: bool) -> Any:
+        samples = [inspection.expendable(sample) for sample in samples]
+        return self._finish(samples if self.batched else samples[0], final)
+
+    def _verify(self, sample: Any) -> None:
+        if self.checks:
+            try:
+                self._check([sample], final=False)
+            except BadBatch as error:
+                inspection.blame(error, self._item(1))
+                raise
+
+    def _name(self, sample: Any, error: Exception) -> list[Subject]:
+        return [self._item(1)]
+
+    def _item(self, back: int) -> Subject:
+        assert self._sieve is not None
+        owner = "the" if self._worker is None else f"worker {self._worker}'s"
+        return Subject(f"item {self._sieve.taken - back} of {owner} stream")
+
+
+@dataclass(frozen=True)
+class _Positions:
+    """Stands for a batch's indices, and notes each step as torch's fetcher takes it."""
+
+    count: int
+    board: Board
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[None]:
+        for position in range(self.count):
+            self.board.enter(_LOAD, position)
+            yield None

@@ -1,0 +1,63 @@
+"""Loading batches from a map-style dataset."""
+
+from typing import Any
+
+from torch.utils.data import Subset
+
+from sturdyloader.engine.subjects import Draw
+from sturdyloader.frontends.dataset_job import DatasetJob
+from sturdyloader.frontends.mending import Mending
+from sturdyloader.processes.board import Phase
+from sturdyloader.transport.arena import Arena
+
+_LOAD = Phase.LOAD
+
+
+class MapJob(DatasetJob):
+    """A request is what the sampler yielded, or a `Draw`."""
+
+    def narrow(self, request: Any, position: int) -> Any:
+        draw = Draw.of(request)
+        index = [*draw.indices(self.batched), *draw.spares][position]
+        return [index] if self.batched else index
+
+    def load(self, request: Any, arena: Arena) -> Any:
+        self._arena = arena
+        if self._is_guarded:
+            draw = Draw.of(request)
+            if draw.indices(self.batched):
+                together = self.batched and _loads_together(self.dataset)
+                parts = self._fetch, self._finish, self._board, self._triage
+                return Mending(draw, *parts, batched=self.batched, together=together).batch()
+            request = draw.index
+        if self.batched:
+            return self._finish(self._samples(request))
+        self._board.enter(_LOAD, 0)
+        return self._finish(self.dataset[request])
+
+    def _fetch(self, indices: list[Any]) -> Any:
+        if self.batched and (fetch_all := getattr(self.dataset, "__getitems__", None)):
+            return fetch_all(indices)
+        return [self.dataset[index] for index in indices]
+
+    def _samples(self, indices: Any) -> Any:
+        dataset, enter = self.dataset, self._board.enter
+        if _loads_together(dataset):
+            enter(_LOAD, samples=len(indices) if hasattr(indices, "__len__") else 1)
+            return dataset.__getitems__(indices)
+        through_subset = getattr(dataset, "__getitems__", None)
+        samples = []
+        for position, index in enumerate(indices):
+            enter(_LOAD, position)
+            samples.append(through_subset([index])[0] if through_subset else dataset[index])
+        return samples
+
+
+def _loads_together(dataset: Any) -> bool:
+    """Whether `__getitems__` does more than loop, so that a fault's sample cannot be told."""
+    method = getattr(dataset, "__getitems__", None)
+    if method and getattr(method, "__func__", None) is getattr(
+        Subset, "__getitems__", NotImplemented
+    ):
+        return _loads_together(dataset.dataset)
+    return bool(method)

@@ -1,0 +1,1 @@
+"""What is known about nnU-Net. None of it imports nnU-Net."""

@@ -1,0 +1,42 @@
+"""A folder of preprocessed cases: its files, and what the plans beside it say about them."""
+
+import contextlib
+import json
+import os
+from collections import defaultdict
+from pathlib import Path
+
+_ENDINGS = (".b2nd", ".npy", ".npz", ".pkl")
+
+# nnU-Net's own schemes leave no value above the square root of a volume's number of voxels.
+_NORMALISING = {
+    "ZScoreNormalization",
+    "CTNormalization",
+    "RescaleTo01Normalization",
+    "RGBTo01Normalization",
+}
+_NORMALISED_BOUND = 1e5
+_RAW_BOUND = 1e12
+
+
+def case_files(folder: Path) -> dict[str, list[str]]:
+    """Return the names of each case's files, with the image's first."""
+    names = [name for name in os.listdir(folder) if name.endswith(_ENDINGS) and name[0] != "."]
+    # A case may itself be called something_seg.
+    certain = {name[:-4] for name in names if name.endswith((".npz", ".pkl"))}
+    cases = defaultdict(list)
+    for name in sorted(names, key=lambda name: (_ENDINGS.index(Path(name).suffix), name)):
+        stem = Path(name).stem
+        cases[stem if stem in certain else stem.removesuffix("_seg")].append(name)
+    return dict(sorted(cases.items()))
+
+
+def bound_for(folder: Path) -> float:
+    """Return the magnitude that no valid value in this folder's images exceeds."""
+    schemes: list[str] = []
+    for path in folder.parent.glob("*.json"):
+        with contextlib.suppress(OSError, ValueError, AttributeError, LookupError, TypeError):
+            for configuration in json.loads(path.read_bytes())["configurations"].values():
+                if configuration.get("data_identifier") == folder.name:
+                    schemes += configuration.get("normalization_schemes") or ["inherited"]
+    return _NORMALISED_BOUND if schemes and _NORMALISING.issuperset(schemes) else _RAW_BOUND

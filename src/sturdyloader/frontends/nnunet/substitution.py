@@ -1,0 +1,53 @@
+"""Stand-ins that are put into nnU-Net's objects."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+
+@contextlib.contextmanager
+def substituted(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """For a short while only: without workers, the trainer's own objects are at stake."""
+    attributes = vars(owner)
+    had, before = name in attributes, attributes.get(name)
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        if attributes.get(name) is value:
+            if had:
+                attributes[name] = before
+            else:
+                del attributes[name]
+
+
+class Hooked:
+    """A callable whose calls go through `hook`."""
+
+    def __init__(self, inner: Any, hook: Callable[..., Any]) -> None:
+        self._inner = inner
+        self._hook = hook
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._hook(self._inner, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+
+class Entries(Mapping[Any, Any]):
+    """nnU-Net v1's dictionary of cases, which its loaders look into for every file."""
+
+    def __init__(self, entries: Mapping[Any, Any], enter: Callable[[Any], None]) -> None:
+        self._entries = entries
+        self._enter = enter
+
+    def __getitem__(self, key: Any) -> Any:
+        self._enter(key)
+        return self._entries[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)

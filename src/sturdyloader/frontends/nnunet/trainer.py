@@ -1,0 +1,30 @@
+"""The nnU-Net trainer that a loader works for."""
+
+import contextlib
+import datetime
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+
+def calling_trainer() -> Any:
+    """Return the trainer among this thread's callers, or None. Its loaders do not refer to it."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            caller = frame.f_locals.get("self")
+            if hasattr(type(caller), "print_to_log_file"):
+                return caller
+        frame = frame.f_back
+    return None
+
+
+def log_writer(trainer: Any) -> Callable[[str], None] | None:
+    """Return a function that adds to the training log. nnU-Net's own is silent except on rank 0."""
+    path = getattr(trainer, "log_file", None)
+
+    def write(text: str) -> None:
+        with contextlib.suppress(OSError), open(str(path), "a", errors="replace") as log:
+            log.write(f"{datetime.datetime.now()}: {text}\n")
+
+    return write if path else None

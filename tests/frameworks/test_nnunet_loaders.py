@@ -1,0 +1,189 @@
+"""nnU-Net's real data loaders, labels and transforms, without a network."""
+
+import blosc2
+import pytest
+from nnunet_data import SPOILERS, cases_of, dataset_of, filled, read, rewrite
+from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
+from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from nnunetv2.utilities.label_handling.label_handling import LabelManager
+from sources import Accident, block, no_accident, segfault
+from support import exact, in_forked_trainer, seed_everything, take
+
+from sturdyloader import BadBatch, NonDetMultiThreadedAugmenter, Policy, WorkerCrashed, WorkerHung
+
+PLAIN = {"background": 0, "middle": 1, "bright": 2}
+LABEL_SETS = {
+    "plain": (PLAIN, 2),
+    "ignore": (PLAIN | {"ignore": 3}, 3),
+    "regions": ({"background": 0, "all": [1, 2, 5], "core": [2, 5]}, 5),
+}
+
+
+class Unlucky(nnUNetDatasetBlosc2):
+    accident = staticmethod(no_accident)
+
+    def load_case(self, identifier):
+        self.accident(str(identifier))
+        return super().load_case(identifier)
+
+
+def source_for(folder, labels=PLAIN, previous=None, accident=no_accident, size=2, **options):
+    manager = LabelManager(labels, [1, 2] if "all" in labels else None)
+    transforms = nnUNetTrainer.get_validation_transforms(
+        [[1, 1, 1], [0.5, 0.5, 0.5]],
+        previous is not None,
+        manager.foreground_labels,
+        manager.foreground_regions,
+        manager.ignore_label,
+    )
+    dataset = Unlucky(str(cases_of(folder)), None, previous and str(previous))
+    dataset.accident = accident
+    patch = (32, 40, 40)  # larger than the cases, so that it is padded
+    return nnUNetDataLoader(dataset, size, patch, patch, manager, transforms=transforms, **options)
+
+
+def augmenter(source, workers=1, checks=None, **settings):
+    policy = Policy(**settings)
+    return NonDetMultiThreadedAugmenter(source, None, workers, policy=policy, checks=checks)
+
+
+def keys_in(loader, count=40):
+    with loader:
+        return {str(key) for batch in take(loader, count) for key in batch["keys"]}
+
+
+def error_from(loader, kind):
+    with pytest.raises(kind) as caught:
+        keys_in(loader, 10_000)
+    return caught.value
+
+
+ALL = {f"case{number}" for number in range(5)}
+
+
+@pytest.mark.parametrize("name", LABEL_SETS)
+def test_the_data_sets_own_labels_pass_and_others_do_not(folder, name):
+    labels, highest = LABEL_SETS[name]
+    path = cases_of(folder) / "case1_seg.b2nd"
+    rewrite(path, filled(highest))
+    source = source_for(folder, labels)
+    source.get_bbox = lambda shape, *_: ([0, 0, 0], source.patch_size)  # no class is sampled
+    assert keys_in(augmenter(source)) == ALL
+    rewrite(path, filled(4))
+    error = error_from(augmenter(source), BadBatch)
+    assert (error.sample, error.field, error.value) == ("case1", "label", 4)
+    assert error.count == (read(path) == 4).sum()
+    assert max(error.allowed) == highest
+
+
+def test_a_cascades_previous_stage_is_checked_too(folder):
+    previous = folder / "previous"
+    previous.mkdir()
+    for key in ALL:
+        segmentation = read(cases_of(folder) / f"{key}_seg.b2nd")[0].clip(0)
+        blosc2.asarray(segmentation, urlpath=str(previous / f"{key}.b2nd"))
+    assert keys_in(augmenter(source_for(folder, previous=previous))) == ALL
+    rewrite(previous / "case2.b2nd", filled(9))
+    error = error_from(augmenter(source_for(folder, previous=previous)), BadBatch)
+    assert (error.sample, error.field, error.value) == ("case2", "previous stage", 9)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("spoiler", ["label", "nan", "huge", "shape"])
+def test_a_bad_case_is_named_and_one_switch_turns_that_off(folder, spoiler, workers):
+    SPOILERS[spoiler](cases_of(folder), "case3")
+    error = error_from(augmenter(source_for(folder), workers), BadBatch)
+    assert error.sample == "case3"
+    assert str(cases_of(folder) / "case3.b2nd") in str(error)
+    assert keys_in(augmenter(source_for(folder), workers, nnunet_checks=False)) == ALL
+
+
+def test_large_values_are_valid_where_nothing_normalises_them(folder):
+    SPOILERS["huge"](cases_of(folder), "case3")
+    plans = dataset_of(folder) / "nnUNetPlans.json"
+    plans.write_text(plans.read_text().replace("ZScoreNormalization", "NoNormalization"))
+    assert keys_in(augmenter(source_for(folder))) == ALL
+    rewrite(cases_of(folder) / "case3.b2nd", filled(1e30))
+    assert error_from(augmenter(source_for(folder)), BadBatch).sample == "case3"
+
+
+def fail():
+    raise OSError("stale handle")
+
+
+def test_an_exception_names_the_case_and_its_file(folder, tmp_path):
+    source = source_for(folder, accident=Accident(tmp_path, fail, {"case2"}, None))
+    (note,) = error_from(augmenter(source), OSError).__notes__
+    assert f"case 'case2' ({cases_of(folder) / 'case2.b2nd'}" in note
+
+
+@pytest.mark.parametrize(("action", "kind"), [(segfault, WorkerCrashed), (block, WorkerHung)])
+def test_a_case_that_always_kills_is_named(folder, tmp_path, action, kind, warnings_logged):
+    source = source_for(folder, accident=Accident(tmp_path, action, {"case2"}, None))
+    error = error_from(augmenter(source, hang_timeout=1.5), kind)
+    assert error.sample == "case2"
+    assert "3 workers in a row, loaded alone" in str(error)
+    assert "load_case" in error.stack
+    file = str(cases_of(folder) / "case2.b2nd")
+    assert file in str(error)
+    assert file in warnings_logged()[0]
+
+
+def test_a_case_that_kills_once_is_not_blamed(folder, tmp_path):
+    loader = augmenter(source_for(folder, accident=Accident(tmp_path, segfault, {"case2"})))
+    assert keys_in(loader, 60) == ALL
+    assert [fault.sample for fault in loader.stats().faults] == ["case2"]
+
+
+@pytest.mark.parametrize("on_error", ["skip", "replace"])
+def test_carrying_on_draws_full_batches_from_the_good_cases(folder, tmp_path, on_error):
+    SPOILERS["nan"](cases_of(folder), "case0")
+    SPOILERS["truncated"](cases_of(folder), "case1")
+    accident = Accident(tmp_path, segfault, {"case2"}, None)
+    odds = [0.3, 0.3, 0.2, 0.1, 0.1]
+    source = source_for(folder, accident=accident, size=12, sampling_probabilities=odds)
+    with augmenter(source, 2, on_error=on_error) as loader:
+        batches = take(loader, 30)
+    assert {str(key) for batch in batches for key in batch["keys"]} == {"case3", "case4"}
+    assert all(len(batch["data"]) == 12 and batch["data"].isfinite().all() for batch in batches)
+    assert {each.sample for each in loader.stats().skipped_samples} == {"case0", "case1", "case2"}
+
+
+def test_when_no_case_is_good_the_real_error_comes(folder):
+    for key in ALL:
+        SPOILERS["nan"](cases_of(folder), key)
+    assert error_from(augmenter(source_for(folder), on_error="replace"), BadBatch).sample in ALL
+
+
+def test_the_users_own_checks_name_cases_too(folder):
+    loader = augmenter(source_for(folder), checks=[lambda batch: "case4" not in batch["keys"]])
+    assert str(error_from(loader, BadBatch)).startswith("case 'case4' (")
+
+
+def test_without_workers_the_batches_and_the_source_are_as_without_sturdyloader(folder):
+    def main():
+        from batchgenerators.dataloading.single_threaded_augmenter import SingleThreadedAugmenter
+
+        import sturdyloader
+
+        source = source_for(folder)
+        before = dict(vars(source)), dict(vars(source._data))
+        runs = []
+        for prepare in (lambda: None, sturdyloader.install):
+            prepare()
+            seed_everything()
+            runs.append(exact(take(SingleThreadedAugmenter(source, None), 5)))
+        assert runs[0] == runs[1]
+        for old, new in zip(before, (vars(source), vars(source._data)), strict=True):
+            assert old.keys() == new.keys()
+            assert all(old[name] is new[name] for name in old)
+
+    in_forked_trainer(main)
+
+
+def test_clean_workers_get_the_same_knowledge(folder):
+    SPOILERS["label"](cases_of(folder), "case3")
+    source = source_for(folder)
+    source._data = nnUNetDatasetBlosc2(str(cases_of(folder)))
+    assert error_from(augmenter(source, start_method="clean"), BadBatch).sample == "case3"

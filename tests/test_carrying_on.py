@@ -1,0 +1,287 @@
+"""`on_error`: what is delivered, recorded and raised when samples are bad."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from sources import Accident, Calling, Cases, Noisy, Shards, block, kill, segfault
+from support import exact, kill_worker, seed_everything, take
+from torch.utils.data import IterableDataset, Subset
+
+import sturdyloader
+from sturdyloader import BadBatch, DataLoader, Policy, WorkerCrashed
+from sturdyloader.checks import Finite
+
+with_and_without_workers = pytest.mark.parametrize("workers", [0, 2])
+both_ways = pytest.mark.parametrize("on_error", ["skip", "replace"])
+
+
+class Spoilt:
+    """Sample `i` is the number `i`, unless it raises, is NaN or meets an accident."""
+
+    def __init__(self, length, raising=(), nan=(), accident=None):
+        self.length, self.raising, self.nan, self.accident = length, raising, nan, accident
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        if self.accident:
+            self.accident(index)
+        if index in self.raising:
+            raise OSError(f"cannot read {index}")
+        return torch.full((20_000,), math.nan if index in self.nan else float(index))
+
+
+class Together(Spoilt):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+def make(dataset, batch_size, workers, options=None, **settings):
+    options = {"checks": [Finite()], "policy": Policy(**settings)} | (options or {})
+    return DataLoader(dataset, batch_size, num_workers=workers, **options)
+
+
+def numbers(batches):
+    batches = [batch.reshape(-1, 20_000) for batch in batches]
+    assert all((batch == batch[:, :1]).all() for batch in batches)
+    return [[int(number) for number in batch[:, 0]] for batch in batches]
+
+
+def left_out(loader):
+    stats = loader.stats()
+    assert stats.skipped == len(stats.skipped_samples)
+    return sorted(each.sample for each in stats.skipped_samples)
+
+
+KINDS = {
+    "plain": Spoilt,
+    "together": Together,
+    "subset": lambda *args, **kwargs: Subset(Spoilt(*args, **kwargs), range(args[0])),
+}
+
+
+@with_and_without_workers
+@pytest.mark.parametrize("kind", KINDS)
+def test_skip_leaves_out_just_the_bad_samples_and_says_so_once(workers, kind, warnings_logged):
+    dataset = KINDS[kind](12, raising={1, 3, 4}, nan={5, 9})
+    loader = make(dataset, 3, workers, on_error="skip", max_skipped=5)
+    for _ in range(3):
+        assert numbers(loader) == [[0, 2], [6, 7, 8], [10, 11]]
+    assert left_out(loader) == [1, 3, 4, 5, 9]
+    assert loader.stats().batches == 9
+    first, *others = warnings_logged()
+    assert "metrics" in first
+    assert sorted(int(line.split()[4]) for line in others) == [1, 3, 4, 5, 9]
+    assert "OSError: cannot read 1" in others[0]
+    assert "BadBatch: sample 9 failed a check" in loader.stats().skipped_samples[-1].cause
+
+
+@with_and_without_workers
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("batch_size", [3, 1, None])
+def test_replace_keeps_size_and_count_and_stays_within_the_sampler(workers, kind, batch_size):
+    order, bad = list(range(0, 40, 2)), {0, 2, 4, 6, 20, 38}
+    dataset = KINDS[kind](40, raising={0, 4, 20}, nan={2, 6, 38})
+    loader = make(dataset, batch_size, workers, {"sampler": order}, on_error="replace")
+    batches = numbers(loader)
+    assert len(batches) == len(loader)
+    for wanted, got in zip(order, itertools.chain(*batches), strict=True):
+        assert got in set(order) - bad if wanted in bad else got == wanted
+    assert all(len(set(batch)) == len(batch) for batch in batches)
+    assert left_out(loader) == sorted(bad)
+
+
+@with_and_without_workers
+def test_with_nothing_good_to_put_in_its_place_the_real_error_comes(workers):
+    loader = make(Spoilt(4, raising=range(4)), 2, workers, on_error="replace")
+    with pytest.raises(OSError, match="cannot read 0") as caught:
+        list(loader)
+    assert "in place of sample 0 is bad too" in caught.value.__notes__[0]
+
+
+@with_and_without_workers
+@both_ways
+def test_past_the_budget_the_real_error_is_raised(workers, on_error):
+    loader = make(Spoilt(12, raising={1, 2, 9}), 2, workers, on_error=on_error, max_skipped=2)
+    batches = iter(loader)
+    take(batches, 4)
+    with pytest.raises(OSError, match="cannot read 9") as caught:
+        next(batches)
+    assert "max_skipped=2" in caught.value.__notes__[-1]
+    assert "__getitem__" in [entry.name for entry in caught.traceback]
+    assert numbers(batches) == [[10, 11]]
+    assert left_out(loader) == [1, 2]
+
+
+@with_and_without_workers
+def test_retries_come_first(workers, tmp_path):
+    def fail():
+        raise OSError("not written yet")
+
+    dataset = Spoilt(6, raising={4}, accident=Accident(tmp_path, fail, {1}, times=2))
+    loader = make(dataset, 3, workers, on_error="skip", retries=2, retry_delay=0.001)
+    assert numbers(loader) == [[0, 1, 2], [3, 5]]
+    assert left_out(loader) == [4]
+
+
+@with_and_without_workers
+def test_a_sample_that_spoils_collation_is_found(workers):
+    def sample(index):
+        return None if index == 1 else torch.full((3 if index == 6 else 2,), index)
+
+    loader = make(Calling(sample, 8), 4, workers, on_error="skip")
+    assert [batch[:, 0].tolist() for batch in loader] == [[0, 2, 3], [4, 5, 7]]
+    with pytest.raises(RuntimeError, match=r"size|resize") as caught:
+        list(make(Calling(sample, 8), 2, workers, {"sampler": [6, 7]}, on_error="skip"))
+    assert "no sample fails alone" in caught.value.__notes__[0]
+
+
+@both_ways
+@pytest.mark.parametrize("kind", ["plain", "together"])
+def test_poison_samples_cost_their_deaths_once_and_no_restart_budget(on_error, kind, tmp_path):
+    poison = {0, 1, 9, 17}
+    dataset = KINDS[kind](20, accident=Accident(tmp_path, segfault, poison, times=None))
+    loader = make(dataset, 4, 2, on_error=on_error)
+    epochs = []
+    for _ in range(2):
+        delivered = list(itertools.chain(*numbers(loader)))
+        assert set(delivered) == set(range(20)) - poison
+        assert len(delivered) == (20 if on_error == "replace" else 16)
+        epochs.append(loader.stats().restarts)
+    assert epochs[0] == epochs[1] >= 20
+    assert left_out(loader) == sorted(poison)
+    assert "SIGSEGV" in loader.stats().skipped_samples[0].cause
+
+
+def test_a_hanging_sample_is_left_out_and_poison_counts_towards_the_budget(tmp_path):
+    dataset = Spoilt(4, accident=Accident(tmp_path, block, {2}, times=None))
+    loader = make(dataset, None, 1, on_error="skip", hang_timeout=0.3)
+    assert numbers(loader) == [[0], [1], [3]]
+    dataset = Spoilt(4, accident=Accident(tmp_path, segfault, {2}, times=None))
+    with pytest.raises(WorkerCrashed, match=r"^sample 2 crashed 3 workers") as caught:
+        list(make(dataset, 1, 1, on_error="skip", max_skipped=0))
+    assert caught.value.signal == "SIGSEGV"
+
+
+def unreadable_every_fifth(index):
+    if index % 5 == 3:
+        raise OSError(index)
+
+
+@both_ways
+def test_a_death_changes_no_byte_of_a_run_with_bad_samples(on_error, tmp_path):
+    def run(places):
+        def accident(index):
+            unreadable_every_fifth(index)
+            Accident(tmp_path, kill, places)(index)
+
+        seed_everything()
+        loader = make(Noisy(40, accident), 3, 2, {"shuffle": True}, on_error=on_error)
+        return [exact(batch) for batch in loader], left_out(loader), loader.stats().restarts
+
+    *undisturbed, _ = run(())
+    assert [*undisturbed, 2] == list(run({11, 29}))
+
+
+class Walk(IterableDataset):
+    """An iterator that can go on after it has raised."""
+
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return map(self.samples.__getitem__, range(len(self.samples)))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("on_error", "expected"),
+    [("skip", [[2, 3, 5], [6]]), ("replace", [[2, 2, 2], [3, 5, 5], [6, 6, 6]])],
+)
+def test_a_stream_goes_around_its_bad_items(workers, on_error, expected):
+    loader = make(Walk(Spoilt(9, raising={0, 4, 8}, nan={1, 7})), 3, workers, on_error=on_error)
+    for _ in range(2):
+        assert numbers(loader) == expected
+    places = [each.description.split()[1] for each in loader.stats().skipped_samples]
+    assert places == ["0", "1", "4", "7", "8"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@both_ways
+@pytest.mark.parametrize("wrap", [iter, lambda items: map(abs, items)], ids=["bare", "wrapped"])
+def test_a_generators_exception_is_never_skipped(workers, on_error, wrap):
+    class Generating(Walk):
+        def __iter__(self):
+            return wrap(self.samples[index] for index in range(9))
+
+    loader = make(Generating(Spoilt(9, raising={4}, nan={1})), None, workers, on_error=on_error)
+    with pytest.raises(OSError, match="cannot read 4") as caught:
+        list(loader)
+    assert "a generator that has raised is finished" in caught.value.__notes__[0]
+    assert loader.stats().skipped == 1
+
+
+def test_a_stream_that_only_fails_ends_in_its_error_whatever_the_budget():
+    class Broken(IterableDataset):
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            raise OSError("gone")
+
+    with pytest.raises(OSError, match="gone"):
+        list(make(Broken(), 2, 0, on_error="replace", max_skipped=None))
+
+
+@both_ways
+def test_a_stream_with_bad_items_is_replayed_exactly(on_error):
+    def run(kills, retries):
+        seed_everything()
+        options = {"checks": [lambda batch: batch["index"] % 5 != 3]}
+        settings = {"on_error": on_error, "retries": retries, "retry_delay": 0.001}
+        loader, batches = make(Shards((20, 9)), 2, 2, options, **settings), []
+        for batch in loader:
+            batches.append(exact(batch))
+            if len(batches) in kills:
+                kill_worker(loader, 0)
+        return batches, loader.stats().skipped
+
+    undisturbed = run((), 0)
+    assert undisturbed[1] == 6
+    assert run({3, 6}, 0) == undisturbed == run((), 1)
+
+
+@with_and_without_workers
+def test_a_skip_that_would_put_ranks_out_of_step_is_refused(workers, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert numbers(make(Spoilt(4, nan={1}), 2, workers, on_error="skip")) == [[0], [2, 3]]
+    for dataset in (Spoilt(4, nan={2, 3}), Walk(Spoilt(4, nan={3}))):
+        with pytest.raises(BadBatch) as caught:
+            list(make(dataset, 2, workers, on_error="skip"))
+        assert "fewer batches than the others" in caught.value.__notes__[-1]
+        assert numbers(make(dataset, 2, workers, on_error="replace"))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("on_error", "firsts"), [("skip", [0, 4, 6]), ("replace", [0, 4, 4, 6, 6])]
+)
+def test_an_ordered_augmenter_leaves_out_whole_batches(workers, on_error, firsts):
+    source = Cases(10, 1, unreadable_every_fifth, shuffle=False)
+    policy = Policy(on_error=on_error)
+    with sturdyloader.MultiThreadedAugmenter(source, None, workers, policy=policy) as augmenter:
+        for _ in range(2):
+            assert [batch["keys"][0] for batch in augmenter] == firsts
+    assert augmenter.stats().skipped == 2
+
+
+@with_and_without_workers
+def test_an_endless_augmenter_draws_again(workers):
+    options = {"policy": Policy(on_error="replace"), "checks": [lambda b: 2 not in b["keys"]]}
+    source = Cases(4, 1, infinite=True)
+    with sturdyloader.NonDetMultiThreadedAugmenter(source, None, workers, **options) as augmenter:
+        assert {key for batch in take(augmenter, 200) for key in batch["keys"]} == {0, 1, 3}
+    assert left_out(augmenter) == [2]
