@@ -7,6 +7,7 @@ import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 import torch
 
 TESTS = Path(__file__).parent
@@ -156,3 +158,25 @@ def run(command, *, expect=0, seconds=170, **options):
 
 def run_script(folder, source, *arguments, **options):
     return run([sys.executable, write_script(folder, source), *arguments], **options)
+
+
+def example(page, language="python", number=0):
+    """A block of code from the manual."""
+    text = (ROOT / "docs" / page).read_text()
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)[number]
+
+
+_RAISE_LOOPBACK = """
+import fcntl, os, socket, struct, sys
+with socket.socket() as handle:
+    fcntl.ioctl(handle, 0x8914, struct.pack("16sH22x", b"lo", 0x41))
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
+
+
+def on_loopback(command):
+    """torchrun's store listens on every interface, so give it a network that has only one."""
+    prefix = ["unshare", "-Urn", sys.executable, "-c", _RAISE_LOOPBACK]
+    if subprocess.run([*prefix, "true"], capture_output=True).returncode != 0:
+        pytest.skip("this machine allows no private network namespace")
+    return [*prefix, *command]

@@ -202,7 +202,7 @@ def test_a_finite_source_under_the_unordered_augmenter_is_explained():
 @pytest.mark.parametrize("cls", BOTH)
 def test_with_no_processes_the_caller_loads(cls):
     augmenter = cls(Cases(9, 1, infinite=True), lambda **batch: os.getpid(), 0)
-    assert take(augmenter, 3) == [os.getpid()] * 3
+    assert [next(augmenter) for _ in range(3)] == [os.getpid()] * 3
     assert augmenter.stats().batches == 3
     with pytest.raises(ValueError, match="0 or more"):
         next(cls(Cases(9, 1, infinite=True), None, -1))

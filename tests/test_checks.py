@@ -210,9 +210,9 @@ class Named(Cases):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_an_augmenter_names_the_sample_by_its_key(cls, workers):
     source = Named(6, 1, shuffle=False, infinite=cls.startswith("NonDet"))
-    with getattr(sturdyloader, cls)(source, None, workers, checks=[LABELS]) as augmenter:
-        with pytest.raises(BadBatch, match=r"^sample 'case5' failed a check") as caught:
-            take(augmenter, 1000)
+    augmenter = getattr(sturdyloader, cls)(source, None, workers, checks=[LABELS])
+    with augmenter, pytest.raises(BadBatch, match=r"^sample 'case5' failed a check") as caught:
+        take(augmenter, 1000)
     assert (caught.value.sample, caught.value.field) == ("case5", ("target", 0))
 
 

@@ -7,6 +7,8 @@ import blosc2
 import numpy as np
 from support import ROOT
 
+blosc2.set_nthreads(1)  # its thread pool does not survive a fork
+
 demo = runpy.run_path(str(ROOT / "examples/nnunet/demo.py"))
 
 

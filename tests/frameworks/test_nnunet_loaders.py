@@ -34,7 +34,7 @@ def source_for(folder, labels=PLAIN, previous=None, accident=no_accident, size=2
         [[1, 1, 1], [0.5, 0.5, 0.5]],
         previous is not None,
         manager.foreground_labels,
-        manager.foreground_regions,
+        manager.foreground_regions if manager.has_regions else None,
         manager.ignore_label,
     )
     dataset = Unlucky(str(cases_of(folder)), None, previous and str(previous))

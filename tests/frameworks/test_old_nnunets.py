@@ -1,4 +1,4 @@
-"""The data loaders of earlier releases, called as their trainers call them. `make test` gets them."""
+"""The real data loaders of earlier releases, called as their trainers call them."""
 
 import importlib
 import os
@@ -65,7 +65,8 @@ class Trainer:
         if options:
             augmenter = unordered.NonDetMultiThreadedAugmenter(source, None, 1)
         else:
-            wrapper = self.module("training.data_augmentation.custom_transforms.limited_length_multithreaded_augmenter")  # fmt: skip
+            package = "training.data_augmentation.custom_transforms"
+            wrapper = self.module(f"{package}.limited_length_multithreaded_augmenter")
             augmenter = wrapper.LimitedLenWrapper(
                 250, data_loader=source, transform=self.transform, num_processes=1
             )

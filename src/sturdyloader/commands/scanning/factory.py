@@ -40,8 +40,8 @@ def open_dataset(target: str, checks: Checks, pair: tuple[Any, Any] | None) -> "
     if hasattr(dataset, "__iter__"):
         return Streamed(dataset, checks, pair)
     raise WrongCall(
-        f"{target} returned a {type(dataset).__name__}. A dataset has __len__ and __getitem__, or "
-        "__iter__."
+        f"{target} returned an object of type {type(dataset).__name__}. A dataset has __len__ "
+        "and __getitem__, or __iter__."
     )
 
 

@@ -1,0 +1,39 @@
+"""Runs a script, or `-m module`, and kills one of its workers in the middle of the first epoch.
+
+At the end it prints what this engine served. `--spare` turns the kill off.
+"""
+
+import json
+import os
+import runpy
+import signal
+import sys
+
+from support import wait_until
+
+from sturdyloader.frontends.iterators import WorkerIterator
+
+spare = sys.argv[1] == "--spare"
+del sys.argv[: 1 + spare]
+served = {"batches": 0, "restarts": 0}
+stock_next = WorkerIterator.__next__
+
+
+def counting_next(self):
+    batch = stock_next(self)
+    ledger = self._pool._ledger
+    served["batches"] += 1
+    if served["batches"] == 3 and not spare:
+        os.kill(self._pool.pid_of(0), signal.SIGKILL)
+        wait_until(lambda: ledger.restarts)
+    served.update(restarts=ledger.restarts, checks=len(self._checks), policy=vars(self._policy))
+    return batch
+
+
+WorkerIterator.__next__ = counting_next
+if sys.argv[0] == "-m":
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+else:
+    runpy.run_path(sys.argv[0], run_name="__main__")
+os.write(1, f"\nserved {json.dumps(served)}\n".encode())

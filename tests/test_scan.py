@@ -1,0 +1,255 @@
+"""`sturdyloader scan`, on folders in nnU-Net's layout and on any dataset."""
+
+import json
+import os
+import pickle
+import pty
+import subprocess
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from support import environment, in_forked_trainer, started, write_script
+
+from sturdyloader.commands.cli import main
+
+IMAGE, LABEL = np.ones((2, 4, 5, 6), np.float32), np.ones((1, 4, 5, 6), np.int8)
+LABELS = {"background": 0, "all": [1, 2], "core": 2, "ignore": 3}
+
+
+def scan(folder, *arguments, **variables):
+    """Return the exit status, the output and the report."""
+    report = folder / "report.json"
+    report.unlink(missing_ok=True)
+
+    def call():
+        os.chdir(folder)
+        result = CliRunner().invoke(
+            main, ["scan", "--json", str(report), *arguments], env=variables, catch_exceptions=False
+        )
+        return result.exit_code, result.output
+
+    status, output = in_forked_trainer(call)
+    if not report.exists():
+        return status, output, None
+    return status, output, json.loads(report.read_text(), parse_constant=pytest.fail)
+
+
+def kinds(report):
+    return [(finding["sample"], finding["kind"]) for finding in report["findings"]]
+
+
+def write_case(folder, key, form, image=IMAGE, label=LABEL):
+    """Return the file that training would read the image from."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{key}.pkl").write_bytes(pickle.dumps({}))
+    if form == "b2nd":
+        import blosc2
+
+        for name, array in ((key, image), (f"{key}_seg", label)):
+            blosc2.asarray(array.copy(), urlpath=str(folder / f"{name}.b2nd"), mode="w")
+    if form in ("npz", "unpacked"):
+        arrays = {"data": image, "seg": label} if form == "npz" else {"data": IMAGE, "seg": LABEL}
+        np.savez_compressed(folder / f"{key}.npz", **arrays)
+    if form in ("npy", "unpacked"):
+        np.save(folder / f"{key}.npy", image)
+        np.save(folder / f"{key}_seg.npy", label)
+    return folder / f"{key}.{'npy' if form == 'unpacked' else form}"
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    folder = tmp_path / "preprocessed" / "Dataset007_Small"
+    (folder / "gt_segmentations").mkdir(parents=True)
+    (folder / "dataset.json").write_text(json.dumps({"labels": LABELS}))
+    return folder
+
+
+def snapshot(folder):
+    return {path: path.stat().st_mtime_ns for path in [folder, *folder.rglob("*")]}
+
+
+@pytest.mark.parametrize("form", ["b2nd", "npz", "npy", "unpacked"])
+def test_every_bad_case_is_listed_and_no_file_changes(tmp_path, dataset, form):
+    cases = dataset / "nnUNetPlans_3d_fullres"
+
+    def build():
+        for key, label in (("good", 3), ("good_seg_too", -1)):
+            write_case(cases, key, form, label=LABEL * label)
+        write_case(cases, "label", form, label=LABEL * 4)
+        write_case(cases, "large", form, image=IMAGE * 1e30)
+        write_case(cases, "nan", form, image=IMAGE * np.nan)
+        write_case(cases, "shape", form, label=LABEL[..., 1:])
+        os.truncate(write_case(cases, "torn", form), 150)
+        write_case(cases, "two", form, IMAGE * np.inf, LABEL * -2)
+        write_case(cases, "unlisted", form)
+        (cases / "unlisted.pkl").unlink()
+
+    in_forked_trainer(build)
+    before = snapshot(dataset)
+    status, output, report = scan(tmp_path, "7", nnUNet_preprocessed=str(dataset.parent))
+    assert kinds(report) == [
+        ("label", "bad label"),
+        ("large", "too large"),
+        ("nan", "non-finite"),
+        ("shape", "shape mismatch"),
+        ("torn", "unreadable"),
+        ("two", "non-finite"),
+        ("two", "bad label"),
+        ("unlisted", "unreadable"),
+    ]
+    assert (status, report["version"], report["samples"], report["complete"]) == (1, 1, 9, True)
+    first = report["findings"][0]
+    assert (first["value"], first["count"]) == (4, LABEL.size)
+    assert first["file"].endswith({"b2nd": "_seg.b2nd", "npz": ".npz"}.get(form, "_seg.npy"))
+    assert all(each["file"] in output for each in report["findings"])
+    assert "7 of 9 samples are bad." in output
+    assert snapshot(dataset) == before
+
+
+def test_a_data_set_is_found_by_id_name_or_folder(tmp_path, dataset):
+    for configuration in ("2d", "3d_fullres"):
+        write_case(dataset / f"nnUNetPlans_{configuration}", "a_seg", "npz")
+    home = {"nnUNet_preprocessed": str(dataset.parent)}
+    for target, samples in [
+        ("007", 2),
+        (dataset.name, 2),
+        (f"{dataset}/", 2),
+        (str(dataset / "nnUNetPlans_2d"), 1),
+    ]:
+        status, output, report = scan(tmp_path, target, **home)
+        assert (status, report["samples"], report["findings"]) == (0, samples, [])
+        assert "not checked" not in output
+
+
+def test_version_one_keeps_its_labels_in_the_image(tmp_path, dataset):
+    (dataset / "dataset.json").write_text(json.dumps({"labels": {"0": "background", "1": "one"}}))
+    cases = dataset / "nnUNetData_plans_v2.1_stage0"
+    cases.mkdir()
+    for key, label in (("good", 1), ("bad", 2)):
+        np.savez(cases / f"{key}.npz", data=np.vstack([IMAGE * 9, LABEL * label]))
+        (cases / f"{key}.pkl").write_bytes(pickle.dumps({}))
+    assert kinds(scan(tmp_path, str(dataset))[2]) == [("bad", "bad label")]
+
+
+DATASETS = """
+    import numpy as np
+    import sources
+
+    def sample(index):
+        {1: sources.segfault, 3: sources.block, 4: sources.exit_0}.get(index, int)()
+        return {
+            "image": np.full((3, 8, 8), np.nan if index == 5 else 1 / (index - 2)),
+            "label": np.full((8, 7 if index == 6 else 8), 9 if index == 7 else 255),
+        }
+
+    def indexed():
+        return sources.Calling(sample, 9)
+
+    def raising():
+        return map(sample, [0, 2, 5])
+
+    def generator():
+        return (sample(index) for index in [5, 2, 0])
+
+    def crashing():
+        return sources.Shards((5,), lambda index: index == 2 and sources.segfault())
+
+    def pairs():
+        return [(np.zeros((3, 8, 8)), np.zeros((8, side))) for side in (8, 9)]
+
+    def usual():
+        image = np.zeros((8, 9, 3))
+        return [{"image": image, "label": label} for label in (1, np.zeros(4), np.zeros((8, 9)))]
+
+    def number():
+        return 3
+
+    def broken():
+        raise KeyError("no such site")
+"""
+
+
+@pytest.fixture
+def module(tmp_path):
+    write_script(tmp_path, DATASETS, "site_data.py")
+
+
+def test_any_dataset_is_read_through_crashes_and_hangs(tmp_path, module):
+    options = "--labels", "label", "0-2,255", "--timeout", "0.5"
+    status, output, report = scan(tmp_path, "site_data:indexed", *options)
+    assert kinds(report) == [
+        (1, "crashing"),
+        (2, "unreadable"),
+        (3, "hanging"),
+        (4, "crashing"),
+        (5, "non-finite"),
+        (6, "shape mismatch"),
+        (7, "bad label"),
+    ]
+    assert (status, report["samples"]) == (1, 9)
+    assert "sample 1: crashing: it kills the process (SIGSEGV)." in output
+    assert "in block" in report["findings"][2]["stack"]
+    assert not (tmp_path / "__pycache__").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "found", "complete"),
+    [
+        ("raising", [(1, "unreadable"), (2, "non-finite")], True),
+        ("generator", [(0, "non-finite"), (1, "unreadable")], False),
+        ("crashing", [(2, "crashing")], False),
+        ("pairs --same-shape 0 1", [(1, "shape mismatch")], True),
+        ("usual", [], True),
+    ],
+)
+def test_streams_and_other_layouts(tmp_path, module, arguments, found, complete):
+    status, output, report = scan(tmp_path, *f"site_data:{arguments}".split())
+    assert (status, kinds(report), report["complete"]) == (bool(found), found, complete)
+    assert ("cannot be read" in output) != complete
+    assert "Labels were not checked" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        ("8", "Choose from: Dataset007_Small"),
+        ("7", "holds no preprocessed cases"),
+        ("7 --labels label 0", "are for module:callable"),
+        ("nothing:here", "No module named 'nothing'"),
+        ("site_data:absent", "no attribute 'absent'"),
+        ("site_data:number", "of type int"),
+        ("site_data:broken", "no such site"),
+        ("site_data:usual --labels seg 0", "Choose from 'image', 'label'"),
+        ("site_data:usual --labels label 3-1", "not a list like"),
+        ("site_data:usual --timeout nan", "must be a number"),
+        ("site_data:usual --workers 0", "--workers"),
+        ("site_data:usual --json no/such/file", "cannot write"),
+    ],
+)
+def test_a_wrong_call_exits_with_two_and_says_why(tmp_path, dataset, module, arguments, text):
+    home = {"nnUNet_preprocessed": str(dataset.parent)}
+    status, output, report = scan(tmp_path, *arguments.split(), **home)
+    assert (status, report) == (2, None)
+    assert text in output
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"labels": 3}', '{"labels": {"one": "x"}}'])
+def test_a_broken_dataset_json_is_named(tmp_path, dataset, content):
+    write_case(dataset / "cases", "a", "npz")
+    (dataset / "dataset.json").write_text(content)
+    status, output, _ = scan(tmp_path, str(dataset))
+    assert (status, "dataset.json" in output) == (2, True)
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path, module):
+    near, far = pty.openpty()
+    command = ["sturdyloader", "scan", "site_data:usual"]
+    options = {"stderr": far, "stdout": subprocess.DEVNULL, "env": environment(TERM="xterm")}
+    with started(command, cwd=tmp_path, **options) as process:
+        assert process.wait(150) == 0
+    shown = os.read(near, 1 << 16)
+    os.close(near)
+    os.close(far)
+    assert b"Scanning" in shown
+    assert b"1/3" in shown
