@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from sources import Calling, Cases, Noisy
-from support import exact, seed_everything, take
+from support import exact, example, seed_everything, take
 from torch.utils.data import IterableDataset, default_collate
 
 import sturdyloader
@@ -214,6 +214,11 @@ def test_an_augmenter_names_the_sample_by_its_key(cls, workers):
     with augmenter, pytest.raises(BadBatch, match=r"^sample 'case5' failed a check") as caught:
         take(augmenter, 1000)
     assert (caught.value.sample, caught.value.field) == ("case5", ("target", 0))
+
+
+def test_the_manuals_example(capsys):
+    exec(example("bad-data.md"), {})
+    assert capsys.readouterr().out == example("bad-data.md", "text")
 
 
 @with_and_without_workers

@@ -1,16 +1,32 @@
 """nnU-Net's real data loaders, labels and transforms, without a network."""
 
+import json
+import os
+
 import blosc2
 import pytest
-from nnunet_data import SPOILERS, cases_of, dataset_of, filled, read, rewrite
+import torch
+from batchgenerators.dataloading.single_threaded_augmenter import SingleThreadedAugmenter
+from nnunet_data import SPOILERS, cases_of, dataset_of, filled, read, rewrite, variables
 from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
 from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from nnunetv2.training.nnUNetTrainer.variants.data_augmentation.nnUNetTrainerDA5 import (
+    nnUNetTrainerDA5,
+)
 from nnunetv2.utilities.label_handling.label_handling import LabelManager
 from sources import Accident, block, no_accident, segfault
 from support import exact, in_forked_trainer, seed_everything, take
 
-from sturdyloader import BadBatch, NonDetMultiThreadedAugmenter, Policy, WorkerCrashed, WorkerHung
+from sturdyloader import (
+    BadBatch,
+    NonDetMultiThreadedAugmenter,
+    Policy,
+    WorkerCrashed,
+    WorkerHung,
+    install,
+)
+from sturdyloader.engine.engine import engine_of
 
 PLAIN = {"background": 0, "middle": 1, "bright": 2}
 LABEL_SETS = {
@@ -163,14 +179,10 @@ def test_the_users_own_checks_name_cases_too(folder):
 
 def test_without_workers_the_batches_and_the_source_are_as_without_sturdyloader(folder):
     def main():
-        from batchgenerators.dataloading.single_threaded_augmenter import SingleThreadedAugmenter
-
-        import sturdyloader
-
         source = source_for(folder)
         before = dict(vars(source)), dict(vars(source._data))
         runs = []
-        for prepare in (lambda: None, sturdyloader.install):
+        for prepare in (lambda: None, install):
             prepare()
             seed_everything()
             runs.append(exact(take(SingleThreadedAugmenter(source, None), 5)))
@@ -180,6 +192,26 @@ def test_without_workers_the_batches_and_the_source_are_as_without_sturdyloader(
             assert all(old[name] is new[name] for name in old)
 
     in_forked_trainer(main)
+
+
+@pytest.mark.parametrize("configuration", ["2d", "3d_fullres"])
+@pytest.mark.parametrize(("cls", "workers"), [(nnUNetTrainer, "0"), (nnUNetTrainerDA5, "1")])
+def test_a_trainers_own_loaders_raise_no_false_alarm(folder, configuration, cls, workers):
+    def main():
+        os.environ.update(variables(folder, nnUNet_n_proc_DA=workers))
+        install()
+        plans, description = (
+            json.loads((dataset_of(folder) / name).read_text())
+            for name in ("nnUNetPlans.json", "dataset.json")
+        )
+        plans["continue_training"] = False
+        trainer = cls(plans, configuration, 0, description, torch.device("cpu"))
+        trainer._set_batch_size_and_oversample()
+        loaders = trainer.get_dataloaders()
+        assert all(len(take(loader, 15)) == 15 for loader in loaders)
+        return [engine_of(loader).stats().batches for loader in loaders]
+
+    assert in_forked_trainer(main) == [16, 16]
 
 
 def test_clean_workers_get_the_same_knowledge(folder):
