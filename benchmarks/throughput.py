@@ -1,70 +1,84 @@
-"""Batches per second from torch's DataLoader and from sturdyloader's, on the same work.
+"""Speed, trainer CPU, memory and waiting times of each contender, on the same work.
 
-Each batch is stacked afresh in a worker from samples in memory, and the consumer reads every page.
-The contenders take turns, and the clock starts once a run has delivered its first batches.
+The contenders take turns. The clock starts once a run has delivered its first batches.
 """
 
 import argparse
+import json
 import statistics
-import time
+import warnings
+from pathlib import Path
 
+import threadpoolctl
 import torch
+from contenders import CONTENDERS
+from measuring import apart, epoch_gap, memory, speed
+from workloads import WORKLOADS
 
-import sturdyloader
-
-CONTENDERS = {"torch": torch.utils.data.DataLoader, "sturdyloader": sturdyloader.DataLoader}
-WORKLOADS = {  # batch size, shape of a sample
-    "images": (64, (3, 224, 224)),
-    "signals": (32, (12, 512)),
-}
-WARM_UP = 10
-FLOATS_PER_PAGE = 1024
+COLUMNS = (
+    *("Workload", "Contender", "Batches/s", "Range", "Ours ÷ this"),
+    *("Trainer CPU, ms", "Memory, MiB", "First batch, ms", "Epoch gap, ms"),
+)
 
 
-class Samples(torch.utils.data.Dataset):
-    def __init__(self, shape):
-        self.samples = list(torch.rand(128, *shape))
+def compare(name, options):
+    workload = WORKLOADS[name]()
+    names = [each for each in CONTENDERS if each in ("stock", "sturdyloader", *workload.rivals)]
+    names = [each for each in names if each in (options.contenders or names)]
+    arguments = workload, options.workers, options.seconds * workload.seconds
+    runs = {each: [] for each in names}
+    for _ in range(options.rounds):
+        for each in names:
+            runs[each].append(apart(speed, CONTENDERS[each], *arguments))
+    results = {}
+    for each, its_runs in runs.items():
+        result = {key: statistics.median(run[key] for run in its_runs) for key in its_runs[0]}
+        result["rates"] = sorted(run["rate"] for run in its_runs)
+        result["peak"], result["usual"] = memory(CONTENDERS[each], *arguments)
+        if workload.source is None:  # an augmenter knows no epochs
+            result["gap"] = apart(epoch_gap, CONTENDERS[each], workload, options.workers)
+        results[each] = result
+    return results
 
-    def __len__(self):
-        return 10**9
 
-    def __getitem__(self, index):
-        return self.samples[index % len(self.samples)]
+def figure(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def measure(cls, dataset, batch_size, workers, seconds):
-    """Return batches per second, and the trainer's CPU milliseconds per batch."""
-    for count, batch in enumerate(cls(dataset, batch_size, num_workers=workers), 1 - WARM_UP):
-        batch.numpy().reshape(-1)[::FLOATS_PER_PAGE].sum()
-        if count == 0:
-            began, cpu = time.perf_counter(), time.process_time()
-        elif count > 0 and (elapsed := time.perf_counter() - began) > seconds:
-            return count / elapsed, 1000 * (time.process_time() - cpu) / count
-    raise AssertionError("the dataset ran out")
+def print_rows(name, results):
+    for each, result in results.items():
+        cells = (
+            *(name, each, figure(result["rate"])),
+            f"{figure(result['rates'][0])} to {figure(result['rates'][-1])}",
+            f"{results.get('sturdyloader', result)['rate'] / result['rate']:.2f}",
+            figure(result["cpu"]),
+            f"{figure(result['usual'])} ({figure(result['peak'])})",
+            figure(result["first"]),
+            figure(result["gap"]) if "gap" in result else "",
+        )
+        print("|", " | ".join(cells), "|", flush=True)
+        name = ""
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"default: {' '.join(WORKLOADS)}")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=3, help="length of one run")
+    parser.add_argument("--seconds", type=float, default=2, help="the length of one run")
+    parser.add_argument("--json", type=Path, help="where to write the figures, for plot.py")
     options = parser.parse_args()
-    print(f"{'workload':10}{'loader':14}{'batches/s':>10}{'range':>16}{'ratio':>8}{'CPU ms':>8}")
-    for workload, (batch_size, shape) in WORKLOADS.items():
-        dataset, runs = Samples(shape), {name: [] for name in CONTENDERS}
-        for _ in range(options.rounds):
-            for name, cls in CONTENDERS.items():
-                runs[name].append(
-                    measure(cls, dataset, batch_size, options.workers, options.seconds)
-                )
-        stock = statistics.median(rate for rate, _ in runs["torch"])
-        for name, results in runs.items():
-            rates, cpu = zip(*results, strict=True)
-            rate, spread = statistics.median(rates), f"{min(rates):.1f}-{max(rates):.1f}"
-            print(
-                f"{workload:10}{name:14}{rate:10.1f}{spread:>16}"
-                f"{rate / stock:7.1f}x{statistics.median(cpu):8.2f}"
-            )
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # OpenMP's threads do not survive the forks that keep runs apart
+    threadpoolctl.threadpool_limits(1)
+    print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|", flush=True)
+    table = {}
+    for name in options.workloads or WORKLOADS:
+        table[name] = apart(compare, name, options)
+        print_rows(name, table[name])
+    if options.json:
+        options.json.write_text(json.dumps(table, indent=1))
 
 
 if __name__ == "__main__":

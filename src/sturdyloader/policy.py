@@ -207,6 +207,11 @@ class Policy:
             "ring_memory", None, _SIZE, "Most shared memory for one set of workers, such as 4G."
         )
     )
+    reuse_memory: bool = dataclasses.field(
+        default_factory=_setting(
+            "reuse_memory", True, _SWITCH, "Have workers reuse freed memory, which is faster."
+        )
+    )
     start_method: str = dataclasses.field(
         default_factory=_setting(
             "start_method",

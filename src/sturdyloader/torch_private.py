@@ -42,6 +42,13 @@ class BaseIterator(_PlainNames):
     def close(self) -> None:
         raise NotImplementedError
 
+    def __next__(self) -> Any:
+        if self.iterable or torch.autograd._profiler_enabled():
+            return super().__next__()
+        batch = self.next_batch()  # without the profiler's marker, which costs as much as a batch
+        self._num_yielded += 1
+        return batch
+
     def next_index(self) -> Any:
         return cast(Any, self)._next_index()
 
@@ -127,6 +134,21 @@ def is_stock_collate(collate_fn: Callable[[Any], Any]) -> bool:
     return collate_fn is collate.default_collate and all(
         getattr(function, "__module__", None) == collate.__name__ for function in functions
     )
+
+
+def stock_collate_with(stack: Callable[[Any], torch.Tensor | None]) -> Callable[[Any], Any]:
+    """Return `default_collate`, but with `stack` for the tensors that it does not refuse."""
+    stock = collate.default_collate_fn_map[torch.Tensor]
+
+    def collate_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
+        try:
+            stacked = stack(batch)
+        except Exception:  # torch's own function will raise torch's own error
+            stacked = None
+        return stock(batch, collate_fn_map=collate_fn_map) if stacked is None else stacked
+
+    functions = {**collate.default_collate_fn_map, torch.Tensor: collate_tensors}
+    return functools.partial(collate.collate, collate_fn_map=functions)
 
 
 def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> None:

@@ -121,10 +121,13 @@ class Loop:
                 self._supervisor.submit(item)
             else:
                 self._watch.collect_stacks(item)
+        mailbox.wants_slots = True  # first, so that no slot comes free unnoticed
         self.ring.collect()
         staff.fill_seats()
         links, send = staff.links, self._traffic.send
-        self._supervisor.dispatch(lambda seat, task: send(links[seat.index], task))
+        mailbox.wants_slots = self._supervisor.dispatch(
+            lambda seat, task: send(links[seat.index], task)
+        )
         if mailbox.stop_by is not None:
             return
 

@@ -86,6 +86,7 @@ class Mailbox:
         self.exiting = False
         self.waker: Waker | None = Waker()
         self.woken = False
+        self.wants_slots = False  # whether tasks may be waiting for one
         self._lock = threading.RLock()
         self._first_wanted = 0
         self._bell = threading.Lock()
@@ -94,6 +95,11 @@ class Mailbox:
         if not self.woken and (waker := self.waker) is not None:
             self.woken = True
             waker.wake()
+
+    def offer_slots(self) -> None:
+        """A slot that has come free wakes nobody by itself."""
+        if self.wants_slots:
+            self.wake_loop()
 
     def post(self, result: Result) -> None:
         with self._lock:
@@ -113,7 +119,7 @@ class Mailbox:
     def remove(self, result: Result) -> None:
         with self._lock:
             self.results.pop(result.ticket, None)
-        self.wake_loop()
+        self.offer_slots()
 
     def abandon_before(self, ticket: int) -> None:
         with self._lock:

@@ -30,6 +30,7 @@ class Order(NamedTuple):
     request: bytes
     wanted: bool
     slot: int | None
+    slot_size: int
     allowance: int
     dropped_slots: list[int]
     probe: int | None  # load only this sample of the request, to see whether it kills

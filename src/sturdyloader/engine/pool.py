@@ -100,7 +100,7 @@ class Pool:
         mailbox = self._mailbox
         began = last_arrival = time.monotonic()
         arrivals = mailbox.arrivals
-        mailbox.wake_loop()  # a slot may have come free, and that wakes nobody
+        mailbox.offer_slots()
         try:
             while True:
                 failure = mailbox.failure  # read first: results are posted before it

@@ -1,12 +1,17 @@
 """The global generators of Python, NumPy and torch."""
 
+import ctypes
 import pickle
 import random
 import sys
+from typing import Any
 
 import numpy as np
 import numpy.random  # NumPy would import it on first use, anew in every worker
 import torch
+
+_PYTHON_STATE_SIZE = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
+_NUMPY_STATE_SIZE = 625 * 4  # 624 words and a position
 
 
 def capture() -> bytes:
@@ -20,6 +25,31 @@ def restore(state: bytes) -> None:
     random.setstate(python_state)
     np.random.set_state(numpy_state)
     restore_torch(torch_state)
+
+
+class Watcher:
+    """Tells whether any of the three has moved, in a tenth of the time that `capture` takes."""
+
+    def __init__(self) -> None:
+        self._seen: object = None
+
+    def has_moved(self) -> bool:
+        twister = np.random.get_bit_generator()
+        if type(twister) is not np.random.MT19937 or sys.implementation.name != "cpython":
+            return True
+        python: Any = random.random.__self__  # type: ignore[attr-defined]
+        torch_state = torch.default_generator.get_state()
+        now = (
+            ctypes.string_at(id(python) + object.__basicsize__, _PYTHON_STATE_SIZE),
+            python.gauss_next,
+            ctypes.string_at(twister.ctypes.state_address, _NUMPY_STATE_SIZE),
+            ctypes.string_at(torch_state.data_ptr(), len(torch_state)),
+        )
+        if now == self._seen:
+            return False
+        # Drawing NumPy's cached gaussian would not show, so with one in store nothing is certain.
+        self._seen = None if np.random.get_state(legacy=False)["has_gauss"] else now
+        return True
 
 
 def capture_torch() -> bytes:

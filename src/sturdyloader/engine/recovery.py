@@ -46,6 +46,7 @@ class GeneratorRecorder(Recorder):
     _recorded: bytes | None = None
 
     def start(self) -> None:
+        self._watcher = randomness.Watcher()
         self._recorded = self._welcome.checkpoint.get("generators")
         # If no task was finished nothing can repeat, and the first seed gives the very same run.
         salt = self._welcome.generation if self._recorded else 0
@@ -54,8 +55,7 @@ class GeneratorRecorder(Recorder):
             randomness.restore(self._recorded)
 
     def checkpoint_update(self) -> Checkpoint:
-        state = randomness.capture()
-        if state == self._recorded:
+        if not self._watcher.has_moved() or (state := randomness.capture()) == self._recorded:
             return {}
         self._recorded = state
         return {"generators": state}

@@ -69,11 +69,10 @@ class Traffic:
 
     def _order(self, link: Link, task: Task, slot: Slot | None) -> None:
         dropped = [number for number in link.known_slots if number not in self._ring.slots]
-        number, allowance = (slot.number, slot.allowance) if slot else (None, 0)
-        self._bar_known_poison(task)
-        order = Order(
-            task.request, task.wanted, number, allowance, dropped, task.probe, task.barred
-        )
+        loan = (slot.number, slot.size, slot.allowance) if slot else (None, 0, 0)
+        if self._ledger.skips.poison and task.probe is None:
+            self._bar_known_poison(task)
+        order = Order(task.request, task.wanted, *loan, dropped, task.probe, task.barred)
         if slot is None or slot.number in link.known_slots:
             link.channel.send(order)
         else:
@@ -84,8 +83,6 @@ class Traffic:
 
     def _bar_known_poison(self, task: Task) -> None:
         poison, traits = self._ledger.skips.poison, self._traits
-        if not poison or task.probe is not None:
-            return
         subjects = traits.cases
         if traits.recovery is Recovery.REISSUE:
             draw = Draw.unpickled(task.request)

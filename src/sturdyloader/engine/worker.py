@@ -12,7 +12,7 @@ from sturdyloader.engine.recovery import Farewell, GeneratorRecorder, Recorder
 from sturdyloader.engine.replay import StreamRecorder
 from sturdyloader.engine.triage import Omission, Triage
 from sturdyloader.errors import LoaderError
-from sturdyloader.platform import signals
+from sturdyloader.platform import allocator, signals
 from sturdyloader.platform.channel import Channel
 from sturdyloader.platform.handles import Handle
 from sturdyloader.platform.memory import Segment
@@ -60,6 +60,7 @@ class _Worker:
 
     def run(self, open_job: Callable[[], Job]) -> None:
         self._board.enter(Phase.START)
+        reuse = allocator.Reuse(self._welcome.policy.reuse_memory)
         try:
             self._job = open_job()
             self._job.attach(self._board, self._triage)
@@ -75,6 +76,7 @@ class _Worker:
                 report = self._fill(*received)
                 self._board.enter(Phase.IDLE)
                 self._channel.send(report)
+                reuse.tick()
         finally:
             self._job.close()
 
@@ -94,7 +96,7 @@ class _Worker:
             if handles:
                 self._slots[order.slot] = SlotWriter(Segment(handles[0]))
             slot = self._slots[order.slot]
-            slot.refresh()
+            slot.size = order.slot_size
         arena = Arena(slot, order.allowance)
         self._board.enter(Phase.LOAD)
         outcome: Any = None

@@ -16,6 +16,7 @@ from sturdyloader.engine.triage import Triage
 from sturdyloader.frontends import inspection
 from sturdyloader.frontends.inspection import Check
 from sturdyloader.processes.board import Board, Phase
+from sturdyloader.transport import leaves
 from sturdyloader.transport.arena import Arena
 
 
@@ -53,6 +54,8 @@ class DatasetJob(Job):
         if self.worker_init_fn is not None:
             self.worker_init_fn(worker)
         self._collates_in_slot = torch_private.is_stock_collate(self.collate_fn)
+        if self._collates_in_slot:
+            self.collate_fn = torch_private.stock_collate_with(self._stack)
 
     def close(self) -> None:
         torch_private.clear_worker_info()
@@ -75,6 +78,9 @@ class DatasetJob(Job):
         if self.checks:
             inspection.inspect(batch, self.checks)
         return batch
+
+    def _stack(self, tensors: Any) -> torch.Tensor | None:
+        return leaves.stack(tensors, self._collating_into) if self._collating_into else None
 
     def _allocate(self, size: int) -> torch.UntypedStorage:
         # A thread of the dataset's own may be collating too, and may keep the result.

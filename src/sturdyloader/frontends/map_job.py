@@ -1,5 +1,7 @@
 """Loading batches from a map-style dataset."""
 
+import functools
+import operator
 from typing import Any
 
 from torch.utils.data import Subset
@@ -41,16 +43,13 @@ class MapJob(DatasetJob):
         return [self.dataset[index] for index in indices]
 
     def _samples(self, indices: Any) -> Any:
-        dataset, enter = self.dataset, self._board.enter
+        dataset = self.dataset
         if _loads_together(dataset):
-            enter(_LOAD, samples=len(indices) if hasattr(indices, "__len__") else 1)
+            self._board.enter(_LOAD, samples=len(indices) if hasattr(indices, "__len__") else 1)
             return dataset.__getitems__(indices)
-        through_subset = getattr(dataset, "__getitems__", None)
-        samples = []
-        for position, index in enumerate(indices):
-            enter(_LOAD, position)
-            samples.append(through_subset([index])[0] if through_subset else dataset[index])
-        return samples
+        if through_subset := getattr(dataset, "__getitems__", None):
+            return self._board.load_each(lambda index: through_subset([index])[0], indices)
+        return self._board.load_each(functools.partial(operator.getitem, dataset), indices)
 
 
 def _loads_together(dataset: Any) -> bool:

@@ -3,8 +3,8 @@
 import contextlib
 import enum
 import os
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -73,6 +73,17 @@ class Board:
         fields[_PHASE] = Phase.REPLAY if self.replaying else phase
         fields[_BEAT] += 1
 
+    def load_each(self, load: Callable[[Any], Any], indices: Iterable[Any]) -> list[Any]:
+        """Return `load(index)` for each, entering its position first. This is the hot loop."""
+        self.enter(Phase.LOAD)
+        fields, samples = self._fields, []
+        for position, index in enumerate(indices, 1):
+            if fields[_STOP]:
+                raise Stopped
+            fields[_POSITION] = position
+            samples.append(load(index))
+        return samples
+
     def list_cases(self, positions: Iterable[int]) -> None:
         """Note the first few cases in the batch, for the steps that concern all of it."""
         listed = list(dict.fromkeys(positions))[:_MOST_CASES]
@@ -92,7 +103,8 @@ class Board:
 
     def place(self) -> Place:
         phase, position, samples, beat = self._fields[:_STOP]
-        return Place(Phase(phase), position - 1 if position else None, max(samples, 1), beat)
+        step = beat << 32 | position
+        return Place(Phase(phase), position - 1 if position else None, max(samples, 1), step)
 
     def ask_to_stop(self) -> None:
         self._fields[_STOP] = 1

@@ -18,11 +18,7 @@ class SlotWriter:
     def __init__(self, segment: Segment) -> None:
         self._segment = segment
         self._mapped: Bytes = np.empty(0, np.uint8)
-        self.size = 0
-
-    def refresh(self) -> None:
-        """Another worker may have grown the slot since this one last wrote it."""
-        self.size = self._segment.size
+        self.size = 0  # as the trainer knows it, since another worker may have grown the slot
 
     def span(self, start: int, end: int) -> Bytes:
         """Return these bytes, growing the slot if need be. Earlier spans stay valid."""
@@ -48,6 +44,7 @@ class Arena:
         self._slot = slot
         self._allowance = allowance
         self._unclaimed: dict[int, tuple[Bytes, int | None]] = {}
+        self.stacked: dict[int, tuple[object, Bytes, int | None]] = {}  # by the id of the tensor
         self.used = 0
         self.wanted = 0
         self.shortage: int | None = None  # the error number, if the system refused memory
@@ -55,6 +52,7 @@ class Arena:
     def reset(self) -> None:
         """Forget what a failed attempt at the batch has laid out."""
         self._unclaimed.clear()
+        self.stacked.clear()
         self.used = self.wanted = 0
 
     def allocate(self, size: int) -> tuple[Bytes, int | None]:
@@ -69,7 +67,7 @@ class Arena:
                 self.shortage = error.errno
             else:
                 self.used += padded
-                return span[:size], start
+                return span if size == padded else span[:size], start
         return np.empty(size, np.uint8), None
 
     def allocate_ahead(self, size: int) -> Bytes:

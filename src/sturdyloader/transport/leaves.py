@@ -33,6 +33,20 @@ class DeviceTensorError(LoaderError):
     """A batch holds a tensor that is not in main memory."""
 
 
+def stack(tensors: Sequence[torch.Tensor], arena: Arena) -> torch.Tensor | None:
+    """Stack ordinary tensors straight into `arena`. Return None for any other kind."""
+    first = tensors[0]
+    known = _NUMPY_TYPES.get(first.dtype)
+    if known is None or type(first) is not torch.Tensor or not first.is_cpu:
+        return None
+    if first.layout is not torch.strided or first.is_nested or not (size := first.nbytes):
+        return None
+    span, offset = arena.allocate(size * len(tensors))
+    out = torch.from_numpy(np.ndarray((len(tensors), *first.shape), known, span))
+    arena.stacked[id(out)] = out, span, offset
+    return torch.stack(tensors, out=out)  # type: ignore[arg-type]
+
+
 class LeafWriter:
     """Writes the visible elements of each leaf into an arena."""
 
@@ -49,6 +63,9 @@ class LeafWriter:
         return found is None
 
     def tensor(self, tensor: torch.Tensor) -> Any:
+        if stacked := self._arena.stacked.pop(id(tensor), None):
+            code = _NUMPY_TYPES[tensor.dtype].char
+            return _rebuild_dense, (self._buffer(stacked[1], stacked[2]), code, (*tensor.shape,))
         if not tensor.is_cpu and not tensor.is_meta:
             raise DeviceTensorError(
                 f"it is a tensor on {tensor.device}, and only main memory can be shared. Return "
@@ -117,7 +134,7 @@ class LeafWriter:
         return self._arena.allocate(size)
 
     def _buffer(self, span: Bytes, offset: int | None) -> pickle.PickleBuffer:
-        buffer = pickle.PickleBuffer(span.data)
+        buffer = pickle.PickleBuffer(span)  # type: ignore[arg-type]
         if offset is not None:
             self._offsets[id(buffer)] = buffer, offset, len(span)
         return buffer
@@ -153,6 +170,10 @@ def _rebuild_array(
     buffer: Any, dtype: np.dtype[Any], shape: tuple[int, ...], order: Any
 ) -> npt.NDArray[Any]:
     return np.ndarray(shape, dtype, buffer, order=order)
+
+
+def _rebuild_dense(buffer: Any, code: str, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy(np.ndarray(shape, code, buffer))
 
 
 def _rebuild_empty(
