@@ -4,6 +4,7 @@ import click
 
 from sturdyloader.commands.run import run
 from sturdyloader.commands.scan import scan
+from sturdyloader_stress.cli import doctor, stress
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -14,3 +15,5 @@ def main() -> None:
 
 main.add_command(run)
 main.add_command(scan)
+main.add_command(doctor)
+main.add_command(stress)

@@ -1,0 +1,135 @@
+"""The two commands. They import torch only once their arguments are in order."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _duration(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d+\.?\d*) *([smhd]?)", text.strip().lower())
+    if not match or not float(match[1]):
+        raise click.BadParameter(f"{text!r} is not a duration such as 90s, 30m or 12h.")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def _output(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
+    if path is not None and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise click.BadParameter(f"cannot write in {path.parent}.")
+    return path
+
+
+def _reporting(command: Callable[..., None]) -> Callable[..., None]:
+    file = click.Path(dir_okay=False, writable=True, path_type=Path)
+    wait = "How long a silent rank is waited for. [default: 5m]"
+    for option in (
+        click.option("--wait", default="5m", callback=_duration, metavar="DURATION", help=wait),
+        click.option("--html", "html_file", type=file, callback=_output, help="Write one page."),
+        click.option("--json", "json_file", type=file, callback=_output, help="Write the report."),
+    ):
+        command = option(command)
+    return command
+
+
+@contextlib.contextmanager
+def _session(
+    command: str, wait: float, json_file: Path | None, html_file: Path | None
+) -> Iterator[Any]:
+    from sturdyloader_stress.ranks import Place
+    from sturdyloader_stress.session import Session
+
+    try:
+        place = Place.here()
+    except (ValueError, KeyError) as error:
+        raise click.UsageError(f"the launcher's variables make no sense: {error}") from None
+    try:
+        session = Session(command, place, wait)
+        yield session
+        raise SystemExit(session.conclude(json_file, html_file))
+    except KeyboardInterrupt:
+        click.echo("sturdyloader: interrupted. Its processes and files are gone.", err=True)
+        raise SystemExit(130) from None
+    except OSError as error:
+        raise click.ClickException(f"{error}.") from None
+
+
+@click.command()
+@_reporting
+def doctor(**reporting: Any) -> None:
+    """Report what decides whether data loading works here, and how to fix it.
+
+    Under srun or torchrun it compares the ranks. The exit status is 1 if a node has a problem.
+    """
+    with _session("doctor", **reporting):
+        pass
+
+
+@click.command()
+@click.option("--quick", is_flag=True, help="Short runs: under two minutes in all.")
+@click.option("--compare", is_flag=True, help="Run the stock loaders through the same scenarios.")
+@click.option("--list", "listing", is_flag=True, help="List the scenarios.")
+@click.option("--only", multiple=True, metavar="NAMES", help="Scenarios to run, with commas.")
+@click.option("--seed", type=click.IntRange(0), default=0, help="For the data and the faults.")
+@click.option("--soak", callback=_duration, metavar="DURATION", help="Also look for leaks so long.")
+@click.option("--dataset", metavar="MODULE:CALLABLE", help="Also read the dataset that it returns.")
+@_reporting
+def stress(
+    quick: bool,
+    compare: bool,
+    listing: bool,
+    only: tuple[str, ...],
+    seed: int,
+    soak: float | None,
+    dataset: str | None,
+    **reporting: Any,
+) -> None:
+    """Put data loading through kills, hangs and shortages, and check every batch.
+
+    Under srun or torchrun it merges the ranks' results. The exit status is 1 if a node fails.
+    """
+    from sturdyloader_stress.scenarios import SCENARIOS
+
+    if listing:
+        for name, scenario in SCENARIOS.items():
+            click.echo(f"{name:22}{scenario.description}")
+        return
+    names = [name.strip() for text in only for name in text.split(",")]
+    extras = {"soak": soak, "dataset": dataset}
+    for name in names:
+        if name not in SCENARIOS:
+            raise click.UsageError(f"there is no scenario {name!r}. See --list.")
+        if (needs := SCENARIOS[name].needs) and not extras[needs]:
+            raise click.UsageError(f"the scenario {name} needs --{needs}.")
+    if dataset:
+        _try_to_import(dataset)
+    chosen = [
+        scenario
+        for name, scenario in SCENARIOS.items()
+        if (extras[scenario.needs] if scenario.needs else name in names or not names)
+    ]
+    with _session("stress", **reporting) as session:
+        session.stress(chosen, compare=compare, quick=quick, seed=seed, **extras)
+
+
+def _try_to_import(dataset: str) -> None:
+    """In a process of its own, since the module may start threads or a device."""
+    from sturdyloader_stress import isolation
+    from sturdyloader_stress.scenarios.lasting import find_dataset
+
+    def objection() -> str:
+        try:
+            return "" if callable(find_dataset(dataset)) else "it is not callable"
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+
+    outcome = isolation.call(objection, 600)
+    if outcome.value != "":
+        raise click.BadParameter(outcome.value or f"it {outcome.trouble}", param_hint="--dataset")

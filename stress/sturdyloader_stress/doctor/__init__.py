@@ -1,0 +1,1 @@
+"""What decides whether data loading works on this machine."""

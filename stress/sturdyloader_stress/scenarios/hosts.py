@@ -1,0 +1,115 @@
+"""Scarce resources, and awkward ways to use a loader."""
+
+import ctypes
+import logging
+import os
+import resource
+import threading
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from sturdyloader_stress.doctor.facts import own_device
+from sturdyloader_stress.scenarios.data import Pattern
+from sturdyloader_stress.scenarios.stage import Failed, Skipped, Stage, scenario
+
+_NEW_USER_AND_MOUNTS = 0x10000000 | 0x00020000
+
+
+def _allow_descriptors(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (count if soft < 0 else min(count, soft), hard))
+
+
+@scenario(20)
+def few_descriptors(stage: Stage) -> str:
+    """Only 256 files may be open, and a batch has 300 tensors."""
+    _allow_descriptors(256)
+    pattern = Pattern(stage.scaled(40), 300 * 128, seed=stage.options.seed, leaves=300)
+    return f"{pattern.check_all(stage.loader(pattern, 2), 2)} batches"
+
+
+def _mount_small_shm() -> None:
+    """Only this process and its children see the change."""
+    libc, user, group = ctypes.CDLL(None, use_errno=True), os.getuid(), os.getgid()
+    try:
+        if libc.unshare(_NEW_USER_AND_MOUNTS):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+        if libc.mount(b"tmpfs", b"/dev/shm", b"tmpfs", 0, b"size=64m"):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    except (OSError, AttributeError) as error:
+        raise Skipped(f"this user cannot make a private /dev/shm ({error}).") from None
+
+
+@scenario(20)
+def small_shm(stage: Stage) -> str:
+    """/dev/shm has a container's 64 MB, and a batch has 37."""
+    if stage.options.memory < 400 << 20:
+        raise Skipped("it needs 400 MiB of memory to spare.")
+    _mount_small_shm()
+    pattern = Pattern(64 * stage.scaled(12), 3 * 224**2, seed=stage.options.seed)
+    return f"{pattern.check_all(stage.loader(pattern, 64), 64)} batches"
+
+
+@scenario()
+def live_threads(stage: Stage) -> str:
+    """Workers are forked while other threads log, allocate and multiply."""
+    done, logger = threading.Event(), logging.Logger("busy")
+    logger.addHandler(logging.FileHandler(os.devnull))
+
+    def bustle() -> None:
+        while not done.wait(0.001):
+            logger.info("%s", (np.ones((64, 64)) @ np.ones((64, 64))).sum())
+
+    for _ in range(3):
+        threading.Thread(target=bustle, daemon=True).start()
+    pattern, epochs = Pattern(40, seed=stage.options.seed), stage.scaled(8)
+    loader = stage.loader(pattern, 4)
+    for _ in range(epochs):
+        pattern.check_all(loader, 4)
+    done.set()
+    return f"{epochs} sets of workers"
+
+
+@scenario()
+def kept_batches(stage: Stage) -> str:
+    """The trainer keeps every batch, and none may change. 1,024 files may be open."""
+    _allow_descriptors(1024)
+    pattern = Pattern(1200, seed=stage.options.seed)
+    kept = list(pattern.checked(stage.loader(pattern, 1), 1))
+    return f"{pattern.check_all(kept, 1)} batches intact"
+
+
+@scenario()
+def changing_sizes(stage: Stage) -> str:
+    """Batches range from 4 bytes to 32 MiB."""
+    sizes = [1, 1 << 23, *(int(2 ** stage.random.uniform(0, 21)) for _ in range(98))]
+    stage.random.shuffle(sizes)
+    pattern = Pattern(stage.scaled(200), sizes, seed=stage.options.seed)
+    return f"{pattern.check_all(stage.loader(pattern, 1), 1)} batches"
+
+
+@scenario(120)
+def pinned_copies(stage: Stage) -> str:
+    """Pinned batches go to the GPU asynchronously, and are compared there."""
+    if not torch.cuda.is_available():
+        raise Skipped("there is no GPU.")
+    torch.cuda.set_device(device := own_device())
+    pattern = Pattern(4 * stage.scaled(100), 1 << 20, seed=stage.options.seed)
+    noise, work = torch.from_numpy(pattern.noise).to(device), torch.ones(2048, 2048, device=device)
+    wrong, count = torch.zeros((), dtype=torch.int64, device=device), 0
+    for count, batch in enumerate(pattern.checked(stage.loader(pattern, 4, pin_memory=True), 4), 1):
+        if not batch["data"][0].is_pinned():
+            raise Failed("a batch is not in pinned memory.")
+        for _ in range(8):  # so that the copy starts late, when its source may have been reused
+            work @ work
+        rows = batch["data"][0].to(device, non_blocking=True)
+        for index, row in enumerate(rows, 4 * (count - 1)):
+            wrong += (row != noise[pattern.window(index)]).sum()
+    if wrong.item():
+        raise Failed(f"{wrong.item()} values were wrong on the device.")
+    return f"{count} batches on {torch.cuda.get_device_name(device)}"

@@ -1,0 +1,118 @@
+"""What a scenario is, and what it is given."""
+
+import contextlib
+import os
+import random
+import signal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch.utils.data
+from batchgenerators.dataloading.nondet_multi_threaded_augmenter import NonDetMultiThreadedAugmenter
+
+import sturdyloader
+from sturdyloader_stress import report
+from sturdyloader_stress.ranks import Place
+
+
+class Failed(Exception):
+    """The loader did something wrong."""
+
+
+class Skipped(Exception):
+    """The scenario cannot run here."""
+
+
+@dataclass(frozen=True)
+class Kit:
+    """The classes under test."""
+
+    name: str
+    loader: Callable[..., Any]
+    augmenter: Callable[..., Any]
+    has_policy: bool
+
+
+OURS = Kit(report.OURS, sturdyloader.DataLoader, sturdyloader.NonDetMultiThreadedAugmenter, True)
+STOCK = Kit(report.STOCK, torch.utils.data.DataLoader, NonDetMultiThreadedAugmenter, False)
+
+
+@dataclass(frozen=True)
+class Options:
+    cpus: int = 2
+    memory: int = 1 << 32  # that the scenarios may use
+    quick: bool = True
+    seed: int = 0
+    soak: float | None = None
+    dataset: str | None = None
+    place: Place = field(default_factory=Place)
+
+
+@dataclass
+class Stage:
+    kit: Kit
+    options: Options
+    scratch: Path
+    throughput: list[dict[str, float]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.random = random.Random(self.options.seed)
+
+    def scaled(self, count: int) -> int:
+        return count if self.options.quick else 5 * count
+
+    def loader(self, dataset: Any, batch_size: int | None, policy: Any = None, **extra: Any) -> Any:
+        extra = {"num_workers": 2} | self._policy(policy) | extra
+        return self.kit.loader(dataset, batch_size, **extra)
+
+    @contextlib.contextmanager
+    def augmenter(self, source: Any) -> Iterator[Any]:
+        augmenter = self.kit.augmenter(source, None, 2, 4, **self._policy(None))
+        try:
+            yield augmenter
+        finally:
+            augmenter._finish()
+
+    def kill(self, pid: int) -> bool:
+        """Kill the worker that made a batch, if it is still there and provably ours."""
+        with contextlib.suppress(psutil.Error, ProcessLookupError):
+            worker = psutil.Process(pid)
+            is_ours = os.getsid(pid) == os.getpid() and pid != os.getpid()
+            if is_ours and worker.status() != psutil.STATUS_ZOMBIE:
+                worker.send_signal(signal.SIGKILL)
+                return True
+        return False
+
+    def _policy(self, settings: dict[str, Any] | None) -> dict[str, Any]:
+        settings = {"max_restarts": 10**9, "on_error": "raise", "retries": 0} | (settings or {})
+        return {"policy": sturdyloader.Policy(**settings)} if self.kit.has_policy else {}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """`play` returns a few words on what it did, or raises."""
+
+    name: str
+    description: str
+    play: Callable[[Stage], str]
+    seconds: Callable[[Options], float]
+    ends_by: int | None = None  # the signal, for one that kills its own process
+    needs: str | None = None  # the option without which it is not run
+
+
+def scenario(
+    seconds: float | Callable[[Options], float] = 60, **details: Any
+) -> Callable[[Callable[[Stage], str]], Scenario]:
+    """`seconds` is the time limit of the quick form."""
+
+    def limit(options: Options) -> float:
+        return seconds(options) if callable(seconds) else seconds * (1 if options.quick else 2)
+
+    def make(play: Callable[[Stage], str]) -> Scenario:
+        name = play.__name__.replace("_", "-")
+        return Scenario(name, play.__doc__ or "", play, limit, **details)
+
+    return make

@@ -1,0 +1,55 @@
+"""How fast batches arrive, with every byte checked on arrival."""
+
+import itertools
+import time
+
+from sturdyloader_stress.scenarios.data import ENDLESS, Pattern
+from sturdyloader_stress.scenarios.stage import Options, Skipped, Stage, scenario
+from sturdyloader_stress.units import number, size
+
+_MOST_WORKERS = 32
+
+
+def _worker_counts(options: Options, batch_bytes: int) -> list[int]:
+    # Two batches in flight and one in the making for each worker, and a few with the trainer.
+    most = min(options.cpus, _MOST_WORKERS, (options.memory // batch_bytes - 4) // 3)
+    if most < 1:
+        raise Skipped(f"it needs {size(7 * batch_bytes)} of memory to spare.")
+    counts = {1, most} if options.quick else {most, *(1 << n for n in range(most.bit_length()))}
+    return sorted(counts)
+
+
+def _sweep(stage: Stage, batch_size: int, elements: int) -> str:
+    pattern = Pattern(ENDLESS, elements, seed=stage.options.seed)
+    for workers in _worker_counts(stage.options, 4 * batch_size * elements):
+        batches = pattern.checked(
+            stage.loader(pattern, batch_size, num_workers=workers), batch_size
+        )
+        for _ in itertools.islice(batches, 3 * workers):
+            pass
+        began, count = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - began) < stage.scaled(1) or count < 2 * workers:
+            next(batches)
+            count += 1
+        del batches
+        stage.throughput.append({"workers": workers, "rate": count / elapsed})
+    best = max(stage.throughput, key=lambda point: point["rate"])
+    return f"{number(best['rate'])} batches/s with {best['workers']} workers"
+
+
+@scenario(90)
+def throughput_volumes(stage: Stage) -> str:
+    """Batches of nnU-Net's size, 64 MiB, for a range of worker counts."""
+    return _sweep(stage, 2, 4 * 128**3)
+
+
+@scenario(90)
+def throughput_images(stage: Stage) -> str:
+    """Batches of 64 images, 37 MiB."""
+    return _sweep(stage, 64, 3 * 224**2)
+
+
+@scenario(90)
+def throughput_tiny(stage: Stage) -> str:
+    """Batches of 8 KiB."""
+    return _sweep(stage, 8, 256)
