@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: test lint demo benchmark soak
+.PHONY: test test-slurm lint demo benchmark soak
 
 OLD_NNUNETS = $(addprefix .venv-dev/old/,nnunet-1.7.1 nnunetv2-2.2.1 nnunetv2-2.4.2 nnunetv2-2.5.2 nnunetv2-2.6.2)
 
@@ -8,6 +8,9 @@ OLD_NNUNETS = $(addprefix .venv-dev/old/,nnunet-1.7.1 nnunetv2-2.2.1 nnunetv2-2.
 test: .venv-dev/ready $(OLD_NNUNETS)
 	.venv-dev/bin/python -m pytest -n 2 --ignore tests/frameworks $(ARGS)
 	.venv-dev/bin/python -m pytest -n 2 tests/frameworks $(ARGS)
+
+test-slurm: .venv-dev/ready
+	PATH="$(CURDIR)/.venv-dev/bin:$$PATH" tests/slurm.sh $(ARGS)
 
 lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .

@@ -1,5 +1,6 @@
 """`on_error`: what is delivered, recorded and raised when samples are bad."""
 
+import contextlib
 import itertools
 import math
 
@@ -205,7 +206,7 @@ def test_a_stream_goes_around_its_bad_items(workers, on_error, expected):
     loader = make(Walk(Spoilt(9, raising={0, 4, 8}, nan={1, 7})), 3, workers, on_error=on_error)
     for _ in range(2):
         assert numbers(loader) == expected
-    places = [each.description.split()[1] for each in loader.stats().skipped_samples]
+    places = sorted(each.description.split()[1] for each in loader.stats().skipped_samples)
     assert places == ["0", "1", "4", "7", "8"]
 
 
@@ -267,7 +268,7 @@ def test_a_skip_that_would_put_ranks_out_of_step_is_refused(workers, monkeypatch
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
-    ("on_error", "firsts"), [("skip", [0, 4, 6]), ("replace", [0, 4, 4, 6, 6])]
+    ("on_error", "firsts"), [("skip", [0, 4, 6]), ("replace", [0, 0, 4, 6, 6])]
 )
 def test_an_ordered_augmenter_leaves_out_whole_batches(workers, on_error, firsts):
     source = Cases(10, 1, unreadable_every_fifth, shuffle=False)
@@ -285,3 +286,123 @@ def test_an_endless_augmenter_draws_again(workers):
     with sturdyloader.NonDetMultiThreadedAugmenter(source, None, workers, **options) as augmenter:
         assert {key for batch in take(augmenter, 200) for key in batch["keys"]} == {0, 1, 3}
     assert left_out(augmenter) == [2]
+
+
+def test_a_skipped_batch_does_not_move_an_augmenters_epochs():
+    source, policy = Cases(16, 2, unreadable_every_fifth, shuffle=False), Policy(on_error="skip")
+    with sturdyloader.MultiThreadedAugmenter(source, None, 2, policy=policy) as augmenter:
+        for _ in range(4):
+            assert [batch["keys"][0] for batch in augmenter] == [0, 4, 6, 10, 14]
+
+
+def test_an_endless_sources_one_bad_sample_counts_once():
+    source, policy = Cases(5, 1, unreadable_every_fifth, infinite=True), Policy(on_error="skip")
+    augmenter = sturdyloader.NonDetMultiThreadedAugmenter(source, None, 0, policy=policy)
+    assert len(take(augmenter, 500)) == 500
+    assert augmenter.stats().skipped == 1
+
+
+@both_ways
+@pytest.mark.parametrize("kind", [lambda samples: samples, Walk], ids=["map", "iterable"])
+def test_a_collate_fn_that_writes_to_its_samples_does_so_once(on_error, kind):
+    def collate(samples):
+        return torch.stack([sample.mul_(10) for sample in samples])
+
+    loader = make(
+        kind(Spoilt(9, nan={1, 3, 4, 5})), 3, 0, {"collate_fn": collate}, on_error=on_error
+    )
+    assert set(itertools.chain(*numbers(loader))) == {0, 20, 60, 70, 80}
+
+
+def test_good_items_are_never_collated_alone():
+    def in_pairs(samples):
+        assert len(samples) == 2
+        return torch.stack(samples)
+
+    loader = make(Walk(Spoilt(4)), 2, 0, {"collate_fn": in_pairs}, on_error="skip")
+    assert numbers(loader) == [[0, 1], [2, 3]]
+
+
+class Rewrapping:
+    def __init__(self, items):
+        self.items = (item for item in items)
+
+    def __next__(self):
+        try:
+            return next(self.items)
+        except OSError as error:
+            raise OSError("cannot read") from error
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda items: zip(items, range(9), strict=True),
+        lambda items: map(max, items, range(9)),
+        lambda items: map(abs, itertools.islice(items, 9)),
+        Rewrapping,
+    ],
+)
+def test_an_iterator_that_would_lose_its_place_is_not_carried_on(wrap):
+    class Wrapped(Walk):
+        def __iter__(self):
+            return wrap(super().__iter__())
+
+    with pytest.raises(OSError, match="cannot read"):
+        list(make(Wrapped(Spoilt(9, raising={0})), None, 0, on_error="skip"))
+
+
+@both_ways
+def test_getitems_gets_the_samplers_kind_of_index(on_error):
+    class Table:
+        rows = torch.stack(list(itertools.islice(Spoilt(4, nan={3}), 4)))
+
+        def __getitems__(self, indices):
+            assert isinstance(indices, torch.Tensor)
+            return self.rows[indices]
+
+    options = {"batch_sampler": torch.arange(4).split(2), "collate_fn": lambda rows: rows}
+    first, second = numbers(make(Table(), 1, 1, options, on_error=on_error))
+    assert (first, second[0], len(second)) == ([0, 1], 2, 1 + (on_error == "replace"))
+
+
+@with_and_without_workers
+def test_an_endless_sampler_of_bad_samples_ends_in_their_error(workers):
+    options = {"sampler": itertools.cycle(range(3))}
+    with pytest.raises(OSError, match="cannot read"):
+        next(iter(make(Spoilt(3, raising=range(3)), 1, workers, options, on_error="skip")))
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_replacement_fits_a_batch_that_is_grouped_by_shape(size):
+    def sample(index):
+        return torch.full((2 if index < size else 5,), math.nan if index < size - 1 else 1.0)
+
+    loader = make(Calling(sample, 4 * size), size, 0, on_error="replace")
+    assert [batch.shape for batch in loader] == [(size, 2)] + [(size, 5)] * 3
+    assert left_out(loader) == list(range(size - 1))
+
+
+def test_a_replacement_that_is_poison_is_blamed_itself(tmp_path):
+    dataset = Together(3, raising={0}, accident=Accident(tmp_path, segfault, {2}, None))
+    loader = make(dataset, 2, 1, on_error="replace")
+    assert numbers(loader) == [[1, 1], [1]]
+    assert left_out(loader) == [0, 2]
+
+
+def test_a_sized_stream_is_not_said_to_be_too_long():
+    class Sized(Walk):
+        def __len__(self):
+            return 3
+
+    loader = make(Sized(Spoilt(3)), None, 0)
+    assert len(loader) == len(list(loader)) == 3
+
+
+@pytest.mark.parametrize(
+    ("bad", "expected"), [({0, 1, 2}, [[3, 3], [4, 4], [4]]), (range(5), None)]
+)
+def test_a_stream_that_begins_badly_keeps_its_count(bad, expected):
+    loader = make(Walk(Spoilt(5, nan=bad)), 2, 0, on_error="replace")
+    with contextlib.nullcontext() if expected else pytest.raises(BadBatch):
+        assert numbers(loader) == expected

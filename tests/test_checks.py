@@ -1,6 +1,5 @@
 """The checks themselves, and how each front end names the sample that fails one."""
 
-import dataclasses
 import math
 
 import numpy as np
@@ -50,9 +49,9 @@ def test_labels_counts_what_a_plain_loop_counts(data, dtype, allowed):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_every_kind_of_leaf_and_container_is_looked_at():
-    @dataclasses.dataclass
     class Batch:
-        inner: object
+        def __init__(self, inner):
+            self.itself, self.inner = self, inner
 
     bad = torch.tensor([[1.0, math.inf]])
     leaves = [bad.bfloat16(), bad.to_sparse(), bad.clone().requires_grad_(), bad.cfloat(), math.inf]

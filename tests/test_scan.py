@@ -61,7 +61,9 @@ def write_case(folder, key, form, image=IMAGE, label=LABEL):
 def dataset(tmp_path):
     folder = tmp_path / "preprocessed" / "Dataset007_Small"
     (folder / "gt_segmentations").mkdir(parents=True)
-    (folder / "dataset.json").write_text(json.dumps({"labels": LABELS}))
+    (folder / "dataset.json").write_text(
+        json.dumps({"labels": LABELS, "channel_names": ["a", "b"]})
+    )
     return folder
 
 
@@ -76,6 +78,7 @@ def test_every_bad_case_is_listed_and_no_file_changes(tmp_path, dataset, form):
     def build():
         for key, label in (("good", 3), ("good_seg_too", -1)):
             write_case(cases, key, form, label=LABEL * label)
+        write_case(cases, "channel", form, image=IMAGE[:1])
         write_case(cases, "label", form, label=LABEL * 4)
         write_case(cases, "large", form, image=IMAGE * 1e30)
         write_case(cases, "nan", form, image=IMAGE * np.nan)
@@ -89,6 +92,7 @@ def test_every_bad_case_is_listed_and_no_file_changes(tmp_path, dataset, form):
     before = snapshot(dataset)
     status, output, report = scan(tmp_path, "7", nnUNet_preprocessed=str(dataset.parent))
     assert kinds(report) == [
+        ("channel", "shape mismatch"),
         ("label", "bad label"),
         ("large", "too large"),
         ("nan", "non-finite"),
@@ -98,12 +102,12 @@ def test_every_bad_case_is_listed_and_no_file_changes(tmp_path, dataset, form):
         ("two", "bad label"),
         ("unlisted", "unreadable"),
     ]
-    assert (status, report["version"], report["samples"], report["complete"]) == (1, 1, 9, True)
-    first = report["findings"][0]
+    assert (status, report["version"], report["samples"], report["complete"]) == (1, 1, 10, True)
+    first = report["findings"][1]
     assert (first["value"], first["count"]) == (4, LABEL.size)
     assert first["file"].endswith({"b2nd": "_seg.b2nd", "npz": ".npz"}.get(form, "_seg.npy"))
     assert all(each["file"] in output for each in report["findings"])
-    assert "7 of 9 samples are bad." in output
+    assert "8 of 10 samples are bad." in output
     assert snapshot(dataset) == before
 
 
@@ -162,6 +166,11 @@ DATASETS = """
         image = np.zeros((8, 9, 3))
         return [{"image": image, "label": label} for label in (1, np.zeros(4), np.zeros((8, 9)))]
 
+    def odd():
+        shapes = [((3, 32, 32), (2, 4)), ((10, 32, 32), (9, 32, 32))]
+        samples = [{"image": np.zeros(a), "label": np.zeros(b)} for a, b in shapes]
+        return [{"image": 0}, *samples]
+
     def number():
         return 3
 
@@ -201,13 +210,15 @@ def test_any_dataset_is_read_through_crashes_and_hangs(tmp_path, module):
         ("crashing", [(2, "crashing")], False),
         ("pairs --same-shape 0 1", [(1, "shape mismatch")], True),
         ("usual", [], True),
+        ("odd", [(2, "shape mismatch")], True),
+        ("odd --labels label 0", [(0, "malformed"), (2, "shape mismatch")], True),
     ],
 )
 def test_streams_and_other_layouts(tmp_path, module, arguments, found, complete):
     status, output, report = scan(tmp_path, *f"site_data:{arguments}".split())
     assert (status, kinds(report), report["complete"]) == (bool(found), found, complete)
     assert ("cannot be read" in output) != complete
-    assert "Labels were not checked" in output
+    assert ("Labels were not checked" in output) != ("--labels" in arguments)
 
 
 @pytest.mark.parametrize(

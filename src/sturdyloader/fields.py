@@ -1,6 +1,7 @@
 """Finding the arrays in a batch."""
 
 import dataclasses
+import inspect
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -38,13 +39,15 @@ def name(field: Field) -> str:
     return "the data" if field is None else f"the field {field!r}"
 
 
-def leaves(part: Any, field: Field) -> Iterator[tuple[Field, Any]]:
+def leaves(part: Any, field: Field, outer: tuple[int, ...] = ()) -> Iterator[tuple[Field, Any]]:
     """Yield each number, array and tensor in `part`, which lies at `field`, with its own field."""
     if isinstance(part, torch.Tensor | np.ndarray | np.generic | numbers.Number):
         yield field, part
         return
-    for step, inner in _members(part):
-        yield from leaves(inner, step if field is None else (*_steps(field), step))
+    for step, inner in () if id(part) in outer else _members(part):
+        yield from leaves(
+            inner, step if field is None else (*_steps(field), step), (*outer, id(part))
+        )
 
 
 def shape(found: Iterable[tuple[Field, Any]]) -> tuple[int, ...]:
@@ -78,7 +81,8 @@ def _members(part: Any) -> list[tuple[Any, Any]]:
         return list(enumerate(part))
     if dataclasses.is_dataclass(part) and not isinstance(part, type):
         return [(each.name, getattr(part, each.name)) for each in dataclasses.fields(part)]
-    return []
+    is_code = inspect.isroutine(part) or inspect.isclass(part) or inspect.ismodule(part)
+    return [] if is_code else list(getattr(part, "__dict__", {}).items())
 
 
 def _contents(part: Any) -> str:

@@ -105,10 +105,6 @@ def iterator_of(fetcher: Any) -> Any:
     return fetcher.dataset_iter
 
 
-def rewire(fetcher: Any, iterator: Iterator[Any], collate_fn: Callable[[Any], Any]) -> None:
-    fetcher.dataset_iter, fetcher.collate_fn = iterator, collate_fn
-
-
 def numpy_seed(base_seed: int, worker_id: int) -> list[int]:
     return list(worker._generate_state(base_seed, worker_id))
 

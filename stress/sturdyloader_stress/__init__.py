@@ -1,1 +1,1 @@
-"""`sturdyloader doctor` and `sturdyloader stress`. They use only the public names of sturdyloader."""
+"""`sturdyloader doctor` and `sturdyloader stress`. They use only sturdyloader's public names."""

@@ -50,7 +50,8 @@ class Place:
 
 
 def host_name() -> str:
-    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    # The second is what the Kubernetes example sets, as a pod's own name does not tell its node.
+    return os.environ.get("SLURMD_NODENAME") or os.environ.get("NODE_NAME") or socket.gethostname()
 
 
 def first_host(nodes: str) -> str:

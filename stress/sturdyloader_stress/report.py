@@ -18,7 +18,7 @@ _PERSONAL = {"TMPDIR"}  # checks whose values may differ between healthy nodes
 
 
 def build(command: str, records: dict[int, Record], size: int) -> Record:
-    absent = {"host": None, "finished": False, "facts": {}, "findings": [], "results": []}
+    absent: Record = {"host": None, "finished": False, "facts": {}, "findings": [], "results": []}
     nodes = [{**absent, **records.get(rank, {}), "rank": rank} for rank in range(size)]
     for node in nodes:
         failures = list(_failures(node))

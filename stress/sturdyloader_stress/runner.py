@@ -24,6 +24,9 @@ def result(scenario: Scenario, kit: Kit, status: str, detail: str, **more: Any) 
 
 
 def run(scenario: Scenario, kit: Kit, options: Options) -> Record:
+    # Before the fork: afterwards this would start threads, and `small-shm` must have none.
+    torch.set_num_threads(1)
+    threadpoolctl.threadpool_limits(1)
     try:
         with tempfile.TemporaryDirectory(prefix="sturdyloader-stress-") as scratch:
             stage = Stage(kit, options, Path(scratch))
@@ -43,8 +46,6 @@ def _play(scenario: Scenario, stage: Stage) -> tuple[str, str, list[dict[str, fl
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the crashes are meant
     faulthandler.disable()
     warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    threadpoolctl.threadpool_limits(1)
     try:
         status, detail = "passed", scenario.play(stage)
     except Skipped as reason:

@@ -52,5 +52,6 @@ SPOILERS = {
     "nan": lambda cases, key: rewrite(cases / f"{key}.b2nd", filled(np.nan)),
     "truncated": lambda cases, key: truncate(cases / f"{key}.b2nd"),
     "shape": lambda cases, key: rewrite(cases / f"{key}_seg.b2nd", lambda seg: seg[..., 2:]),
+    "channels": lambda cases, key: rewrite(cases / f"{key}.b2nd", lambda data: data.repeat(2, 0)),
     "huge": lambda cases, key: rewrite(cases / f"{key}.b2nd", filled(-3e6)),
 }

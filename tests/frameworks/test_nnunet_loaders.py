@@ -115,6 +115,13 @@ def test_a_bad_case_is_named_and_one_switch_turns_that_off(folder, spoiler, work
     assert keys_in(augmenter(source_for(folder), workers, nnunet_checks=False)) == ALL
 
 
+def test_a_case_with_other_channels_is_blamed_and_not_its_neighbours(folder):
+    SPOILERS["channels"](cases_of(folder), "case3")
+    loader = augmenter(source_for(folder), on_error="replace")
+    assert keys_in(loader) == ALL - {"case3"}
+    assert [each.sample for each in loader.stats().skipped_samples] == ["case3"]
+
+
 def test_large_values_are_valid_where_nothing_normalises_them(folder):
     SPOILERS["huge"](cases_of(folder), "case3")
     plans = dataset_of(folder) / "nnUNetPlans.json"

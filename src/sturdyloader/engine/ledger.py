@@ -28,7 +28,7 @@ def announce_once(text: str) -> None:
 class Ledger:
     def __init__(self) -> None:
         self.echo: Callable[[str], None] | None = None  # gets each warning too
-        self.skips = Skips(self._write)
+        self.skips = Skips(self._write, lambda: self.batches)
         self.batches = 0
         self.restarts = 0
         self.wait_time = 0.0

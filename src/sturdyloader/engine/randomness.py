@@ -34,7 +34,7 @@ class Watcher:
         self._seen: object = None
 
     def has_moved(self) -> bool:
-        twister = np.random.get_bit_generator()
+        twister = np.random.get_bit_generator()  # type: ignore[attr-defined]
         if type(twister) is not np.random.MT19937 or sys.implementation.name != "cpython":
             return True
         python: Any = random.random.__self__  # type: ignore[attr-defined]

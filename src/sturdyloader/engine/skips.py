@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import torch.distributed
 
-from sturdyloader.engine.triage import Omission, headline
+from sturdyloader.engine.triage import MOST_IN_A_ROW, Omission, headline
 from sturdyloader.policy import Policy
 from sturdyloader.stats import Skipped
 from sturdyloader.transport.exceptions import PackedException, add_note
@@ -15,7 +15,9 @@ from sturdyloader.units import counted
 class Skips:
     """Samples count when their batch is delivered, so prefetching plays no part."""
 
-    def __init__(self, log: Callable[[str], None]) -> None:
+    def __init__(self, log: Callable[[str], None], delivered: Callable[[], int]) -> None:
+        self._delivered = delivered
+        self._streak = 0, 0  # batches delivered, and results with omissions since then
         self._log = log
         self.samples: dict[Hashable, Skipped] = {}
         self.poison: dict[Hashable, PackedException] = {}  # never given to a worker again
@@ -24,6 +26,9 @@ class Skips:
         self, omissions: Sequence[Omission], policy: Policy, where: str, *, shortens_epoch: bool
     ) -> BaseException | None:
         """Record what a batch lacks. Return the error to raise in its place, if there is one."""
+        delivered, streak = self._streak
+        streak = streak + 1 if delivered == self._delivered() else 0
+        self._streak = self._delivered(), streak
         for subject, error in omissions:
             refusal = None
             if shortens_epoch and policy.on_error == "skip" and _is_one_rank_of_many():
@@ -31,6 +36,8 @@ class Skips:
                     "Skipping it could leave this rank with fewer batches than the others, which "
                     'would then wait for ever. Use on_error="replace".'
                 )
+            elif streak > MOST_IN_A_ROW + 2 * len(self.samples):
+                refusal = "The sampler yields nothing but bad samples."
             elif subject.key in self.samples:
                 continue
             elif policy.max_skipped is not None and len(self.samples) >= policy.max_skipped:

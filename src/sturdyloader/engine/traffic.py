@@ -69,10 +69,12 @@ class Traffic:
 
     def _order(self, link: Link, task: Task, slot: Slot | None) -> None:
         dropped = [number for number in link.known_slots if number not in self._ring.slots]
-        loan = (slot.number, slot.size, slot.allowance) if slot else (None, 0, 0)
+        number, size, allowance = (slot.number, slot.size, slot.allowance) if slot else (None, 0, 0)
         if self._ledger.skips.poison and task.probe is None:
             self._bar_known_poison(task)
-        order = Order(task.request, task.wanted, *loan, dropped, task.probe, task.barred)
+        order = Order(
+            task.request, task.wanted, number, size, allowance, dropped, task.probe, task.barred
+        )
         if slot is None or slot.number in link.known_slots:
             link.channel.send(order)
         else:

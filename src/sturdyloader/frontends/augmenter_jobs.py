@@ -13,13 +13,13 @@ import torch
 from sturdyloader.engine import randomness
 from sturdyloader.engine.job import Job, Signal
 from sturdyloader.engine.subjects import Subject
-from sturdyloader.engine.triage import Triage
+from sturdyloader.engine.triage import Triage, headline
 from sturdyloader.errors import BadBatch, LoaderError
 from sturdyloader.frontends import inspection, stateful
 from sturdyloader.frontends.inspection import Check
 from sturdyloader.frontends.nnunet.reader import CaseReader
 from sturdyloader.frontends.nnunet.source import Knowledge, is_v1
-from sturdyloader.frontends.sieve import Sieve
+from sturdyloader.frontends.sieve import HOLE, Sieve
 from sturdyloader.processes.board import Board, Phase
 from sturdyloader.transport.arena import Arena
 
@@ -52,14 +52,7 @@ class AugmenterJob(Job):
     def attach(self, board: Board, triage: Triage) -> None:
         super().attach(board, triage)
         source, self._stream = self.data_loader, "the stream"
-        self._sieve = Sieve(
-            source,
-            triage,
-            prepare=self._transform,
-            verify=self._verify,
-            name=self._name,
-            finite=not self.endless,
-        )
+        self._sieve = Sieve(source, triage, finite=not self.endless)
         self._reader: CaseReader | None = None
         if self.knowledge is not None:
             steps = self._transform, self.checks
@@ -88,7 +81,7 @@ class AugmenterJob(Job):
             if self._reader is not None:
                 reader = self._reader
                 return reader.next_batch() if request is None else reader.case_alone(request)
-            batch = next(self._sieve)
+            return self._next_batch()
         except StopIteration as error:
             if not self.ordered:
                 raise LoaderError(
@@ -97,9 +90,6 @@ class AugmenterJob(Job):
                 ) from error
             self._sieve.taken = 0
             return Signal.END
-        if not self._triage.carries_on:
-            self._verify(batch)
-        return batch
 
     def narrow(self, request: Any, position: int) -> int:
         return position
@@ -134,11 +124,34 @@ class AugmenterJob(Job):
                 subject = Subject.of_sample(keys[row]) if keys else in_place
             raise inspection.blame(error, subject) from error.__cause__
 
+    def _next_batch(self) -> Any:
+        sieve = self._sieve
+        while True:
+            batch = sieve.take(lambda error: self._name(None, error)[0])
+            if batch is not HOLE:
+                try:
+                    batch = self._transform(batch)
+                    self._verify(batch)
+                except StopIteration:
+                    raise
+                except Exception as error:
+                    sieve.leave_out(error, *self._name(batch, error))
+                else:
+                    sieve.note_good(batch)
+                    return batch
+            if not self.endless and not sieve.fills_holes:
+                return Signal.NOTHING  # it keeps its turn, or this worker's epochs would drift
+            if (batch := sieve.filling()) is not HOLE:
+                return batch
+
     def _name(self, batch: Any, error: Exception) -> list[Subject]:
-        """The whole batch goes. An endless source will draw its good samples again."""
-        if self.endless and isinstance(error, BadBatch) and error.sample is not None:
+        if not self.endless:  # the whole batch is lost
+            return [*map(Subject.of_sample, inspection.keys_of(batch))] or [self._place()]
+        if isinstance(error, BadBatch) and error.sample is not None:
             return [Subject.of_sample(error.sample)]
-        return [Subject.of_sample(key) for key in inspection.keys_of(batch)] or [self._place()]
+        # The same sample will be drawn again, and only its error can tell that it is the same.
+        cause = error.problem if isinstance(error, BadBatch) else headline(error)
+        return [Subject(f"each batch with this fault ({cause})")]
 
     def _place(self) -> Subject:
         return Subject(f"batch {self._sieve.taken - 1} of {self._stream}")

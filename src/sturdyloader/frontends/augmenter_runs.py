@@ -149,7 +149,8 @@ class InlineRun:
 
     def next_batch(self) -> Any:
         began = time.monotonic()
-        batch = self._inline.load(None)
+        while (batch := self._inline.load(None)) is Signal.NOTHING:
+            pass
         if batch is Signal.END:
             raise StopIteration
         self._ledger.batches += 1

@@ -36,6 +36,8 @@ class DatasetJob(Job):
         super().attach(board, triage)
         self._is_guarded = bool(self.checks) or triage.carries_on
         self._worker: int | None = None
+        home = getattr(self.collate_fn, "__module__", None) or ""
+        self._may_write_to_samples = not home.startswith(("torch.utils.data.", "monai.data."))
         self._arena = Arena()
         self._collates_in_slot = False
 
@@ -78,6 +80,10 @@ class DatasetJob(Job):
         if self.checks:
             inspection.inspect(batch, self.checks)
         return batch
+
+    def _spare_copy(self, sample: Any) -> Any:
+        """Return `sample` as it is before collation, in case it has to be collated again."""
+        return inspection.snapshot(sample, with_arrays=self._may_write_to_samples)
 
     def _stack(self, tensors: Any) -> torch.Tensor | None:
         return leaves.stack(tensors, self._collating_into) if self._collating_into else None

@@ -2,6 +2,7 @@
 
 import copy
 import numbers
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
@@ -50,9 +51,27 @@ def blame(error: BadBatch, subject: Subject, advice: str = "") -> BadBatch:
     return error
 
 
-def expendable(sample: Any) -> Any:
-    """Return `sample` in a form that may be collated and still be used again."""
-    return copy.copy(sample) if isinstance(sample, dict | list) else sample
+def snapshot(sample: Any, *, with_arrays: bool = True) -> Any:
+    """Copy a sample's containers and the visible part of its arrays. Other objects are shared."""
+    if isinstance(sample, _ARRAYS):
+        if not with_arrays:
+            return sample
+        return sample.clone() if isinstance(sample, torch.Tensor) else sample.copy("K")
+    if isinstance(sample, tuple):
+        parts = [snapshot(part, with_arrays=with_arrays) for part in sample]
+        return (
+            sample._make(parts)
+            if hasattr(sample, "_make")
+            else tuple(parts)
+            if type(sample) is tuple
+            else sample
+        )
+    if not isinstance(sample, dict | list | UserDict):
+        return sample
+    clone = copy.copy(sample)
+    for key, part in enumerate(sample) if isinstance(sample, list) else sample.items():
+        clone[key] = snapshot(part, with_arrays=with_arrays)
+    return clone
 
 
 def first_bad_row(batch: Any, checks: Sequence[Check]) -> tuple[int, BadBatch] | None:

@@ -9,11 +9,10 @@ from torch.utils.data import IterDataPipe
 from sturdyloader import torch_private
 from sturdyloader.engine import randomness
 from sturdyloader.engine.job import NewPass, Signal
-from sturdyloader.engine.subjects import Subject
-from sturdyloader.errors import BadBatch
-from sturdyloader.frontends import inspection, stateful
+from sturdyloader.frontends import stateful
 from sturdyloader.frontends.dataset_job import DatasetJob
 from sturdyloader.frontends.sieve import Sieve
+from sturdyloader.frontends.stream_mending import StreamMending
 from sturdyloader.processes.board import Board, Phase
 from sturdyloader.transport.arena import Arena
 
@@ -25,31 +24,37 @@ class IterableJob(DatasetJob):
 
     _fetcher: Any = None
     _failure: Exception | None = None
-    _sieve: Sieve | None = None
+    _mending: StreamMending | None = None
 
     def adopt(self, fetcher: Any) -> None:
         """Go on with a pass that torch has begun."""
         self._fetcher, self._iterator = fetcher, torch_private.iterator_of(fetcher)
         if self._is_guarded:
-            self._sieve = Sieve(
-                self._iterator, self._triage, verify=self._verify, name=self._name, finite=True
+            self._mending = StreamMending(
+                Sieve(self._iterator, self._triage, finite=True),
+                lambda items, final: self._finish(items if self.batched else items[0], final),
+                self._spare_copy,
+                self._board,
+                self._triage,
+                "the stream" if self._worker is None else f"worker {self._worker}'s stream",
+                self.drop_last,
             )
-            torch_private.rewire(fetcher, self._sieve, self._finish_and_name)
 
     def source_state(self) -> Any:
         if self._fetcher is None or self._fetcher.ended or isinstance(self.dataset, IterDataPipe):
             return None
-        if self._sieve is not None and not self._sieve.is_level:
+        mending = self._mending
+        if mending is not None and (mending.has_ended or not mending.sieve.is_level):
             return None
         states = stateful.save(self.dataset), stateful.save(self._distinct_iterator())
-        return (*states, self._sieve.taken if self._sieve else 0) if any(states) else None
+        return (*states, mending.sieve.taken if mending else 0) if any(states) else None
 
     def resume(self, state: Any) -> None:
         stateful.restore(self.dataset, state[0])
         self._begin()
         stateful.restore(self._distinct_iterator(), state[1])
-        if self._sieve is not None:
-            self._sieve.taken = state[2]
+        if self._mending is not None:
+            self._mending.sieve.taken = state[2]
 
     def load(self, request: Any, arena: Arena) -> Any:
         self._arena = arena
@@ -64,6 +69,8 @@ class IterableJob(DatasetJob):
         if self._fetcher is not None:
             self._board.enter(_LOAD)
             try:
+                if self._mending is not None:
+                    return self._mending.batch(request)
                 return self._fetcher.fetch(_Positions(request, self._board))
             except StopIteration:
                 self._fetcher = None
@@ -73,7 +80,7 @@ class IterableJob(DatasetJob):
         return randomness.derive(self.base_seed, salt) if salt else self.base_seed
 
     def _begin(self) -> None:
-        self._fetcher = self._failure = self._iterator = self._sieve = None
+        self._fetcher = self._failure = self._iterator = self._mending = None
         arguments = self.dataset, self.batched, self._finish, self.drop_last
         try:
             self.adopt(torch_private.iterable_fetcher(*arguments))
@@ -82,44 +89,6 @@ class IterableJob(DatasetJob):
 
     def _distinct_iterator(self) -> Any:
         return None if self._iterator is self.dataset else self._iterator
-
-    def _finish_and_name(self, samples: Any) -> Any:
-        samples = samples if self.batched else [samples]
-        try:
-            return self._check(samples, final=True)
-        except BadBatch as error:
-            failure = error
-        for position, sample in enumerate(samples):
-            try:
-                self._check([sample], final=False)
-            except BadBatch as error:
-                self._board.enter(_LOAD, position)
-                raise inspection.blame(
-                    error, self._item(len(samples) - position)
-                ) from error.__cause__
-            except Exception:
-                break  # collate_fn needs a whole batch
-        raise inspection.blame(failure, Subject(f"the batch that ends with {self._item(1).text}"))
-
-    def _check(self, samples: list[Any], *, final: bool) -> Any:
-        samples = [inspection.expendable(sample) for sample in samples]
-        return self._finish(samples if self.batched else samples[0], final)
-
-    def _verify(self, sample: Any) -> None:
-        if self.checks:
-            try:
-                self._check([sample], final=False)
-            except BadBatch as error:
-                inspection.blame(error, self._item(1))
-                raise
-
-    def _name(self, sample: Any, error: Exception) -> list[Subject]:
-        return [self._item(1)]
-
-    def _item(self, back: int) -> Subject:
-        assert self._sieve is not None
-        owner = "the" if self._worker is None else f"worker {self._worker}'s"
-        return Subject(f"item {self._sieve.taken - back} of {owner} stream")
 
 
 @dataclass(frozen=True)

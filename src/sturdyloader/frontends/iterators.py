@@ -56,9 +56,11 @@ class InProcessIterator(torch_private.InProcessIterator):
         inline = Inline(job, traits, policy, self._ledger)
 
         def fetch(index: Any) -> Any:
-            if iterable:
-                return inline.load(len(index) if batched else 1)
-            return inline.load(list(index) if batched and isinstance(index, Iterator) else index)
+            if not iterable:
+                return inline.load([*index] if batched and isinstance(index, Iterator) else index)
+            if (batch := inline.load(len(index) if batched else 1)) is Signal.END:
+                raise StopIteration
+            return batch
 
         stock = self.replace_fetcher(fetch)
         if isinstance(job, IterableJob):
@@ -70,8 +72,6 @@ class InProcessIterator(torch_private.InProcessIterator):
         began, batch = time.monotonic(), Signal.NOTHING
         while batch is Signal.NOTHING:
             batch = super().__next__()
-        if batch is Signal.END:
-            raise StopIteration
         self._ledger.batches += 1
         self._ledger.wait_time += time.monotonic() - began
         return batch

@@ -29,7 +29,7 @@ class MapJob(DatasetJob):
             draw = Draw.of(request)
             if draw.indices(self.batched):
                 together = self.batched and _loads_together(self.dataset)
-                parts = self._fetch, self._finish, self._board, self._triage
+                parts = self._fetch, self._finish, self._spare_copy, self._board, self._triage
                 return Mending(draw, *parts, batched=self.batched, together=together).batch()
             request = draw.index
         if self.batched:
@@ -37,7 +37,7 @@ class MapJob(DatasetJob):
         self._board.enter(_LOAD, 0)
         return self._finish(self.dataset[request])
 
-    def _fetch(self, indices: list[Any]) -> Any:
+    def _fetch(self, indices: Any) -> Any:
         if self.batched and (fetch_all := getattr(self.dataset, "__getitems__", None)):
             return fetch_all(indices)
         return [self.dataset[index] for index in indices]

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+import torch
+
 from sturdyloader.engine.job import Signal
 from sturdyloader.engine.subjects import Draw, Subject
 from sturdyloader.engine.triage import Omission, Triage
@@ -22,8 +25,9 @@ class Mending:
     def __init__(
         self,
         draw: Draw,
-        fetch: Callable[[list[Any]], Any],
+        fetch: Callable[[Any], Any],
         finish: Callable[[Any, bool], Any],
+        spare_copy: Callable[[Any], Any],
         board: Board,
         triage: Triage,
         *,
@@ -33,6 +37,7 @@ class Mending:
         self._draw = draw
         self._fetch = fetch
         self._finish = finish
+        self._spare_copy = spare_copy
         self._board = board
         self._triage = triage
         self._batched = batched
@@ -73,19 +78,35 @@ class Mending:
         return [chosen.get(position, position) for position in range(self._size)]
 
     def _build(self, positions: list[int], *, final: bool) -> Any:
-        missing = [position for position in positions if position not in self._loaded]
-        if self._together and missing:
-            self._board.enter(Phase.LOAD, -1 if positions[1:] else positions[0], len(positions))
-            samples = self._fetch([self._indices[position] for position in positions])
-            if not isinstance(samples, list) or len(samples) != len(positions):
+        if self._together and not self._loaded.keys() >= {*positions}:
+            for spare in positions[1:] and positions:  # alone first, so that a crash is its own
+                if spare >= self._size and spare not in self._loaded:
+                    self._fetch_together([spare])
+            samples = self._fetch_together(positions)
+            if not self._loaded.keys() >= {*positions}:
                 return self._finish(samples, final)
-            self._loaded.update(zip(positions, samples, strict=True))
-        for position in missing:
+        samples = []
+        for position in positions:
             if position not in self._loaded:
                 self._board.enter(Phase.LOAD, position)
                 (self._loaded[position],) = self._fetch([self._indices[position]])
-        samples = [inspection.expendable(self._loaded[position]) for position in positions]
+            samples.append(self._loaded[position])
+            self._loaded[position] = self._spare_copy(samples[-1])
         return self._finish(samples if self._batched else samples[0], final)
+
+    def _fetch_together(self, positions: list[int]) -> Any:
+        self._board.enter(Phase.LOAD, -1 if positions[1:] else positions[0], len(positions))
+        given, indices = self._draw.index, [self._indices[position] for position in positions]
+        # The dataset gets the kind of object that the sampler makes.
+        if positions == list(range(self._size)):
+            samples = self._fetch(given)
+        elif isinstance(given, torch.Tensor | np.ndarray):
+            samples = self._fetch((torch if isinstance(given, torch.Tensor) else np).stack(indices))
+        else:
+            samples = self._fetch(tuple(indices) if type(given) is tuple else indices)
+        if isinstance(samples, list) and len(samples) == len(positions):
+            self._loaded.update(zip(positions, samples, strict=True))
+        return samples
 
     def _faults(self, positions: list[int], error: Exception) -> dict[int, Exception]:
         """Find the samples behind `error`, or raise it."""
@@ -95,7 +116,8 @@ class Mending:
         is_check = isinstance(error, BadBatch)
         if not is_check and (isinstance(error, LoaderError) or not self._triage.carries_on):
             raise error
-        faults = {}
+        if faults := self._unfit_spares(distinct):
+            return faults
         for position in distinct:
             if isinstance(fault := self._failure_of([position]), type(error)):
                 faults[position] = fault
@@ -113,6 +135,14 @@ class Mending:
                 error, "sturdyloader: no sample fails alone, so on_error cannot leave one out."
             )
         raise error
+
+    def _unfit_spares(self, positions: list[int]) -> dict[int, Exception]:
+        """A spare may be good and still not belong here, as when batches are grouped by shape."""
+        first, *others = sorted(positions)
+        spares = [position for position in others if position >= self._size]
+        if not spares or self._failure_of([first]):
+            return {}
+        return {spare: fault for spare in spares if (fault := self._failure_of([first, spare]))}
 
     def _misfits(self, positions: list[int]) -> list[int]:
         """Return the samples that do not collate with the majority, as for their shape."""

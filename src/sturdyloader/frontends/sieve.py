@@ -2,111 +2,107 @@
 
 import inspect
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from sturdyloader.engine.subjects import Subject
 from sturdyloader.engine.triage import MOST_IN_A_ROW, Triage
-from sturdyloader.frontends.inspection import expendable
+from sturdyloader.frontends.inspection import snapshot
 from sturdyloader.transport.exceptions import add_note
 
-_NO_ITEM = object()
+HOLE: Any = object()
+"""Stands for an item that was left out."""
+
+_PLAIN: tuple[Any, ...] = [], (), range(0), {}, {0: 0}.items(), {0: 0}.values()
+_PLAIN_ITERATORS = {type(iter(each)) for each in _PLAIN}
+
+_DERAILED = (
+    "sturdyloader: on_error cannot go on after this, because a generator that has raised is "
+    "finished, and zip() and its like lose their place. Catch the error inside the dataset, or "
+    "use an iterator class."
+)
 
 
 class Sieve:
-    """An iterator over the good items of `source`.
+    """Takes items from `source`, and keeps the books for those that are left out.
 
-    `prepare` finishes an item and `verify` checks it; either may raise. `name` says which samples
-    go with an item that failed, or with `None` if the source itself raised. To keep the count of a
-    finite stream, the next good item is repeated, or at the end the last one.
+    To keep the count of a finite stream, the last good item fills a hole. Holes that come before
+    any good item are made up for at the end.
     """
 
-    def __init__(
-        self,
-        source: Iterator[Any],
-        triage: Triage,
-        *,
-        prepare: Callable[[Any], Any] = lambda item: item,
-        verify: Callable[[Any], None],
-        name: Callable[[Any, Exception], Sequence[Subject]],
-        finite: bool,
-    ) -> None:
-        self.source = source
+    def __init__(self, source: Iterator[Any], triage: Triage, *, finite: bool) -> None:
         self.taken = 0  # from the source, good or bad
+        self.fills_holes = finite and triage.policy.on_error == "replace"
+        self._source = source
         self._triage = triage
-        self._prepare = prepare
-        self._verify = verify
-        self._name = name
-        self._repeats = finite and triage.policy.on_error == "replace"
-        self._owed = 0
-        self._last: Any = _NO_ITEM
-        self._may_repeat = self._has_ended = False
+        self._spare = HOLE
+        self._owed = self._in_a_row = 0
+        self._has_ended = False
+        self._latest: Exception | None = None
 
     @property
     def is_level(self) -> bool:
-        """Whether the source's own place is also this iterator's."""
+        """Whether the source's own place is also the stream's."""
         return not self._owed and not self._has_ended
 
-    def __iter__(self) -> "Sieve":
-        return self
-
-    def __next__(self) -> Any:
-        if self._owed and self._may_repeat:
-            self._owed -= 1
-            return expendable(self._last)
-        if self._has_ended:
-            self._has_ended = False
-            raise StopIteration
-        self._may_repeat = False
-        item = self._next_good()
-        if not self._repeats:
-            return item
-        self._last, self._may_repeat = item, True
-        return expendable(item)
-
-    def _next_good(self) -> Any:
-        latest = None
-        for count in range(1, MOST_IN_A_ROW + 1):
-            item = None
+    def take(self, name: Callable[[Exception], Subject]) -> Any:
+        """Return the next item or `HOLE`, or raise `StopIteration`."""
+        if not self._has_ended:
             self.taken += 1
             try:
-                item = next(self.source)
-                item = self._prepare(item)
-                if self._triage.carries_on:
-                    self._verify(item)
-                return item
+                return next(self._source)
             except StopIteration:
                 self.taken -= 1
-                if not self._owed:
-                    raise
-                break
             except Exception as error:
-                if not self._triage.carries_on or count == MOST_IN_A_ROW:
+                if self._triage.carries_on and is_derailed(self._source, error):
+                    add_note(error, _DERAILED)
                     raise
-                if item is None and has_finished(self.source, error):
-                    add_note(error, _FINISHED)
-                    raise
-                if not self._triage.excuses(error, *self._name(item, error)):
-                    raise
-                latest = error
-            self._owed += self._repeats
-        if self._last is _NO_ITEM:
+                self.leave_out(error, name(error))
+                return HOLE
+        self._has_ended = self._owed > 0
+        if not self._has_ended:
+            raise StopIteration
+        self._owed -= 1
+        return HOLE
+
+    def leave_out(self, error: Exception, *subjects: Subject) -> None:
+        """Or raise `error`, if that is not allowed."""
+        self._in_a_row += 1
+        if self._in_a_row >= MOST_IN_A_ROW or not self._triage.excuses(error, *subjects):
+            self._in_a_row = 0
+            raise error
+        self._latest = error if self._spare is HOLE and self.fills_holes else None
+
+    def note_good(self, item: Any) -> None:
+        self._in_a_row = 0
+        if self.fills_holes:
+            self._spare = snapshot(item)
+
+    def filling(self) -> Any:
+        """Return an item for a hole, or `HOLE` if the next one has to move up."""
+        if self._spare is not HOLE:
+            return snapshot(self._spare)
+        if self._has_ended and self._latest is not None:  # nothing in the stream was good
             self._owed = 0
-            raise latest or StopIteration
-        self._owed, self._has_ended = self._owed - 1, True
-        self._verify(self._last)  # the source may have written to it since
-        return self._last
+            raise self._latest
+        self._owed += self.fills_holes
+        return HOLE
 
 
-def has_finished(source: Iterator[Any], error: Exception) -> bool:
-    """Whether `source` may have dropped its remaining items when it raised `error` to us."""
+def is_derailed(source: Iterator[Any], error: Exception) -> bool:
+    """Whether `source` may have lost items, or its place, when it raised `error` to the caller."""
     frames = list(traceback.walk_tb(error.__traceback__))[1:]
-    return type(source).__module__ == "itertools" or any(
-        frame.f_code.co_flags & inspect.CO_GENERATOR for frame, _ in frames
-    )
+    seen, link = {id(error)}, error.__cause__ or error.__context__
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        frames += traceback.walk_tb(link.__traceback__)
+        link = link.__cause__ or link.__context__
+    in_generator = any(frame.f_code.co_flags & inspect.CO_GENERATOR for frame, _ in frames)
+    return in_generator or not _goes_on(source)
 
 
-_FINISHED = (
-    "sturdyloader: a generator that has raised is finished, so on_error cannot go on after this. "
-    "Catch the error inside the generator, or use an iterator class."
-)
+def _goes_on(iterator: Any) -> bool:
+    if type(iterator) not in (map, filter):
+        return inspect.isfunction(getattr(type(iterator), "__next__", None))
+    _, *inner = iterator.__reduce__()[1]
+    return {*map(type, inner)} <= _PLAIN_ITERATORS or (len(inner) == 1 and _goes_on(inner[0]))

@@ -6,7 +6,7 @@ from sturdyloader_stress.report import Record, label
 
 
 def advice(report: Record) -> list[tuple[Record, list[str]]]:
-    """Return each distinct finding that is not in order, worst first, with the nodes that have it."""
+    """Return each distinct warning and problem, worst first, with the nodes that have it."""
     grouped: dict[Any, tuple[Record, list[str]]] = {}
     for node in report["nodes"]:
         for finding in node["findings"]:

@@ -35,7 +35,8 @@ def _footprint(family: list[psutil.Process]) -> dict[str, float]:
 def _look_for_leaks(stage: Stage, seconds: float) -> str:
     pattern = Pattern(800, seed=stage.options.seed)
     loader, trainer = stage.loader(pattern, 4), psutil.Process()
-    deadline, baseline = time.monotonic() + seconds, {}
+    deadline = time.monotonic() + seconds
+    baseline: dict[str, float] = {}
     for epoch in itertools.count(1):
         batches = pattern.checked(loader, 4)
         if stage.kit.has_policy and epoch % 2:
@@ -118,6 +119,7 @@ def site_dataset(stage: Stage) -> str:
     """The data of --dataset, in random order from the site's own storage."""
     dataset = find_dataset(stage.options.dataset or "")()
     is_stream = isinstance(dataset, torch.utils.data.IterableDataset)
+    sealed: Any
     order: Any = itertools.count()
     if is_stream or not hasattr(dataset, "__getitem__"):
         workers, extra, sealed = 1, {}, _SealedStream(dataset)  # it may not split between workers
@@ -126,7 +128,8 @@ def site_dataset(stage: Stage) -> str:
         workers, extra, sealed = min(stage.options.cpus, 16), {"sampler": order}, _Sealed(dataset)
     loader = stage.loader(sealed, None, collate_fn=_as_it_is, num_workers=workers, **extra)
     began, count, due = time.monotonic(), 0, iter(order)
-    for count, item in enumerate(loader, 1):
+    for item in loader:
+        count += 1
         if item["index"] != (wanted := next(due, None)):
             raise Failed(f"expected sample {wanted}, but got {item['index']}.")
         if item["checksum"] != checksum(item["sample"]):

@@ -87,7 +87,7 @@ class Stage:
         return False
 
     def _policy(self, settings: dict[str, Any] | None) -> dict[str, Any]:
-        settings = {"max_restarts": 10**9, "on_error": "raise", "retries": 0} | (settings or {})
+        settings = {"max_restarts": 10**9, "on_error": "raise", "retries": 0, **(settings or {})}
         return {"policy": sturdyloader.Policy(**settings)} if self.kit.has_policy else {}
 
 

@@ -34,7 +34,8 @@ def _sweep(stage: Stage, batch_size: int, elements: int) -> str:
         del batches
         stage.throughput.append({"workers": workers, "rate": count / elapsed})
     best = max(stage.throughput, key=lambda point: point["rate"])
-    return f"{number(best['rate'])} batches/s with {best['workers']} workers"
+    workers_text = "1 worker" if best["workers"] == 1 else f"{best['workers']} workers"
+    return f"{number(best['rate'])} batches/s with {workers_text}"
 
 
 @scenario(90)

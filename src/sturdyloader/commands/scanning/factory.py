@@ -12,9 +12,10 @@ from torch.utils.data import IterableDataset
 
 from sturdyloader import fields
 from sturdyloader.checks import Finite, Labels, SameShape
-from sturdyloader.commands.scanning.findings import Finding, WrongCall, examine
+from sturdyloader.commands.scanning.findings import MALFORMED, Finding, WrongCall, examine
 from sturdyloader.engine.triage import MOST_IN_A_ROW
-from sturdyloader.frontends.sieve import has_finished
+from sturdyloader.errors import LoaderError
+from sturdyloader.frontends.sieve import is_derailed
 
 Checks = Sequence[Finite | Labels | SameShape]
 
@@ -60,16 +61,22 @@ class _Examiner:
         return None
 
     def _examine(self, sample: Any) -> list[Finding]:
-        return examine(sample, self.checks) + self._compare_shapes(sample)
+        try:
+            return examine(sample, self.checks) + self._compare_shapes(sample)
+        except LoaderError as error:
+            return [Finding(MALFORMED, str(error).rstrip("."))]
 
     def _compare_shapes(self, sample: Any) -> list[Finding]:
         usual = (p for p in _PAIRS if isinstance(sample, Mapping) and all(n in sample for n in p))
         if (pair := self.pair or next(usual, None)) is None:
             return []
         image, label = (fields.shape(fields.leaves(fields.select(sample, f), f)) for f in pair)
-        if self.pair is None and not max(len(image) - 1, 2) <= len(label) <= len(image):
-            return []  # a class or some boxes, not a segmentation
         dims = max(len(image) - 1, 2)
+        is_boxes = len(label) == 2 and label[1] <= 6 < min(image[1:], default=0)
+        if self.pair is None and (is_boxes or not dims <= len(label) <= len(image)):
+            return []  # not a segmentation
+        if len(image) == len(label) == 3 and min(image[0], label[0], image[2]) > 4:
+            dims = 3  # a volume without an axis for channels
         if len(image) > 2 and image[:dims] == label[:dims] and image[-1] <= 4:
             return []  # channels last
         return examine(sample, [SameShape(pair[0], pair[1], dims)])
@@ -111,7 +118,7 @@ class Streamed(_Examiner, IterableDataset[list[Finding] | None]):
             except Exception as error:
                 yield [Finding.unreadable(error)]
                 failures += 1
-                if failures == MOST_IN_A_ROW or has_finished(iterator, error):
+                if failures == MOST_IN_A_ROW or is_derailed(iterator, error):
                     yield None
                     return
             else:

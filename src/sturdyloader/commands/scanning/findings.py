@@ -9,6 +9,8 @@ from sturdyloader.checks import Finite, Labels, SameShape
 from sturdyloader.engine.triage import headline
 from sturdyloader.errors import BadBatch, WorkerCrashed, WorkerHung
 
+MALFORMED = "malformed"
+
 _KINDS = {Finite: "non-finite", Labels: "bad label", SameShape: "shape mismatch"}
 
 

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from sturdyloader.checks import Finite, Labels, SameShape
+from sturdyloader.checks import Finite, Labels
 from sturdyloader.commands.scanning.findings import Finding, WrongCall, examine
+from sturdyloader.errors import BadBatch
 from sturdyloader.frontends.nnunet import folder as folders
-from sturdyloader.frontends.nnunet.source import PADDING
+from sturdyloader.frontends.nnunet.source import PADDING, check_shapes
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class _Case:
     name: str
     files: list[str]
     bound: float
+    channels: int | None
 
 
 class Preprocessed:
@@ -88,9 +90,13 @@ class Preprocessed:
             findings += examine({"image": image}, [Finite("image", case.bound)], image_file)
         if label is not None:
             findings += examine({"label": label}, self._labels, label_file)
-        if image is not None and label is not None:
-            same = SameShape("image", "label", max(image.ndim - 1, 1))
-            findings += examine({"image": image, "label": label}, [same], label_file)
+        try:
+            check_shapes(case.channels, image, label)
+        except BadBatch as error:
+            file = image_file if error.field == "image" else label_file
+            findings.append(
+                Finding("shape mismatch", error.problem, file, error.value, error.count)
+            )
         return findings
 
 
@@ -122,7 +128,8 @@ def _cases_in(folder: Path, bound: float | None) -> list[_Case]:
     if all(name.endswith(".pkl") for files in cases.values() for name in files):
         return []
     bound = bound or folders.bound_for(folder)
-    return [_Case(folder, name, files, bound) for name, files in cases.items()]
+    channels = folders.channels_for(folder)
+    return [_Case(folder, name, files, bound, channels) for name, files in cases.items()]
 
 
 def _locate(target: str) -> Path:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from sturdyloader.commands.scanning.factory import Indexed, Streamed
-from sturdyloader.commands.scanning.findings import Finding, WrongCall
+from sturdyloader.commands.scanning.findings import MALFORMED, Finding, WrongCall
 from sturdyloader.commands.scanning.preprocessed import Preprocessed
 from sturdyloader.errors import LoaderError, WorkerCrashed, WorkerHung
 from sturdyloader.frontends.dataloader import DataLoader
@@ -19,6 +19,21 @@ Target = Preprocessed | Indexed | Streamed
 
 def sweep(target: Target, workers: int, timeout: float) -> Iterator[list[Finding] | None]:
     """Yield each sample's findings. A last item of None says that the rest cannot be reached."""
+    results = _read(target, workers, timeout)
+    malformed: list[list[Finding]] = []
+    for findings in results:
+        if not findings or findings[0].kind != MALFORMED:
+            yield from (*malformed, findings)
+            yield from results
+            return
+        malformed.append(findings)
+        if len(malformed) == 20:
+            break
+    if malformed:  # so the fault is in the call
+        raise WrongCall(f"{malformed[0][0].message}.")
+
+
+def _read(target: Target, workers: int, timeout: float) -> Iterator[list[Finding] | None]:
     logging.getLogger("sturdyloader").setLevel(logging.ERROR)  # deaths become findings
     warnings.filterwarnings("ignore", "This DataLoader will create")
     is_stream = isinstance(target, Streamed)

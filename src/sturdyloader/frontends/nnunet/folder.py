@@ -31,6 +31,13 @@ def case_files(folder: Path) -> dict[str, list[str]]:
     return dict(sorted(cases.items()))
 
 
+def channels_for(folder: Path) -> int | None:
+    """Return the number of image channels that the data set declares."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return len(json.loads((folder.parent / "dataset.json").read_bytes())["channel_names"])
+    return None
+
+
 def bound_for(folder: Path) -> float:
     """Return the magnitude that no valid value in this folder's images exceeds."""
     schemes: list[str] = []

@@ -129,7 +129,7 @@ class CaseReader:
         case = load(key, *args, **kwargs)
         if self._knowledge.checks and isinstance(case, tuple):
             with self._blaming():
-                sources.check_shapes(*case[:3])
+                sources.check_shapes(self._knowledge.channels, *case[:3])
         return case
 
     def _transform_crop(self, transforms: Callable[..., Any], *args: Any, **crop: Any) -> Any:

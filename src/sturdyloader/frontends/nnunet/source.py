@@ -10,8 +10,10 @@ import numpy as np
 
 from sturdyloader.checks import Finite, Labels, SameShape
 from sturdyloader.engine.subjects import Subject
+from sturdyloader.errors import BadBatch
 from sturdyloader.frontends.inspection import Check
 from sturdyloader.frontends.nnunet import folder as folders
+from sturdyloader.units import counted
 
 PADDING = -1  # also marks what lies outside the body
 
@@ -22,7 +24,7 @@ class Knowledge:
 
     cases: tuple[Subject, ...]
     checks: tuple[Check, ...]
-    is_cascade: bool
+    channels: int | None
 
 
 def is_v1(source: Any) -> bool:
@@ -52,15 +54,19 @@ def study(source: Any, trainer: Any, *, checked: bool) -> Knowledge | None:
         files = folders.case_files(folder)
     cases = tuple(_case(key, folder, files.get(key, [])) for key in dict.fromkeys(keys))
     if not checked:
-        return Knowledge(cases, (), is_cascade)
+        return Knowledge(cases, (), None)
     checks: list[Check] = [Finite("image", folders.bound_for(folder))]
     if labels := _labels(source, trainer):
         checks += [Labels(field, labels) for field in ("label", "previous stage")[: 1 + is_cascade]]
-    return Knowledge(cases, tuple(checks), is_cascade)
+    return Knowledge(cases, tuple(checks), folders.channels_for(folder))
 
 
-def check_shapes(image: Any, *segmentations: Any) -> None:
+def check_shapes(channels: int | None, image: Any, *segmentations: Any) -> None:
     """For a whole case, of which nothing is read."""
+    if channels and hasattr(image, "shape") and (found := image.shape[0]) != channels:
+        # nnU-Net would broadcast it into the batch, or fail at the next, good case.
+        problem = f"the image has {counted(found, 'channel')}, but dataset.json names {channels}"
+        raise BadBatch(problem, field="image", value=found, count=1, allowed=channels)
     for field, segmentation in zip(("label", "previous stage"), segmentations, strict=False):
         if hasattr(image, "shape") and hasattr(segmentation, "shape"):
             outlines = (np.broadcast_to(0, each.shape) for each in (image, segmentation))

@@ -19,14 +19,16 @@ def guard_final_validation(trainer: Any, source: Any, knowledge: Knowledge, skip
     if hasattr(type(trainer), _METHOD) and hasattr(source._data, "load_case"):
         guard = vars(trainer).setdefault(_METHOD, _Guard(trainer))
         if isinstance(guard, _Guard):
+            guard.skips.add(skips)
             for case in knowledge.cases:
-                guard.cases[case.sample] = source._data, knowledge, skips
+                guard.cases[case.sample] = source._data, knowledge
 
 
 class _Guard:
     def __init__(self, trainer: Any) -> None:
         self._trainer = weakref.ref(trainer)
-        self.cases: dict[str, tuple[Any, Knowledge, Skips]] = {}
+        self.cases: dict[str, tuple[Any, Knowledge]] = {}
+        self.skips: set[Skips] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trainer: Any = self._trainer()
@@ -42,14 +44,14 @@ class _Guard:
     def _is_good(self, key: str) -> bool:
         if key not in self.cases:
             return True
-        dataset, knowledge, skips = self.cases[key]
-        problem: Any = skips.poison.get(key)
+        dataset, knowledge = self.cases[key]
+        problem: Any = next((each.poison[key] for each in self.skips if key in each.poison), None)
         try:
             if problem is None:
                 image, label, *_ = dataset.load_case(key)
                 crop = {"image": image[:], "label": label[:1], "previous stage": ()}
                 if knowledge.checks:
-                    check_shapes(image, label)
+                    check_shapes(knowledge.channels, image, label)
                     inspection.inspect(crop, knowledge.checks)
                 return True
         except Exception as error:
