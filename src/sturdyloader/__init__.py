@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sturdyloader.frontends.dataloader import DataLoader
     from sturdyloader.frontends.install import install
     from sturdyloader.frontends.monai_loader import MonaiDataLoader as MonaiDataLoader
+    from sturdyloader.frontends.resuming.loader import StatefulDataLoader
     from sturdyloader.policy import Policy
     from sturdyloader.stats import Stats
 
@@ -24,6 +25,7 @@ __all__ = [
     "MultiThreadedAugmenter",
     "NonDetMultiThreadedAugmenter",
     "Policy",
+    "StatefulDataLoader",
     "Stats",
     "WorkerCrashed",
     "WorkerHung",
@@ -40,6 +42,7 @@ _HOMES = {
     "MultiThreadedAugmenter": "frontends.augmenters",
     "NonDetMultiThreadedAugmenter": "frontends.augmenters",
     "Policy": "policy",
+    "StatefulDataLoader": "frontends.resuming.loader",
     "Stats": "stats",
     "WorkerCrashed": "errors",
     "WorkerHung": "errors",

@@ -207,6 +207,22 @@ class Policy:
             "ring_memory", None, _SIZE, "Most shared memory for one set of workers, such as 4G."
         )
     )
+    max_worker_memory: int | None = dataclasses.field(
+        default_factory=_setting(
+            "max_worker_memory",
+            None,
+            _SIZE,
+            "Private memory, such as 4G, above which a worker is replaced.",
+        )
+    )
+    stats_interval: float | None = dataclasses.field(
+        default_factory=_setting(
+            "stats_interval",
+            None,
+            _SECONDS,
+            "Seconds between log lines on how each loader keeps up.",
+        )
+    )
     reuse_memory: bool = dataclasses.field(
         default_factory=_setting(
             "reuse_memory", True, _SWITCH, "Have workers reuse freed memory, which is faster."

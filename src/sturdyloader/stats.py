@@ -1,16 +1,32 @@
 """What `stats()` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
+
+from sturdyloader.units import counted, size_text
+
+_ADVICE = {
+    "short of CPU": " More workers help only if there are cores for them.",
+    "waiting on storage": " More workers or faster storage would help.",
+}
 
 
 @dataclass(frozen=True)
 class WorkerStats:
-    """A running worker. `memory` is its resident size in bytes."""
+    """A running worker. `memory` is its resident size in bytes, and a `cpu_share` of 1 is a core."""
 
     worker: int
     pid: int
     memory: int
+    cpu_share: float
+    restarts: int
+
+
+@dataclass(frozen=True)
+class SlowSample:
+    sample: Any
+    description: str
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -36,14 +52,44 @@ class Skipped:
 
 @dataclass(frozen=True)
 class Stats:
-    """A loader's totals since it was made, and its workers and ring as they are now."""
+    """A loader's totals since it was made, its pace of late, and its workers and ring now."""
 
+    verdict: str
     batches: int
     restarts: int
     skipped: int
     wait_time: float
+    wait_share: float
+    batches_per_second: float
     ring_memory: int
     ring_slots: int
+    ring_fill: float
     workers: tuple[WorkerStats, ...]
     faults: tuple[Fault, ...]
     skipped_samples: tuple[Skipped, ...]
+    slowest_samples: tuple[SlowSample, ...]
+
+    def as_dict(self) -> dict[str, float]:
+        """Return the numbers under flat names, for TensorBoard and the like."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        for worker in self.workers:
+            for name in ("cpu_share", "memory", "restarts"):
+                values[f"worker_{worker.worker}/{name}"] = getattr(worker, name)
+        return {name: value for name, value in values.items() if isinstance(value, int | float)}
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.verdict.capitalize().replace('cpu', 'CPU')}: the trainer waits "
+            f"{self.wait_share:.0%} of the time, at {self.batches_per_second:,.1f} batches/s."
+            + _ADVICE.get(self.verdict, ""),
+            f"  {self.batches:,} delivered, {counted(self.restarts, 'restart')}, {self.skipped} "
+            f"left out. Ring: {size_text(self.ring_memory)}, {self.ring_fill:.0%} full.",
+        ]
+        lines += [
+            f"  Worker {each.worker}, pid {each.pid}: {each.cpu_share:.0%} CPU, "
+            f"{size_text(each.memory)}, {counted(each.restarts, 'restart')}."
+            for each in self.workers
+        ]
+        if slow := [f"{s.description}, {s.seconds:.3g} s" for s in self.slowest_samples[:3]]:
+            lines.append(f"  Slowest: {'; '.join(slow)}.")
+        return "\n".join(lines)

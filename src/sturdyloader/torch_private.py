@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
@@ -36,6 +37,9 @@ class BaseIterator(_PlainNames):
     def next_batch(self) -> Any:
         raise NotImplementedError
 
+    def before_epoch(self, *, first: bool) -> None:
+        """Called just before the sampler's `__iter__`."""
+
     def begin_epoch(self, loader: AnyLoader, *, first: bool) -> None:
         raise NotImplementedError
 
@@ -57,6 +61,10 @@ class BaseIterator(_PlainNames):
         """The seed that all workers give their data pipes in this epoch."""
         return self._shared_seed
 
+    @shared_seed.setter
+    def shared_seed(self, seed: int | None) -> None:
+        self._shared_seed = seed
+
     def init_function(self, loader: AnyLoader) -> Callable[[int], None] | None:
         if isinstance(self._dataset, IterDataPipe | MapDataPipe):
             shard = dataloader._sharding_worker_init_fn
@@ -70,6 +78,7 @@ class BaseIterator(_PlainNames):
         return self.next_batch()
 
     def _reset(self, loader: AnyLoader, first_iter: bool = False) -> None:
+        self.before_epoch(first=first_iter)
         super()._reset(loader, first_iter)
         self.begin_epoch(loader, first=first_iter)
 
@@ -84,10 +93,22 @@ class BaseIterator(_PlainNames):
 class InProcessIterator(_PlainNames, dataloader._SingleProcessDataLoaderIter):
     """torch's iterator for `num_workers=0`."""
 
-    def replace_fetcher(self, fetch: Callable[[Any], Any]) -> Any:
-        """Have `fetch` turn indices into batches. Return torch's fetcher."""
-        stock, self._dataset_fetcher = self._dataset_fetcher, types.SimpleNamespace(fetch=fetch)
-        return stock
+    def __init__(self, loader: AnyLoader) -> None:
+        super().__init__(loader)
+        self.fetcher = self._dataset_fetcher
+        fetch = weakref.WeakMethod(self._fetch)  # a cycle would keep the dataset's iterator alive
+        self._dataset_fetcher = types.SimpleNamespace(fetch=lambda index: cast(Any, fetch())(index))
+
+    def _fetch(self, index: Any) -> Any:
+        return self.fetcher.fetch(index)
+
+
+def indices_of(loader: AnyLoader) -> Iterator[Any]:
+    return cast(Iterator[Any], iter(loader._index_sampler))
+
+
+def drop_persistent_iterator(loader: AnyLoader) -> None:
+    loader._iterator = None
 
 
 def stock_worker_iterator(loader: AnyLoader) -> Any:

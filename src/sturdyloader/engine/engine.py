@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import errno
+import itertools
 import os
 import weakref
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ class _Idle:
 # Finalizers and several threads use these, so every change is one atomic dictionary operation.
 _engines: dict[int, "Engine"] = {}  # by the id of the loader
 _idle: dict["Engine", _Idle] = {}  # oldest first
+_numbers = itertools.count(1)
 _exit_hooks: set[int] = set()
 
 
@@ -46,7 +48,7 @@ def engine_of(loader: object) -> "Engine":
     """Kept outside the loader, which thus pickles, copies and prints as it always did."""
     engine = _engines.get(id(loader))
     if engine is None:
-        engine = _engines[id(loader)] = Engine()
+        engine = _engines[id(loader)] = Engine(f"{type(loader).__name__} {next(_numbers)}")
         weakref.finalize(loader, _forget, id(loader)).atexit = False
     return engine
 
@@ -76,8 +78,9 @@ os.register_at_fork(after_in_child=_disown_all)
 
 
 class Engine:
-    def __init__(self) -> None:
-        self.ledger = Ledger()
+    def __init__(self, name: str) -> None:
+        engine = weakref.proxy(self)
+        self.ledger = Ledger(lambda: f"{name}: {engine.stats()}")
         self._lessons = Lessons()
         self._loops: set[Loop] = set()
         self.stays_warm = True
@@ -92,6 +95,7 @@ class Engine:
             _exit_hooks.add(os.getpid())
             children.call_at_exit(_cool_down_all)
         self.stays_warm = True
+        self.ledger.pace.resume()
         try:
             return self._start(job, traits, policy, Starter(job, policy, context, self._lessons))
         except OSError as error:
@@ -133,7 +137,13 @@ class Engine:
         rings = {loop.ring for loop in loops} | ({idle.ring} if idle else set())
         links = [link for loop in loops for _, link in sorted(loop.staff.links.copy().items())]
         skipped = tuple(ledger.skips.samples.copy().values())
+        pace = ledger.pace
         return Stats(
+            verdict=pace.verdict,
+            wait_share=pace.wait_share,
+            batches_per_second=pace.batches_per_second,
+            ring_fill=max((loop.fill for loop in loops), default=0.0),
+            slowest_samples=tuple(pace.slowest),
             batches=ledger.batches,
             restarts=ledger.restarts,
             skipped=len(skipped),
@@ -141,7 +151,13 @@ class Engine:
             ring_memory=sum(ring.memory for ring in rings),
             ring_slots=sum(len(ring.slots) for ring in rings),
             workers=tuple(
-                WorkerStats(link.seat.index, link.pid, observation.resident_memory(link.pid))
+                WorkerStats(
+                    link.seat.index,
+                    link.pid,
+                    observation.resident_memory(link.pid),
+                    pace.cpu_share(link.seat.index),
+                    ledger.restarts_by_worker[link.seat.index],
+                )
                 for link in links
                 if link.pid is not None
             ),

@@ -3,12 +3,13 @@
 import os
 from typing import Any
 
+from sturdyloader.engine.effort import Meter
 from sturdyloader.engine.job import Job, Recovery, Signal, Traits
 from sturdyloader.engine.ledger import Ledger
 from sturdyloader.engine.reports import Site
 from sturdyloader.engine.triage import Triage
 from sturdyloader.policy import Policy
-from sturdyloader.processes.board import Board
+from sturdyloader.processes.board import Board, Phase
 from sturdyloader.transport.arena import Arena
 from sturdyloader.transport.exceptions import add_note
 
@@ -29,6 +30,7 @@ class Inline:
         """Return a batch or a `Signal`."""
         triage = self._triage
         triage.begin()
+        self._board.slowest = 0, 0
         if self._is_stream:
             triage.retries_left = 0  # a retry would need a fresh copy of the stream
         try:
@@ -37,8 +39,14 @@ class Inline:
             place, among = self._board.place(), self._board.cases()
             if subject := self._traits.subject(request, place.position, among):
                 add_note(error, f"sturdyloader: raised while loading {subject.text} in {_here()}.")
+            self._board.enter(Phase.IDLE)
             self._admit(self._is_stream)
             raise
+        self._board.enter(Phase.IDLE)
+        seconds, position = self._board.slowest
+        pace = self._ledger.pace
+        if seconds > pace.slow_enough and (slow := self._traits.subject(request, position, ())):
+            pace.note_slow(seconds, slow)
         if refused := self._admit(self._is_stream or batch is Signal.NOTHING):
             raise refused
         return batch
@@ -49,6 +57,23 @@ class Inline:
             return None
         skips, policy = self._ledger.skips, self._triage.policy
         return skips.admit(omissions, policy, _here(), shortens_epoch=shortens_epoch)
+
+
+class InlineTally:
+    """Counts the batches that the caller loads itself. All of that time is waiting."""
+
+    def __init__(self, ledger: Ledger, policy: Policy) -> None:
+        self._ledger = ledger
+        self._interval = policy.stats_interval
+        self._meter = Meter()
+        self.begin = self._meter.begin
+        ledger.pace.resume()
+
+    def count(self) -> None:
+        effort = self._meter.end()
+        self._ledger.pace.note_effort(0, effort)
+        self._ledger.count_wait(effort[0])
+        self._ledger.count_batch(self._interval)
 
 
 def _here() -> str:

@@ -41,6 +41,8 @@ class Traits:
     batched: bool = False  # with REISSUE: a request is a sequence of indices, not one index
     may_wait_for_input: bool = False
     pin: Callable[[Any], Any] | None = None
+    checkpoints: Sequence[dict[str, bytes]] = ()  # for the first workers to go on from
+    generation: int = 0  # of the first workers
     cases: Sequence[Subject] = ()  # of a source that picks its own: a position is a place in here
 
     def subject(self, request: Any, position: int | None, among: Sequence[int]) -> Subject | None:

@@ -5,8 +5,10 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 
+from sturdyloader.engine.pace import Pace
 from sturdyloader.engine.reports import Death
 from sturdyloader.engine.skips import Skips
+from sturdyloader.speech import say
 from sturdyloader.stats import Fault
 from sturdyloader.units import counted
 
@@ -26,16 +28,40 @@ def announce_once(text: str) -> None:
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, describe: Callable[[], str]) -> None:
+        self._describe = describe
+        self._described_at: float | None = None
+        self.pace = Pace()
+        self.has_warned_of_growth = False
         self.echo: Callable[[str], None] | None = None  # gets each warning too
-        self.skips = Skips(self._write, lambda: self.batches)
+        self.skips = Skips(self.write, lambda: self.batches)
         self.batches = 0
         self.restarts = 0
+        self.restarts_by_worker: Counter[int] = Counter()
         self.wait_time = 0.0
         self.faults: deque[Fault] = deque(maxlen=20)
         self._in_full = 0
         self._last_warning = self._last_written = 0.0
         self._withheld: Counter[str] = Counter()
+
+    def count_wait(self, seconds: float) -> None:
+        self.wait_time += seconds
+        self.pace.note_wait(seconds)
+
+    def count_batch(self, stats_interval: float | None) -> None:
+        self.batches += 1
+        now = self.pace.note_delivery()
+        if stats_interval is None or self._described_at is None:
+            self._described_at = now
+        elif now - self._described_at >= stats_interval:
+            self._described_at = now
+            say(text := f"sturdyloader: {self._describe()}")
+            if self.echo is not None:
+                self.echo(text)
+
+    def count_restart(self, worker: int) -> None:
+        self.restarts_by_worker[worker] += 1
+        self.restarts += 1
 
     def record(self, death: Death) -> None:
         sample = death.subject.sample if death.subject else None
@@ -55,7 +81,7 @@ class Ledger:
         self._last_written = now
         if self._in_full == _BURST:
             text += "\nFurther warnings will be summarised once a minute."
-        self._write(text)
+        self.write(text)
 
     def summarise(self, *, now: bool = False) -> None:
         """Write the summary, if there is one and it is due."""
@@ -63,12 +89,12 @@ class Ledger:
             withheld, self._withheld = self._withheld, Counter()
             self._last_written = time.monotonic()
             kinds = ", ".join(f"{kind}: {count}" for kind, count in withheld.most_common())
-            self._write(
+            self.write(
                 f"{counted(withheld.total(), 'more warning')} about workers: {kinds}. "
                 "stats().faults has the latest faults."
             )
 
-    def _write(self, text: str) -> None:
+    def write(self, text: str) -> None:
         logger.warning("sturdyloader: %s", text)
         if self.echo is not None:
             self.echo(f"sturdyloader: {text}")

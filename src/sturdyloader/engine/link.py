@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from sturdyloader.engine.growth import Growth
 from sturdyloader.engine.supervisor import Seat
 from sturdyloader.engine.vigil import Vigil
 from sturdyloader.platform.channel import Channel
@@ -17,6 +18,7 @@ class Link:
     vigil: Vigil
     pid: int | None = None
     memory: int = 0  # as last seen
+    growth: Growth | None = None
     known_slots: set[int] = field(default_factory=set)
     resigned: bool = False
     hang: tuple[str, Place, str] | None = None  # cause, place and stack, if we killed it for one

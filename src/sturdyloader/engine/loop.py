@@ -46,12 +46,15 @@ class Loop:
         on_end: Callable[["Loop", LauncherCrew | None], None],
     ) -> None:
         self.ring = ring
+        self._in_flight = traits.in_flight
         self.mailbox = Mailbox()
         self._ledger = ledger
         self._starter = starter
         self._on_end = on_end
         self._pinner = Pinner(traits.pin, self.mailbox) if traits.pin else None
         self._supervisor = Supervisor(traits.workers, policy, names_cases=bool(traits.cases))
+        for seat, checkpoint in zip(self._supervisor.seats, traits.checkpoints, strict=False):
+            seat.checkpoint, seat.generation = dict(checkpoint), traits.generation
         post = self._pinner.post if self._pinner else self.mailbox.post
         self._traffic = Traffic(traits, self._supervisor, ring, ledger, post)
         crew = starter.first_crew(kept_launcher)
@@ -60,6 +63,11 @@ class Loop:
         self._thread = threading.Thread(target=self._run, name="sturdyloader", daemon=True)
         self._ownership = threading.Lock()  # taken by whoever is to shut the pool down
         self._cancel_exit_hook = children.call_at_exit(self._stop_at_exit)
+
+    @property
+    def fill(self) -> float:
+        """The share of the batches in flight that are ready for the trainer."""
+        return min(1.0, len(self.mailbox.results) / self._in_flight)
 
     def start(self) -> None:
         """Whether or not this succeeds, `on_end` is called once."""

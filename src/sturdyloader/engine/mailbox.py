@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sturdyloader.engine.job import Signal
+from sturdyloader.engine.messages import Checkpoint
 from sturdyloader.engine.supervisor import Task
 from sturdyloader.engine.triage import Omission
 from sturdyloader.errors import LoaderError
@@ -31,6 +32,7 @@ class Result:
     batch: Any = None
     error: BaseException | exceptions.PackedException | None = None
     note: str = ""
+    checkpoint: Checkpoint | None = None  # of its worker, just after it
     omissions: Sequence[Omission] = ()
     where: str = ""  # the worker that made the omissions
     shortens_epoch: bool = False  # if they are skipped

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from sturdyloader.engine.effort import Effort
 from sturdyloader.engine.job import Recovery, Signal
 from sturdyloader.engine.triage import Omission
 from sturdyloader.policy import Policy
@@ -47,6 +48,8 @@ class Report(NamedTuple):
     needed: int
     shortage: int | None
     checkpoint: Checkpoint
+    effort: Effort = (0, 0, 0)
+    slowest: tuple[float, int] = (0, 0)  # a sample's seconds and position
     omissions: Sequence[Omission] = ()
     among: Sequence[int] = ()  # the cases of the batch that raised
     during_start: bool = False  # the outcome is what the worker's set-up raised
@@ -56,6 +59,7 @@ class Resignation(NamedTuple):
     """The worker asks to be replaced. This is not a crash."""
 
     checkpoint: Checkpoint
+    reason: str = ""  # if the user should hear of it
 
 
 class Notice(NamedTuple):

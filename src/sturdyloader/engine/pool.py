@@ -73,12 +73,21 @@ class Pool:
             self._admit_omissions(result)
         return result
 
+    def wait_for(self, ticket: int) -> Result:
+        """Return a result that is not going to be delivered."""
+        result = self._look(ticket) or self._wait(ticket, 0)
+        result.encoded = result.lease = None
+        self._mailbox.remove(result)
+        return result
+
     def remove(self, result: Result) -> None:
         self._mailbox.remove(result)
-        self._ledger.batches += result.error is None and not result.is_empty
+        if result.error is None and not result.is_empty:
+            self._ledger.count_batch(self._policy.stats_interval)
 
     def abandon_results(self) -> None:
         """Discard the results of all requests so far. Those that are under way still run."""
+        self._ledger.pace.resume()
         self._mailbox.abandon_before(self._next_ticket)
 
     def close(self, grace: float = PATIENT, *, wait: bool = True) -> None:
@@ -115,7 +124,7 @@ class Pool:
                     raise self._timed_out(timeout)
                 mailbox.sleep(min(left, _NAP))
         finally:
-            self._ledger.wait_time += time.monotonic() - began
+            self._ledger.count_wait(time.monotonic() - began)
 
     def _timed_out(self, timeout: float) -> WorkerHung:
         request, site = StackRequest(), Site.here()

@@ -28,30 +28,12 @@ from sturdyloader.engine import randomness
 from sturdyloader.engine.fingerprint import fingerprint
 from sturdyloader.engine.job import NewPass, Signal
 from sturdyloader.engine.messages import Checkpoint, Resignation, Unrecoverable
+from sturdyloader.engine.places import Anchor, Progress
 from sturdyloader.engine.recovery import Farewell, Recorder
 from sturdyloader.transport import codec, exceptions
 from sturdyloader.transport.arena import Arena
 
 _STATE_SHARE = 0.05  # of a worker's time that state_dict() may take
-
-
-@dataclass(frozen=True)
-class _Progress:
-    salt: int = 0
-    steps: int = 0
-    runs: int = 0  # of equal requests, in the journal
-    answers: int = 0  # in the current pass
-    checksum: int = 0  # of the latest pass that has answers
-    gaps: int = 0  # answers that were an exception or the end
-    seconds: float = 0
-
-
-@dataclass(frozen=True)
-class _Anchor:
-    before: _Progress
-    generators: bytes | None = None
-    state: bytes | None = None
-    first: _Progress | None = None  # one answer later, to give up early on a different stream
 
 
 @dataclass(frozen=True)
@@ -65,16 +47,16 @@ class StreamRecorder(Recorder):
     def start(self) -> None:
         self._update: Checkpoint = {}
         self._last_run: tuple[bytes, int] = b"", 0
-        self._open_anchors: dict[str, _Anchor] = {}
+        self._open_anchors: dict[str, Anchor] = {}
         self._state_due = 0.0
         self._has_state = "state" in self._welcome.checkpoint
         self._resumed = False
         self._resumed_at: int | None = None  # a checksum of the state one batch after resuming
-        goal: _Progress = self._read("progress") or _Progress()
+        goal: Progress = self._read("progress") or Progress()
         self._job.open(self._welcome.worker, goal.salt)
-        self._now = _Progress(goal.salt)
+        self._now = Progress(goal.salt)
         if goal.steps == 0:
-            self._open_anchors["origin"] = _Anchor(self._now)
+            self._open_anchors["origin"] = Anchor(self._now)
             return
         self._restore(goal)
         self._now, self._last_run = goal, self._read(f"run {goal.runs - 1}")
@@ -87,7 +69,7 @@ class StreamRecorder(Recorder):
         if isinstance(decoded, NewPass):
             if self._resumed and self._can_afford_replay(before) and not self._avoids_state(before):
                 self._resign({"avoid state at": before.steps})
-            self._open_anchors["pass"] = _Anchor(before, randomness.capture())
+            self._open_anchors["pass"] = Anchor(before, randomness.capture())
         elif before.answers and time.monotonic() >= self._state_due:
             self._anchor_state()
         if retry := self._retry_at(before):
@@ -123,7 +105,7 @@ class StreamRecorder(Recorder):
             product = type(error).__qualname__
             raise
         finally:
-            self._now = _Progress(
+            self._now = Progress(
                 now.salt,
                 now.steps + 1,
                 now.runs,
@@ -143,7 +125,7 @@ class StreamRecorder(Recorder):
         self._write(f"run {self._now.runs - 1}", self._last_run)
         self._write("progress", self._now)
         if self._has_state:  # resuming runs __iter__ again, which may draw numbers
-            self._write("generators", randomness.capture())
+            self._update["generators"] = randomness.capture()
         if self._now.answers == 0:
             self._write("open", self._open_anchors)
             return
@@ -160,7 +142,7 @@ class StreamRecorder(Recorder):
         with contextlib.suppress(Exception):
             if (state := self._job.source_state()) is not None:
                 saved = codec.dumps(state)
-                self._open_anchors["state"] = _Anchor(self._now, randomness.capture(), saved)
+                self._open_anchors["state"] = Anchor(self._now, randomness.capture(), saved)
                 self._has_state = True
         self._state_due = began + (time.monotonic() - began) / _STATE_SHARE
 
@@ -170,7 +152,7 @@ class StreamRecorder(Recorder):
                 return fingerprint(state, 0)
         return None
 
-    def _restore(self, goal: _Progress) -> None:
+    def _restore(self, goal: Progress) -> None:
         attempt: int = self._read("attempt") or 0
         routes = self._routes(goal)
         anchor, checked = routes[attempt]
@@ -185,7 +167,7 @@ class StreamRecorder(Recorder):
         if not same:
             self._give_up(goal, "given the same seeds, it produced other batches than before")
         if self._resumed:
-            randomness.restore(self._read("generators"))
+            randomness.restore(self._welcome.checkpoint["generators"])
         if not checked:
             self._triage.notify(
                 "inexact recovery",
@@ -193,9 +175,9 @@ class StreamRecorder(Recorder):
                 "state_dict(), unchecked",
             )
 
-    def _routes(self, goal: _Progress) -> list[tuple[_Anchor, bool]]:
+    def _routes(self, goal: Progress) -> list[tuple[Anchor, bool]]:
         state, latest_pass = self._read("state"), self._read("pass")
-        origin = self._read("origin") or _Anchor(_Progress(goal.salt))
+        origin = self._read("origin") or Anchor(Progress(goal.salt))
         replays = [origin]
         if latest_pass and latest_pass.before.steps:
             # Earlier passes may differ for good reason, such as set_epoch().
@@ -205,14 +187,14 @@ class StreamRecorder(Recorder):
         anchors = [*replays, state] if self._avoids_state(goal) else [state, *replays]
         return [*((anchor, True) for anchor in anchors), (state, False)]
 
-    def _avoids_state(self, goal: _Progress) -> bool:
+    def _avoids_state(self, goal: Progress) -> bool:
         between_passes = goal.answers == 0 and self._can_afford_replay(goal)
         return between_passes or self._read("avoid state at") == goal.steps
 
-    def _can_afford_replay(self, goal: _Progress) -> bool:
+    def _can_afford_replay(self, goal: Progress) -> bool:
         return goal.seconds < self._welcome.policy.replay_timeout / 4
 
-    def _replay(self, anchor: _Anchor, goal: _Progress, checked: bool) -> bool | None:
+    def _replay(self, anchor: Anchor, goal: Progress, checked: bool) -> bool | None:
         """Return whether the stream was the same, or None if the time ran out."""
         deadline = time.monotonic() + self._welcome.policy.replay_timeout
         if anchor.state is not None:
@@ -240,11 +222,11 @@ class StreamRecorder(Recorder):
             return self._now.checksum == goal.checksum
         return self._now.gaps == goal.gaps
 
-    def _journal(self, goal: _Progress) -> Iterator[bytes]:
+    def _journal(self, goal: Progress) -> Iterator[bytes]:
         for run in range(goal.runs):
             yield from itertools.repeat(*self._read(f"run {run}"))
 
-    def _resign_to_retry(self, error: Exception, before: _Progress) -> None:
+    def _resign_to_retry(self, error: Exception, before: Progress) -> None:
         """A stream that has raised may have ended or moved on, so a retry needs a replay."""
         retry = self._retry_at(before)
         count = retry.count + 1 if retry else 1
@@ -252,18 +234,18 @@ class StreamRecorder(Recorder):
             self._triage.pause_before_retry(error, count)
             self._resign({"retry": _Retry(before.steps, count, exceptions.pack(error))})
 
-    def _retry_at(self, place: _Progress) -> _Retry | None:
+    def _retry_at(self, place: Progress) -> _Retry | None:
         retry: _Retry | None = self._read("retry")
         return retry if retry and retry.steps == place.steps else None
 
-    def _give_up(self, goal: _Progress, why: str) -> NoReturn:
+    def _give_up(self, goal: Progress, why: str) -> NoReturn:
         # Starting over for a retry would meet a lasting error again and again.
         retry = self._retry_at(goal)
         if retry or self._welcome.policy.on_replay_failure == "raise":
             raise Farewell(Unrecoverable(why, retry.error if retry else None))
         self._start_over(goal, why)
 
-    def _start_over(self, place: _Progress, why: str) -> NoReturn:
+    def _start_over(self, place: Progress, why: str) -> NoReturn:
         self._triage.notify(
             "inexact recovery",
             f"its source cannot be restored ({why}), so it starts over with a new seed",
@@ -273,7 +255,7 @@ class StreamRecorder(Recorder):
         new_pass = next((r for r in requests if r and isinstance(pickle.loads(r), NewPass)), None)
         steps = int(new_pass is not None)
         stale = "state", "pass", "origin", "open", "retry", "avoid state at"
-        progress = _Progress(self._welcome.generation, steps, runs=steps)
+        progress = Progress(self._welcome.generation, steps, runs=steps)
         self._resign({**dict.fromkeys(stale), "run 0": (new_pass, 1), "progress": progress})
 
     def _resign(self, changes: dict[str, Any]) -> NoReturn:

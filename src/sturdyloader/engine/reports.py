@@ -180,8 +180,10 @@ def replay_error(message: Unrecoverable, death: Death | None) -> LoaderError:
     )
     if death is not None and message.retried is None:
         return death.error(f"worker {death.worker} {death.summary}, and {problem}", advice)
+    if message.retried is None:
+        return LoaderError(f"a worker cannot go on where another left off, as {problem}\n{advice}")
     error = LoaderError(f"a worker cannot retry after the error above, as {problem}\n{advice}")
-    error.__cause__ = message.retried.rebuild() if message.retried else None
+    error.__cause__ = message.retried.rebuild()
     return error
 
 

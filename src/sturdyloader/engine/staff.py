@@ -82,6 +82,12 @@ class Staff:
             elif isinstance(message, Resignation):
                 link.resigned = True
                 link.seat.checkpoint.update(message.checkpoint)
+                if message.reason:
+                    self._last_deaths.pop(link.seat.index, None)
+                    self._ledger.count_restart(link.seat.index)
+                    where = self._traffic.site.of(link.seat.index, link.pid)
+                    text = f"{where}, {message.reason}. It is being replaced."
+                    self._ledger.warn("over max_worker_memory", text)
             elif isinstance(message, Notice):
                 self._traffic.log(link, message)
             elif isinstance(message, Unrecoverable):
@@ -250,7 +256,7 @@ class Staff:
         self._last_deaths[seat.index] = death
         self._ledger.record(death)
         self._act(seat, verdict, death)
-        self._ledger.restarts += 1
+        self._ledger.count_restart(seat.index)
 
     def _act(self, seat: Seat, verdict: Verdict, death: Death) -> None:
         if verdict.ruling is Ruling.REPLACE:

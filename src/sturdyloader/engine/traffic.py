@@ -101,6 +101,12 @@ class Traffic:
                 self._steps[seat.index] = 0
             return
         result = Result(task.ticket, seat.index)
+        pace = self._ledger.pace
+        pace.note_effort(seat.index, report.effort)
+        if report.slowest[0] > pace.slow_enough:
+            pace.note_slow(report.slowest[0], self.subject(seat, task, report.slowest[1]))
+        if self._traits.checkpoints:
+            result.checkpoint = dict(seat.checkpoint)
         if isinstance(outcome, Encoded):
             result.encoded = outcome
             self._ring.record_need(report.needed)

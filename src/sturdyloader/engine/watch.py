@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from sturdyloader.engine import reports
+from sturdyloader.engine.growth import Growth
 from sturdyloader.engine.ledger import Ledger
 from sturdyloader.engine.link import Link
 from sturdyloader.engine.mailbox import StackRequest
@@ -19,6 +20,7 @@ from sturdyloader.processes.board import Phase, Place
 _STACK_SECONDS = 1.0  # that a worker gets to write its stack
 _SETTLE_SECONDS = 0.02  # without growth, after which a dump counts as complete
 _CENSUS_SECONDS = 2.0
+_WEIGHING_SHARE = 0.005  # of the loop's time
 
 
 @dataclass(eq=False)
@@ -39,6 +41,7 @@ class Watch:
         self._last_round = self._last_census = time.monotonic()
         self._launcher_vigil = Vigil(policy, may_wait_for_input=False)
         self._inquiries: list[_Inquiry] = []
+        self._next_weighing = self._last_round + _CENSUS_SECONDS
         self._condemned: set[int] = set()
 
     def next_round(self) -> float:
@@ -58,6 +61,25 @@ class Watch:
             self._ledger.summarise()
             for link in self._staff.links.values():
                 link.memory = (link.pid and observation.resident_memory(link.pid)) or link.memory
+            is_settled = self._policy.max_worker_memory or self._ledger.has_warned_of_growth
+            if now >= self._next_weighing and not is_settled:
+                self._look_for_growth()
+                self._next_weighing = now + (time.monotonic() - now) / _WEIGHING_SHARE
+
+    def _look_for_growth(self) -> None:
+        links = [link for link in self._staff.links.values() if link.pid and link.seat.answered]
+        for link in links:
+            assert link.pid is not None
+            if private := observation.private_memory(link.pid):
+                link.growth = link.growth or Growth(private, link.memory)
+                link.growth.observe(private, link.memory)
+        grown = sum(link.growth.grown for link in links if link.growth)
+        headroom = self._staff.oom.ledger.headroom()
+        for link in links:
+            if link.growth and (text := link.growth.warning(grown, headroom)):
+                self._ledger.has_warned_of_growth = True
+                self._ledger.write(f"{self._traffic.site.of(link.seat.index, link.pid)}, {text}")
+                return
 
     def collect_stacks(self, request: StackRequest) -> None:
         busy = [link for link in self._staff.links.values() if link.seat.running]

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from sturdyloader.engine import randomness
+from sturdyloader.engine.effort import Meter
 from sturdyloader.engine.job import Job, Recovery, Signal
+from sturdyloader.engine.memory_limit import MemoryLimit
 from sturdyloader.engine.messages import Notice, Order, Report, Welcome
 from sturdyloader.engine.recovery import Farewell, GeneratorRecorder, Recorder
 from sturdyloader.engine.replay import StreamRecorder
@@ -56,6 +58,7 @@ class _Worker:
         self._welcome = welcome
         self._board = board
         self._slots: dict[int, SlotWriter] = {}
+        self._meter = Meter()
         self._triage = Triage(welcome.policy, board, self._notify)
 
     def run(self, open_job: Callable[[], Job]) -> None:
@@ -72,11 +75,15 @@ class _Worker:
             return
         try:
             self._board.enter(Phase.IDLE)
+            most = self._welcome.policy.max_worker_memory
+            limit = MemoryLimit(most, self._notify) if most else None
             while (received := self._channel.receive()) is not None:
                 report = self._fill(*received)
                 self._board.enter(Phase.IDLE)
                 self._channel.send(report)
                 reuse.tick()
+                if limit is not None and report.outcome is not None:
+                    limit.enforce()
         finally:
             self._job.close()
 
@@ -89,6 +96,8 @@ class _Worker:
             self._channel.send(Report(error, None, None, 0, 0, None, {}, during_start=True))
 
     def _fill(self, order: Order, handles: list[Handle]) -> Report:
+        self._meter.begin()
+        self._board.slowest = 0, 0
         for number in order.dropped_slots:
             del self._slots[number]
         slot = None
@@ -117,7 +126,8 @@ class _Worker:
         update = self._recorder.checkpoint_update() if order.probe is None else {}
         omissions = [Omission(subject, _pack(error)) for subject, error in self._triage.omissions]
         usage = arena.used, arena.wanted, arena.shortage
-        return Report(outcome, position, size, *usage, update, omissions, among)
+        times = self._meter.end(), self._board.slowest
+        return Report(outcome, position, size, *usage, update, *times, omissions, among)
 
     def _write(self, batch: Any, arena: Arena) -> codec.Encoded:
         self._board.enter(Phase.WRITE, samples=self._board.place().samples)

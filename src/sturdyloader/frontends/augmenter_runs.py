@@ -1,7 +1,6 @@
 """An augmenter's workers from `_start()` to `_finish()`, and the order of their batches."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ import torch
 from batchgenerators.dataloading import nondet_multi_threaded_augmenter
 
 from sturdyloader.engine.engine import engine_of
-from sturdyloader.engine.inline import Inline
+from sturdyloader.engine.inline import Inline, InlineTally
 from sturdyloader.engine.job import Recovery, Signal, Traits
 from sturdyloader.engine.mailbox import Result
 from sturdyloader.engine.pool import Pool
@@ -137,8 +136,9 @@ class InlineRun:
         self, augmenter: Any, source: Any, policy: Policy, checks: Sequence[Check], *, ordered: bool
     ) -> None:
         self._job, traits = _describe(augmenter, source, policy, checks, ordered)
-        self._ledger = engine_of(augmenter).ledger
-        self._inline = Inline(self._job, traits, policy, self._ledger)
+        ledger = engine_of(augmenter).ledger
+        self._tally = InlineTally(ledger, policy)
+        self._inline = Inline(self._job, traits, policy, ledger)
         self._pin = traits.pin
 
     def serves(self, source: Any, transform: Any) -> bool:
@@ -148,13 +148,12 @@ class InlineRun:
         return []
 
     def next_batch(self) -> Any:
-        began = time.monotonic()
+        self._tally.begin()
         while (batch := self._inline.load(None)) is Signal.NOTHING:
             pass
         if batch is Signal.END:
             raise StopIteration
-        self._ledger.batches += 1
-        self._ledger.wait_time += time.monotonic() - began
+        self._tally.count()
         return self._pin(batch) if self._pin else batch
 
     def abandon(self, grace: float) -> None:

@@ -9,6 +9,8 @@ from __future__ import annotations
 import functools
 import sys
 
+from sturdyloader.speech import say
+
 TYPE_CHECKING = False  # importing typing would cost more than all the rest
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -41,18 +43,9 @@ def install(policy: Policy | None = None) -> None:
 
 
 def _say_once(text: str) -> None:
-    if text in _said:
-        return
-    _said.add(text)
-    import logging
-
-    logger = logging.getLogger("sturdyloader")
-    record = logger.makeRecord(logger.name, logging.INFO, __file__, 0, text, (), None)
-    # Shown although INFO is hidden by default, unless the user has set this logger's level.
-    if logger.level <= logging.INFO:
-        handler = logger if logger.hasHandlers() else logging.lastResort
-        if handler is not None:
-            handler.handle(record)
+    if text not in _said:
+        _said.add(text)
+        say(text)
 
 
 def _confirm() -> None:

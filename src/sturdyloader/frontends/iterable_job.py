@@ -40,11 +40,19 @@ class IterableJob(DatasetJob):
                 self.drop_last,
             )
 
-    def source_state(self) -> Any:
-        if self._fetcher is None or self._fetcher.ended or isinstance(self.dataset, IterDataPipe):
-            return None
+    @property
+    def has_ended(self) -> bool:
         mending = self._mending
-        if mending is not None and (mending.has_ended or not mending.sieve.is_level):
+        return self._fetcher is None or self._fetcher.ended or bool(mending and mending.has_ended)
+
+    def end(self) -> None:
+        self._fetcher = None
+
+    def source_state(self) -> Any:
+        mending = self._mending
+        if self.has_ended or isinstance(self.dataset, IterDataPipe):
+            return None
+        if mending is not None and not mending.sieve.is_level:
             return None
         states = stateful.save(self.dataset), stateful.save(self._distinct_iterator())
         return (*states, mending.sieve.taken if mending else 0) if any(states) else None

@@ -1,14 +1,13 @@
 """A DataLoader's iterators. They advance the sampler and pick workers exactly when torch does."""
 
 import threading
-import time
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 from sturdyloader import policy as policies
 from sturdyloader import torch_private
 from sturdyloader.engine.engine import engine_of
-from sturdyloader.engine.inline import Inline
+from sturdyloader.engine.inline import Inline, InlineTally
 from sturdyloader.engine.job import NewPass, Recovery, Signal, Traits
 from sturdyloader.engine.mailbox import Result
 from sturdyloader.engine.pool import Pool
@@ -17,6 +16,7 @@ from sturdyloader.frontends.handover import Handover
 from sturdyloader.frontends.inspection import Check
 from sturdyloader.frontends.iterable_job import IterableJob
 from sturdyloader.frontends.map_job import MapJob
+from sturdyloader.frontends.rota import Rota
 from sturdyloader.frontends.spares import Spares
 from sturdyloader.policy import Policy
 from sturdyloader.torch_private import AnyLoader
@@ -40,40 +40,50 @@ def uses_threads(loader: AnyLoader) -> bool:
     return isinstance(process, type) and issubclass(process, threading.Thread)
 
 
+def with_spares(sampler: Iterator[Any], iterator: Any, policy: Policy) -> Iterator[Any]:
+    if policy.on_error != "replace" or iterator.iterable:
+        return sampler
+    return Spares(sampler, iterator.batched, iterator.base_seed)
+
+
 class InProcessIterator(torch_private.InProcessIterator):
     """torch's own, with a job in place of its fetcher if there is anything to check or mend."""
 
-    def __init__(self, loader: AnyLoader, policy: Policy, checks: Sequence[Check]) -> None:
+    def __init__(
+        self, loader: AnyLoader, policy: Policy, checks: Sequence[Check], *, needs_job: bool = False
+    ) -> None:
         super().__init__(loader)
-        self._ledger = engine_of(loader).ledger
-        if not (checks or policy.retries or policy.on_error != "raise"):
-            return
-        batched, iterable = self.batched, self.iterable
-        job = (IterableJob if iterable else MapJob)(
-            loader.dataset, loader.collate_fn, checks, batched, loader.drop_last
-        )
-        traits = Traits(0, 0, Recovery.REPLAY if iterable else Recovery.REISSUE, batched)
-        inline = Inline(job, traits, policy, self._ledger)
+        ledger = engine_of(loader).ledger
+        self._tally = InlineTally(ledger, policy)
+        self._job: IterableJob | MapJob | None = None
+        if needs_job or checks or policy.retries or policy.on_error != "raise":
+            self._job = (IterableJob if self.iterable else MapJob)(
+                loader.dataset, loader.collate_fn, checks, self.batched, loader.drop_last
+            )
+            recovery = Recovery.REPLAY if self.iterable else Recovery.REISSUE
+            traits = Traits(0, 0, recovery, self.batched)
+            self._inline = Inline(self._job, traits, policy, ledger)
+            if isinstance(self._job, IterableJob):
+                self._job.adopt(self.fetcher)
+            self.wrap_sampler(lambda sampler: with_spares(sampler, self, policy))
 
-        def fetch(index: Any) -> Any:
-            if not iterable:
-                return inline.load([*index] if batched and isinstance(index, Iterator) else index)
-            if (batch := inline.load(len(index) if batched else 1)) is Signal.END:
-                raise StopIteration
-            return batch
-
-        stock = self.replace_fetcher(fetch)
-        if isinstance(job, IterableJob):
-            job.adopt(stock)
-        elif policy.on_error == "replace":
-            self.wrap_sampler(lambda sampler: Spares(sampler, batched, self.base_seed))
+    def _fetch(self, index: Any) -> Any:
+        if self._job is None:
+            return super()._fetch(index)
+        if self.iterable:
+            index = len(index) if self.batched else 1
+        elif self.batched and isinstance(index, Iterator):
+            index = list(index)
+        if (batch := self._inline.load(index)) is Signal.END:
+            raise StopIteration
+        return batch
 
     def __next__(self) -> Any:
-        began, batch = time.monotonic(), Signal.NOTHING
+        self._tally.begin()
+        batch = Signal.NOTHING
         while batch is Signal.NOTHING:
             batch = super().__next__()
-        self._ledger.batches += 1
-        self._ledger.wait_time += time.monotonic() - began
+        self._tally.count()
         return batch
 
 
@@ -107,19 +117,8 @@ class WorkerIterator(torch_private.BaseIterator):
         self._pool.abandon_results()
         self._handover = Handover()
         self._open_tickets: dict[int, None] = {}  # in the order of submission
-        self._active = [True] * self._worker_count
-        self._loads = [0] * self._worker_count
-        self._turn = 0
-        if self.iterable:
-            for worker in range(self._worker_count):
-                # A new worker has given its data pipe this epoch's seed already.
-                self._pool.submit(
-                    NewPass(None if first else self.shared_seed), worker, wanted=False
-                )
-        elif self._policy.on_error == "replace":
-            self.wrap_sampler(lambda sampler: Spares(sampler, self.batched, self.base_seed))
-        for _ in range(self._window):
-            self._submit_next()
+        self._rota = Rota(self._worker_count, self._window, ordered=self._ordered)
+        self._start_epoch(loader, first=first)
 
     def next_batch(self) -> Any:
         handover = self._handover
@@ -149,7 +148,11 @@ class WorkerIterator(torch_private.BaseIterator):
             base_seed=self.base_seed,
             shared_seed=self.shared_seed,
         )
-        traits = Traits(
+        context = loader.multiprocessing_context
+        return engine_of(loader).open_pool(job, self._traits(), self._policy, context)
+
+    def _traits(self) -> Traits:
+        return Traits(
             workers=self._worker_count,
             in_flight=self._window,
             recovery=Recovery.REPLAY if self.iterable else Recovery.REISSUE,
@@ -157,17 +160,29 @@ class WorkerIterator(torch_private.BaseIterator):
             may_wait_for_input=self.iterable,
             pin=self.pin_function() if self.pins else None,
         )
-        context = loader.multiprocessing_context
-        return engine_of(loader).open_pool(job, traits, self._policy, context)
+
+    def _start_epoch(self, loader: AnyLoader, *, first: bool) -> None:
+        if self.iterable:  # a new worker has given its data pipe this epoch's seed already
+            self._begin_passes(range(self._worker_count), None if first else self.shared_seed)
+        self.wrap_sampler(self._wrap)
+        for _ in range(self._window):
+            self._submit_next()
+
+    def _begin_passes(self, workers: Iterable[int], seed: int | None) -> None:
+        for worker in workers:
+            self._pool.submit(NewPass(seed), worker, wanted=False)
+
+    def _wrap(self, sampler: Iterator[Any]) -> Iterator[Any]:
+        return with_spares(sampler, self, self._policy)
 
     def _advance(self, result: Result) -> Exception | None:
         self._pool.remove(result)
         del self._open_tickets[result.ticket]
-        self._loads[result.worker] -= 1
+        self._rota.loads[result.worker] -= 1
         if result.ends_pass:
-            if not self._active[result.worker]:
+            if not self._rota.active[result.worker]:
                 return None  # only a worker's first end marker is replaced with a new task
-            self._active[result.worker] = False
+            self._rota.active[result.worker] = False
         try:
             self._submit_next()
         except Exception as error:  # the sampler's own
@@ -179,9 +194,10 @@ class WorkerIterator(torch_private.BaseIterator):
             index = self.next_index()
         except StopIteration:
             return
-        worker = self._pick_worker()
-        if worker is None:
-            return
+        if (worker := self._rota.pick()) is not None:
+            self._submit(index, worker)
+
+    def _submit(self, index: Any, worker: int) -> int:
         drawn = index.index if isinstance(index, Draw) else index
         size = 1 if not self.batched else len(drawn) if isinstance(drawn, Sized) else 0
         if self.iterable:
@@ -189,13 +205,5 @@ class WorkerIterator(torch_private.BaseIterator):
         else:
             ticket = self._pool.submit(index, worker, samples=size)
         self._open_tickets[ticket] = None
-        self._loads[worker] += 1
-
-    def _pick_worker(self) -> int | None:
-        for _ in range(self._worker_count):
-            worker, self._turn = self._turn, (self._turn + 1) % self._worker_count
-            if self._active[worker] and (
-                self._ordered or self._loads[worker] < self._window // sum(self._active)
-            ):
-                return worker
-        return None
+        self._rota.loads[worker] += 1
+        return ticket

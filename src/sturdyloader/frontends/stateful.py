@@ -1,5 +1,6 @@
 """The `state_dict` protocol, for sources that may or may not have it."""
 
+import copy
 from typing import Any
 
 
@@ -8,6 +9,10 @@ def save(source: Any) -> tuple[Any, ...]:
     if hasattr(source, "state_dict") and hasattr(source, "load_state_dict"):
         return (source.state_dict(),)
     return ()
+
+
+def snapshot(source: Any) -> tuple[Any, ...]:
+    return copy.deepcopy(save(source))
 
 
 def restore(source: Any, saved: tuple[Any, ...]) -> None:

@@ -29,6 +29,11 @@ def _is_ours_to_tune() -> bool:
     return address == own and hasattr(_libc, "gnu_get_libc_version")
 
 
+def release_free_memory() -> None:
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
 class Reuse:
     """Call `tick` after each batch. Freed memory that is no longer reused goes back in time."""
 
@@ -41,5 +46,5 @@ class Reuse:
 
     def tick(self) -> None:
         if self._is_on and time.monotonic() > self._due:
-            _libc.malloc_trim(0)
+            release_free_memory()
             self._due = time.monotonic() + _RELEASE_SECONDS

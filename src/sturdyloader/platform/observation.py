@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,6 +43,62 @@ def resident_memory(pid: int) -> int:
         return psutil.Process(pid).memory_info().rss
     except psutil.Error:
         return 0
+
+
+def private_memory(pid: int) -> int:
+    """Return the bytes that only this process holds. It takes about 10 ms for each GiB."""
+    with contextlib.suppress(OSError, IndexError):
+        # Clean pages of mapped files are left out, as the kernel can drop them.
+        rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+        return 1024 * int(rollup.split("Private_Dirty:")[1].split()[0])
+    try:
+        return psutil.Process(pid).memory_full_info().uss
+    except psutil.Error:
+        return 0
+
+
+class OwnMemory:
+    """This process's private memory, with a quick way to rule out that it has grown much."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self.measure()
+
+    def measure(self) -> int:
+        self._reading = self._read()
+        self._size = private_memory(self._process.pid)
+        return self._size
+
+    def upper_bound(self) -> int:
+        # Copying a shared page shows only as a fault, and a huge page hardly shows as one.
+        return self._size + sum(
+            max(a - b, 0) for a, b in zip(self._read(), self._reading, strict=True)
+        )
+
+    def _read(self) -> tuple[int, int]:
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        return faults * resource.getpagesize(), self._process.memory_info().rss
+
+
+class HiddenWork:
+    """Time that a thread spends off the CPU although it is the CPU that it lacks."""
+
+    def __init__(self) -> None:
+        self._last = self._read()
+
+    def since_last_time(self) -> tuple[float, float]:
+        """Return the seconds that finished children computed, and that it queued for a core."""
+        then, self._last = self._last, self._read()
+        return self._last[0] - then[0], self._last[1] - then[1]
+
+    def _read(self) -> tuple[float, float]:
+        queued = 0.0
+        with (
+            contextlib.suppress(OSError, IndexError),
+            open("/proc/thread-self/schedstat", "rb", 0) as file,
+        ):
+            queued = int(file.read(64).split()[1]) / 1e9
+        return sum(os.times()[2:4]), queued
 
 
 def usable_cpus() -> int:

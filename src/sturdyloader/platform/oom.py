@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+import psutil
+
 _UNLIMITED = 1 << 60  # cgroup v1 spells "no limit" as a number near 2**63
 
 
@@ -41,6 +43,18 @@ class MemoryLedger:
         """Return the tightest limit in bytes, or None if only the machine's size applies."""
         values = [int(text) for path in self.limits if (text := _read(path).strip()).isdigit()]
         return min((value for value in values if value < _UNLIMITED), default=None)
+
+    def headroom(self) -> int:
+        """Return the bytes that the job can still take before the kernel kills a process."""
+        rooms = [psutil.virtual_memory().available]
+        for path in self.limits:
+            if (limit := _read(path).strip()).isdigit():
+                stat = dict(
+                    line.split()[:2] for line in _read(path.with_name("memory.stat")).splitlines()
+                )
+                names = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
+                rooms.append(int(limit) - sum(int(stat.get(name, 0)) for name in names))
+        return max(min(rooms), 0)
 
 
 class OomWatch:

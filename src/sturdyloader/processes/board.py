@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import os
+import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -42,6 +43,10 @@ class Stopped(BaseException):
 class Board:
     """Written by one worker and read by the trainer."""
 
+    replaying = False
+    slowest = 0.0, 0  # seconds and position of a sample, since this was last reset
+    _entered = 0.0
+
     def __init__(self, handle: Handle | None = None) -> None:
         self._segment = Segment(handle)
         self.handle = self._segment.handle
@@ -54,13 +59,12 @@ class Board:
             shared = False
         memory = np.asarray(Mapping(self._segment, _SIZE)) if shared else np.zeros(_SIZE, np.uint8)
         self._fields = memory.data.cast("q")
-        self.replaying = False
 
     @classmethod
     def private(cls) -> "Board":
         """For a job that runs in the trainer. It holds no stacks."""
         board = cls.__new__(cls)
-        board._fields, board.replaying = memoryview(bytearray(_SIZE)).cast("q"), False
+        board._fields = memoryview(bytearray(_SIZE)).cast("q")
         return board
 
     def enter(self, phase: Phase, position: int = -1, samples: int = 1) -> None:
@@ -68,6 +72,10 @@ class Board:
         fields = self._fields
         if fields[_STOP]:
             raise Stopped
+        now = time.perf_counter()
+        if fields[_POSITION] and now - self._entered > self.slowest[0]:
+            self.slowest = now - self._entered, fields[_POSITION] - 1
+        self._entered = now
         fields[_POSITION] = position + 1
         fields[_SAMPLES] = samples
         fields[_PHASE] = Phase.REPLAY if self.replaying else phase
@@ -76,12 +84,18 @@ class Board:
     def load_each(self, load: Callable[[Any], Any], indices: Iterable[Any]) -> list[Any]:
         """Return `load(index)` for each, entering its position first. This is the hot loop."""
         self.enter(Phase.LOAD)
-        fields, samples = self._fields, []
+        fields, samples, clock = self._fields, [], time.perf_counter
+        then, longest = self._entered, self.slowest[0]
         for position, index in enumerate(indices, 1):
             if fields[_STOP]:
                 raise Stopped
             fields[_POSITION] = position
             samples.append(load(index))
+            if (now := clock()) - then > longest:
+                longest = now - then
+                self.slowest = longest, position - 1
+            then = now
+        self._entered = then
         return samples
 
     def list_cases(self, positions: Iterable[int]) -> None:

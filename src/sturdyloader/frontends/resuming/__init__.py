@@ -1,0 +1,1 @@
+"""`StatefulDataLoader`. Its workers resume just as replacements do."""

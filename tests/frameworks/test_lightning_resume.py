@@ -1,0 +1,81 @@
+"""Lightning saves and loads `StatefulDataLoader` by itself."""
+
+import os
+import signal
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from support import exact, in_forked_trainer
+from torch.utils.data import DistributedSampler
+
+from sturdyloader import StatefulDataLoader
+from sturdyloader_stress import isolation
+
+
+class Points(torch.utils.data.Dataset):
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return torch.randn(8) + index % 2, index % 2, index
+
+
+class Model(lightning.LightningModule):
+    def __init__(self, fatal_step=None):
+        super().__init__()
+        self.fatal_step, self.seen = fatal_step, []
+        self.layers = torch.nn.Sequential(torch.nn.Dropout(0.1), torch.nn.Linear(8, 2))
+
+    def training_step(self, batch):
+        if self.global_step == self.fatal_step:
+            os.kill(os.getpid(), signal.SIGKILL)
+        self.seen.append(batch[2].tolist())
+        return torch.nn.functional.cross_entropy(self.layers(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
+
+
+def fit(folder, options, every, fatal_step=None, resume=False):
+    torch.set_num_threads(1)
+    lightning.seed_everything(1 + resume)
+    saving = ModelCheckpoint(
+        folder, "latest", every_n_train_steps=every, enable_version_counter=False
+    )
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=[saving], **quiet)
+    model = Model(fatal_step)
+    checkpoint = {"ckpt_path": folder / "latest.ckpt", "weights_only": True} if resume else {}
+    trainer.fit(model, StatefulDataLoader(Points(), 4, **options), **checkpoint)
+    return exact(model.state_dict()), model.seen
+
+
+LOADERS = {
+    "workers": {"shuffle": True, "num_workers": 2},
+    "none": {"shuffle": True},
+    "persistent": {"shuffle": True, "num_workers": 2, "persistent_workers": True},
+    "set_epoch": {"sampler": DistributedSampler(range(40), 1, 0), "num_workers": 2},
+}
+
+
+@pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.parametrize(
+    ("every", "done"), [(7, 14), (10, 10), (None, 10)], ids=["middle", "last", "end"]
+)
+def test_a_killed_run_ends_with_the_weights_of_an_undisturbed_one(tmp_path, name, every, done):
+    weights, seen = in_forked_trainer(lambda: fit(tmp_path / "whole", LOADERS[name], every))
+    killed = isolation.call(lambda: fit(tmp_path, LOADERS[name], every, fatal_step=16), 120)
+    assert killed.signal == signal.SIGKILL
+    resumed = in_forked_trainer(lambda: fit(tmp_path, LOADERS[name], every, resume=True))
+    assert resumed == (weights, seen[done:])
+
+
+def test_other_ranks_get_their_own_remaining_samples_from_the_state_of_rank_zero(tmp_path):
+    def rank(number):
+        return {"sampler": DistributedSampler(range(40), 2, number), "num_workers": 1}
+
+    _, seen = in_forked_trainer(lambda: fit(tmp_path / "whole", rank(1), 7))
+    isolation.call(lambda: fit(tmp_path, rank(0), 7, fatal_step=9), 120)
+    assert in_forked_trainer(lambda: fit(tmp_path, rank(1), 7, resume=True))[1] == seen[7:]

@@ -1,0 +1,117 @@
+"""Workers that grow."""
+
+import os
+import random
+
+import pytest
+from front_ends import ORDERED, every_front_end
+from sources import Filled, Noisy
+from support import exact, seed_everything
+
+from sturdyloader import DataLoader, Policy
+from sturdyloader.engine.growth import Growth
+from sturdyloader.platform.observation import private_memory
+from sturdyloader.platform.oom import MemoryLedger
+
+MIB = 1 << 20
+HOARD = []
+
+
+def leak(index):
+    HOARD.append(b"x" * 10_000_000)
+
+
+def test_ten_megabytes_a_sample_stay_within_the_limit_and_change_no_batch():
+    class Weighed(Noisy):
+        def __getitem__(self, index):
+            size = private_memory(os.getpid()) if index % 4 == 0 else 0  # as each batch begins
+            return super().__getitem__(index), size
+
+    def run(accident, **settings):
+        seed_everything()
+        loader = DataLoader(Weighed(2000, accident), 4, num_workers=2, policy=Policy(**settings))
+        results = [(hash(repr(exact(batch))), int(sizes.max())) for batch, sizes in loader]
+        return *zip(*results, strict=True), loader.stats()
+
+    batches, sizes, stats = run(leak, max_worker_memory="500M", max_restarts=0)
+    assert batches == run(int)[0]
+    assert 400 * MIB < max(sizes) <= 500 * MIB
+    assert 30 <= stats.restarts <= 50
+    assert stats.faults == ()
+
+
+@every_front_end
+def test_every_front_end_goes_on_through_it(front, warnings_logged):
+    def cache(index):
+        HOARD.append(b"x" * 60 * MIB * (index in (4, 5)))
+
+    samples = Filled(24, accident=cache)
+    stats = front.check(front.make(samples=samples, max_worker_memory="55M", max_restarts=0))
+    assert "over max_worker_memory=55 MiB" in warnings_logged()[0]
+    if front.name in ("iterable", ORDERED.name):  # the replay fills the cache again
+        assert stats.restarts == 2
+        assert any("is not enforced" in line for line in warnings_logged())
+
+
+@pytest.mark.parametrize("cause", ["leak", "list"])
+def test_without_a_limit_one_warning_names_the_likely_cause(cause, monkeypatch, warnings_logged):
+    monkeypatch.setattr("sturdyloader.engine.watch._CENSUS_SECONDS", 0)
+    monkeypatch.setattr("sturdyloader.engine.watch._WEIGHING_SHARE", 1)
+    monkeypatch.setattr("sturdyloader.engine.watch.tick_length", lambda policy: 0.01)
+    monkeypatch.setattr(MemoryLedger, "headroom", lambda self: 300 * MIB)
+    table = [random.randbytes(400) for _ in range(400_000)]
+
+    def grow(index):
+        if cause == "leak":
+            HOARD.append(b"x" * 170_000)
+        else:
+            sum(map(len, table[400 * index : 400 * (index + 1)]))
+
+    for _ in DataLoader(Filled(1000, 200_000, grow), num_workers=1):
+        pass
+    (warning,) = warnings_logged()
+    assert ("probably leaks" if cause == "leak" else "large Python list") in warning
+
+
+@pytest.mark.parametrize(
+    ("sizes", "headroom", "warns"),
+    [
+        (range(0, 2000, 100), 3000, True),
+        (range(0, 2000, 100), 50_000, False),
+        ([2000] * 20, 1000, False),
+        ([100, 300, 200, 500] * 5, 3000, False),
+    ],
+    ids=["growing", "far from the limit", "one jump", "up and down"],
+)
+def test_only_growth_towards_the_limit_is_warned_of(sizes, headroom, warns):
+    growth, warnings = Growth(0, 0), []
+    for size in sizes:
+        growth.observe(size * MIB, size * MIB)
+        warnings.append(growth.warning(size * MIB, headroom * MIB))
+    assert any(warnings) == warns
+
+
+@pytest.mark.parametrize(
+    "stat", ["anon 30\nshmem 10\nfile 55", "rss 1\ntotal_rss 30\ntotal_shmem 10"]
+)
+def test_the_page_cache_does_not_count_against_the_headroom(stat, tmp_path):
+    (tmp_path / "limit").write_text("100\n")
+    (tmp_path / "memory.stat").write_text(stat)
+    assert MemoryLedger(tmp_path / "events", (tmp_path / "limit",)).headroom() == 60
+
+
+@pytest.mark.parametrize(
+    ("settings", "variables", "reuses"),
+    [({}, {}, True), ({"reuse_memory": False}, {}, False), ({}, {"MALLOC_TOP_PAD_": "1"}, False)],
+)
+def test_freed_memory_is_reused_unless_the_user_objects(settings, variables, reuses, monkeypatch):
+    class Churning(Filled):
+        def __getitem__(self, index):
+            before = private_memory(os.getpid())
+            assert b"x" * (100 * MIB + index)
+            return private_memory(os.getpid()) - before
+
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    (kept,) = DataLoader(Churning(1), None, num_workers=1, policy=Policy(**settings))
+    assert (kept > 90 * MIB) == reuses

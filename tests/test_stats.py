@@ -1,0 +1,100 @@
+"""`stats()`: whether the loader keeps up, and if not, why."""
+
+import json
+import subprocess
+import sys
+import time
+
+import pytest
+from front_ends import every_front_end
+from sources import Filled
+from support import kill_worker, run, take, wait_until, write_script
+
+from sturdyloader import DataLoader
+
+
+def sleep(index):
+    time.sleep(0.02)
+
+
+def compute(index):
+    until = time.process_time() + 0.02
+    while time.process_time() < until:
+        pass
+
+
+@every_front_end
+@pytest.mark.parametrize(
+    ("work", "verdict"), [(sleep, "waiting on storage"), (compute, "short of CPU")]
+)
+def test_a_sleeping_dataset_and_a_computing_one_get_different_verdicts(front, work, verdict):
+    assert front.check(front.make(work)).verdict == verdict
+
+
+def in_a_subprocess(index):
+    subprocess.run([sys.executable, "-Sc", "sum(range(3_000_000))"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("workers", "work", "verdict"),
+    [
+        (0, sleep, "waiting on storage"),
+        (0, compute, "short of CPU"),
+        (12, compute, "short of CPU"),
+        (1, in_a_subprocess, "short of CPU"),
+    ],
+)
+def test_no_workers_too_many_and_subprocesses(workers, work, verdict):
+    loader = DataLoader(Filled(12 + 3 * workers, accident=work), num_workers=workers)
+    assert loader.stats().verdict == "too early to tell"
+    list(loader)
+    assert loader.stats().verdict == verdict
+
+
+def test_a_loader_that_keeps_up_says_so_and_shows_its_workers():
+    def one_slow_sample(index):
+        time.sleep(0.5 * (index == 3))
+
+    with DataLoader(Filled(99, accident=one_slow_sample), 2, num_workers=2) as loader:
+        batches = iter(loader)
+        kill_worker(loader, 1)
+        for _ in range(8):
+            wait_until(lambda: loader.stats().ring_fill == 1)
+            next(batches)
+        stats = loader.stats()
+    assert (stats.verdict, stats.wait_share) == ("keeping up", 0)
+    assert [worker.restarts for worker in stats.workers] == [0, 1]
+    assert all(worker.cpu_share > 0 for worker in stats.workers)
+    assert (stats.slowest_samples[0].sample, len(stats.slowest_samples)) == (3, 5)
+    assert stats.slowest_samples[0].seconds >= 0.5
+    assert str(stats).startswith("Keeping up: the trainer waits 0% of the time")
+    assert "Slowest: sample 3, " in str(stats)
+    numbers = json.loads(json.dumps(stats.as_dict()))
+    assert (numbers["batches"], numbers["worker_1/restarts"]) == (8, 1)
+    assert all(isinstance(value, int | float) for value in numbers.values())
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_the_time_between_epochs_is_not_the_loaders(options, monkeypatch):
+    with DataLoader(Filled(4, accident=sleep), **options) as loader:
+        list(loader)
+        clock = time.monotonic
+        monkeypatch.setattr(
+            "sturdyloader.engine.pace.time", type("", (), {"monotonic": lambda: clock() + 20})
+        )
+        take(loader, 4)
+        assert loader.stats().batches_per_second > 1
+
+
+def test_run_logs_them_at_an_interval(tmp_path):
+    script = """
+        import time, torch
+        class Slow:
+            def __len__(self): return 12
+            def __getitem__(self, index): return time.sleep(0.05) or index
+        list(torch.utils.data.DataLoader(Slow(), num_workers=1))
+    """
+    command = ["sturdyloader", "run", "--stats-interval", "0.2", "--", sys.executable]
+    errors = run([*command, write_script(tmp_path, script)]).stderr
+    assert "sturdyloader: DataLoader 1: Waiting on storage: the trainer waits" in errors
+    assert "Worker 0, pid" in errors
