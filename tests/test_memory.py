@@ -5,8 +5,8 @@ import random
 
 import pytest
 from front_ends import ORDERED, every_front_end
-from sources import Filled, Noisy
-from support import exact, seed_everything
+from sources import Accident, Filled, Noisy
+from support import seed_everything
 
 from sturdyloader import DataLoader, Policy
 from sturdyloader.engine.growth import Growth
@@ -30,7 +30,9 @@ def test_ten_megabytes_a_sample_stay_within_the_limit_and_change_no_batch():
     def run(accident, **settings):
         seed_everything()
         loader = DataLoader(Weighed(2000, accident), 4, num_workers=2, policy=Policy(**settings))
-        results = [(hash(repr(exact(batch))), int(sizes.max())) for batch, sizes in loader]
+        results = [
+            (hash(batch["image"].numpy().tobytes()), int(sizes.max())) for batch, sizes in loader
+        ]
         return *zip(*results, strict=True), loader.stats()
 
     batches, sizes, stats = run(leak, max_worker_memory="500M", max_restarts=0)
@@ -41,10 +43,9 @@ def test_ten_megabytes_a_sample_stay_within_the_limit_and_change_no_batch():
 
 
 @every_front_end
-def test_every_front_end_goes_on_through_it(front, warnings_logged):
-    def cache(index):
-        HOARD.append(b"x" * 60 * MIB * (index in (4, 5)))
-
+def test_every_front_end_goes_on_through_it(front, warnings_logged, tmp_path):
+    times = None if front.is_ordered else 1  # the endless source starts over with each worker
+    cache = Accident(tmp_path, lambda: HOARD.append(b"x" * 60 * MIB), {4, 5}, times)
     samples = Filled(24, accident=cache)
     stats = front.check(front.make(samples=samples, max_worker_memory="55M", max_restarts=0))
     assert "over max_worker_memory=55 MiB" in warnings_logged()[0]

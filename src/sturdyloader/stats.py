@@ -13,7 +13,7 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class WorkerStats:
-    """A running worker. `memory` is its resident size in bytes, and a `cpu_share` of 1 is a core."""
+    """A running worker. `memory` is its resident size in bytes. A `cpu_share` of 1 is a core."""
 
     worker: int
     pid: int

@@ -45,7 +45,9 @@ def fit(folder, options, every, fatal_step=None, resume=False):
         folder, "latest", every_n_train_steps=every, enable_version_counter=False
     )
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=[saving], **quiet)
+    # From the end of an epoch, Lightning loads a loader's state only if it counts in steps.
+    length = {"max_epochs": 3} if every else {"max_steps": 30}
+    trainer = lightning.Trainer(accelerator="cpu", **length, callbacks=[saving], **quiet)
     model = Model(fatal_step)
     checkpoint = {"ckpt_path": folder / "latest.ckpt", "weights_only": True} if resume else {}
     trainer.fit(model, StatefulDataLoader(Points(), 4, **options), **checkpoint)

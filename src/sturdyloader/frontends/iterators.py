@@ -40,10 +40,10 @@ def uses_threads(loader: AnyLoader) -> bool:
     return isinstance(process, type) and issubclass(process, threading.Thread)
 
 
-def with_spares(sampler: Iterator[Any], iterator: Any, policy: Policy) -> Iterator[Any]:
+def with_spares(sampler: Iterator[Any], iterator: Any, policy: Policy, seed: int) -> Iterator[Any]:
     if policy.on_error != "replace" or iterator.iterable:
         return sampler
-    return Spares(sampler, iterator.batched, iterator.base_seed)
+    return Spares(sampler, iterator.batched, seed)
 
 
 class InProcessIterator(torch_private.InProcessIterator):
@@ -65,7 +65,7 @@ class InProcessIterator(torch_private.InProcessIterator):
             self._inline = Inline(self._job, traits, policy, ledger)
             if isinstance(self._job, IterableJob):
                 self._job.adopt(self.fetcher)
-            self.wrap_sampler(lambda sampler: with_spares(sampler, self, policy))
+            self.wrap_sampler(lambda sampler: with_spares(sampler, self, policy, self.base_seed))
 
     def _fetch(self, index: Any) -> Any:
         if self._job is None:
@@ -173,7 +173,7 @@ class WorkerIterator(torch_private.BaseIterator):
             self._pool.submit(NewPass(seed), worker, wanted=False)
 
     def _wrap(self, sampler: Iterator[Any]) -> Iterator[Any]:
-        return with_spares(sampler, self, self._policy)
+        return with_spares(sampler, self, self._policy, self.base_seed)
 
     def _advance(self, result: Result) -> Exception | None:
         self._pool.remove(result)

@@ -31,6 +31,7 @@ class Epoch:
     """`undelivered` holds the number of each draw that is under way, and its worker."""
 
     cursor: Cursor
+    spare_seed: int = 0
     delivered: int = 0
     undelivered: dict[int, tuple[int, int]] = field(default_factory=dict)
     rota: Rota | None = None
@@ -44,6 +45,7 @@ class Epoch:
         job = self.job
         return {
             "cursor": self.cursor.save(),
+            "spare seed": self.spare_seed,
             "delivered": self.delivered,
             "undelivered": list(self.undelivered.values()),
             "rota": self.rota and (self.rota.turn, list(self.rota.active)),
@@ -96,7 +98,7 @@ class ResumableWorkers(WorkerIterator):
                     self._note_checkpoint(self._pool.wait_for(ticket))
         if self._saved is not None and self._saved["epoch"] is None:
             self._bookmark.samplers.restore(self._saved["samplers"])  # persistent: no new seed
-        self._epoch = self._bookmark.epoch = Epoch(Cursor(self._bookmark.samplers))
+        self._epoch = self._bookmark.epoch = Epoch(Cursor(self._bookmark.samplers), self.base_seed)
 
     def next_batch(self) -> Any:
         try:
@@ -138,7 +140,7 @@ class ResumableWorkers(WorkerIterator):
             epoch.answered = set(then["answered"])
         if self.iterable:
             self._begin_passes(set(range(self._worker_count)) - epoch.answered, epoch.pass_seed)
-        draws = _seek(self, loader, self._policy, epoch.cursor, then)
+        draws = _seek(self, loader, self._policy, epoch, then)
         self._again = [number for number, _ in then["undelivered"]]
         for number, worker in then["undelivered"]:
             self._submit(draws[number], worker if same_workers else self._rota.next_in_turn())
@@ -189,9 +191,10 @@ class ResumableInProcess(InProcessIterator):
         epoch.dataset_at_start = stateful.snapshot(loader.dataset) if is_stream else ()
         super().__init__(loader, policy, checks, needs_job=is_stream)
         self.wrap_sampler(epoch.cursor.follow)
+        epoch.spare_seed = self.base_seed
         epoch.job = self._job if isinstance(self._job, IterableJob) else None
         if saved and then:
-            draws = _seek(self, loader, policy, epoch.cursor, then)
+            draws = _seek(self, loader, policy, epoch, then)
             epoch.delivered = then["delivered"]
             # What workers had under way comes first.
             epoch.undelivered = {number: (number, 0) for number, _ in then["undelivered"]}
@@ -242,10 +245,12 @@ class ResumableInProcess(InProcessIterator):
 
 
 def _seek(
-    iterator: Any, loader: AnyLoader, policy: Policy, cursor: Cursor, then: State
+    iterator: Any, loader: AnyLoader, policy: Policy, epoch: Epoch, then: State
 ) -> dict[int, Any]:
+    cursor, epoch.spare_seed = epoch.cursor, then["spare seed"]
+
     def begin() -> Iterator[Any]:
-        return with_spares(torch_private.indices_of(loader), iterator, policy)
+        return with_spares(torch_private.indices_of(loader), iterator, policy, epoch.spare_seed)
 
     draws = cursor.seek(then["cursor"], begin, {number for number, _ in then["undelivered"]})
     iterator.wrap_sampler(lambda _: cursor)
