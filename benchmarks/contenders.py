@@ -13,9 +13,12 @@ import os
 
 import torch
 from batchgenerators.dataloading.nondet_multi_threaded_augmenter import NonDetMultiThreadedAugmenter
+from spdl.pipeline import SharedMemorySegmentPool, iterate_in_subprocess
 from torch.utils._pytree import tree_leaves
 
 import sturdyloader
+from sturdyloader import DataLoader
+from sturdyloader import NonDetMultiThreadedAugmenter as OurAugmenter
 
 SLOTS_PER_WORKER = 3  # as the stock loader has two in flight for each, and the trainer holds one
 
@@ -50,7 +53,7 @@ def stock(workload, workers, batches, **options):
 
 
 def ours(workload, workers, batches, **settings):
-    classes = sturdyloader.DataLoader, sturdyloader.NonDetMultiThreadedAugmenter
+    classes = DataLoader, OurAugmenter
     return _drop_in(*classes, workload, workers, batches, policy=sturdyloader.Policy(**settings))
 
 
@@ -67,8 +70,6 @@ def _whole_batch(workload, number):
 
 @contextlib.contextmanager
 def spdl(workload, workers, batches):
-    from spdl.pipeline import SharedMemorySegmentPool, iterate_in_subprocess
-
     os.dup2(
         os.open(os.devnull, os.O_WRONLY), 2
     )  # its clean-up is noisy; this process is for one run
@@ -156,5 +157,4 @@ CONTENDERS = {
     "bare, reusing": functools.partial(bare, reuse=True),
     "sturdyloader": ours,
     "no reuse": functools.partial(ours, reuse_memory=False),
-    "no checks": functools.partial(ours, nnunet_checks=False),
 }

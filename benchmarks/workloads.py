@@ -147,7 +147,7 @@ def nnunet(validation=False):
     labels = LabelManager({"background": 0, "one": 1, "two": 2}, None)
     cases = nnUNetDatasetBlosc2(folder.name)
     source = nnUNetDataLoader(cases, 2, drawn, patch, labels, 0.33, transforms=transforms)
-    rivals = "no reuse", "no checks"
+    rivals = ("no reuse",)
     return Workload(source=source, rivals=rivals, seconds=2 if validation else 8, keep=folder)
 
 

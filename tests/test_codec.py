@@ -132,7 +132,7 @@ def test_any_batch_survives_the_trip_whatever_room_the_slot_has(batch, allowance
     check_same(trip.batch, batch)
     assert trip.arena.used <= allowance
     ends = [0]
-    for offset, size in sorted(trip.encoded.spans):
+    for offset, size in sorted(trip.encoded[1]):
         assert offset % 64 == 0
         assert offset >= ends[-1]
         ends.append(offset + size)
@@ -163,7 +163,7 @@ def test_only_the_slice_of_a_large_tensor_travels():
     for view in (whole[1000:1256], whole[::100_000], whole[7:263].as_subclass(Tagged)):
         trip = Trip(view)
         assert torch.equal(trip.batch, view)
-        assert trip.arena.wanted + len(trip.encoded.structure) < 2048
+        assert trip.arena.wanted + len(trip.encoded[0]) < 2048
 
 
 class Tagged(torch.Tensor):

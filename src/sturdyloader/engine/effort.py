@@ -4,23 +4,36 @@ import time
 
 from sturdyloader.platform.observation import HiddenWork
 
-_NOTICEABLE = 0.001  # seconds off the CPU, above which it is worth asking why
-
-
 Effort = tuple[float, float, float]
-"""Seconds that one batch took: in all, on a CPU, and waiting for a CPU."""
+"""Seconds of loading: in all, on a CPU, and waiting for a CPU."""
+
+_NOTICEABLE = 0.001  # seconds off the CPU, above which it is worth asking why
+_WORTH_REPORTING = 0.01
 
 
 class Meter:
-    def __init__(self) -> None:
+    """A worker does nothing but load, so it can add up short batches and ask the system seldom."""
+
+    def __init__(self, *, in_worker: bool) -> None:
+        self._in_worker = in_worker
         self._hidden = HiddenWork()
-        self.begin()
+        self._busy = self._began = 0.0
+        self._cpu = time.process_time()
+        self._due = 0.0
 
     def begin(self) -> None:
-        self._began, self._cpu = time.perf_counter(), time.process_time()
+        self._began = time.perf_counter()
+        if not self._in_worker:
+            self._cpu = time.process_time()
 
-    def end(self) -> Effort:
-        busy, cpu = time.perf_counter() - self._began, time.process_time() - self._cpu
+    def end(self) -> Effort | None:
+        """Return the effort since the last time that this returned one."""
+        now = time.perf_counter()
+        self._busy += now - self._began
+        if now < self._due and self._in_worker:
+            return None
+        busy, then, self._cpu = self._busy, self._cpu, time.process_time()
+        cpu, self._busy, self._due = self._cpu - then, 0.0, now + _WORTH_REPORTING
         if busy - cpu < _NOTICEABLE:
             return busy, cpu, 0.0
         children, queued = self._hidden.since_last_time()

@@ -6,6 +6,7 @@ import errno
 import itertools
 import os
 import weakref
+from collections import deque
 from dataclasses import dataclass
 from multiprocessing.context import BaseContext
 
@@ -83,6 +84,7 @@ class Engine:
         self.ledger = Ledger(lambda: f"{name}: {engine.stats()}")
         self._lessons = Lessons()
         self._loops: set[Loop] = set()
+        self._leaving: deque[weakref.ref[Loop]] = deque(maxlen=4)  # their launchers may still run
         self.stays_warm = True
 
     def open_pool(
@@ -90,7 +92,9 @@ class Engine:
     ) -> Pool:
         for loop in list(self._loops):
             if loop.mailbox.stop_by is not None:
-                loop.join()  # for its ring, and so as not to run two sets of workers
+                loop.join(
+                    launcher_too=False
+                )  # for its ring, and so as not to run two sets of workers
         if os.getpid() not in _exit_hooks:
             _exit_hooks.add(os.getpid())
             children.call_at_exit(_cool_down_all)
@@ -124,7 +128,7 @@ class Engine:
         for loop in loops:
             loop.ask_to_stop(grace)
         self.cool_down()
-        for loop in loops:
+        for loop in (*loops, *filter(None, (each() for each in self._leaving.copy()))):
             loop.join()
 
     def cool_down(self) -> None:
@@ -174,6 +178,7 @@ class Engine:
         for engine in list(_idle)[:-_MOST_IDLE]:
             if (evicted := _idle.pop(engine, None)) is not None:
                 evicted.close()
+        self._leaving.append(weakref.ref(loop))
         self._loops.discard(loop)
 
 

@@ -65,12 +65,13 @@ class InlineTally:
     def __init__(self, ledger: Ledger, policy: Policy) -> None:
         self._ledger = ledger
         self._interval = policy.stats_interval
-        self._meter = Meter()
+        self._meter = Meter(in_worker=False)
         self.begin = self._meter.begin
         ledger.pace.resume()
 
     def count(self) -> None:
         effort = self._meter.end()
+        assert effort is not None
         self._ledger.pace.note_effort(0, effort)
         self._ledger.count_wait(effort[0])
         self._ledger.count_batch(self._interval)

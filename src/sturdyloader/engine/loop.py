@@ -17,6 +17,7 @@ from sturdyloader.engine.traffic import Traffic
 from sturdyloader.engine.watch import Watch
 from sturdyloader.errors import LoaderError
 from sturdyloader.platform import channel
+from sturdyloader.platform.lifetime import wake_without_preempting
 from sturdyloader.platform.memory import explain_shortage
 from sturdyloader.policy import Policy
 from sturdyloader.processes import children
@@ -61,6 +62,7 @@ class Loop:
         self.staff = Staff(traits, policy, self._supervisor, self._traffic, ledger, starter, crew)
         self._watch = Watch(policy, self.staff, self._traffic, ledger)
         self._thread = threading.Thread(target=self._run, name="sturdyloader", daemon=True)
+        self._retired = threading.Event()  # the workers are gone, and the ring is handed back
         self._ownership = threading.Lock()  # taken by whoever is to shut the pool down
         self._cancel_exit_hook = children.call_at_exit(self._stop_at_exit)
 
@@ -88,11 +90,15 @@ class Loop:
         mailbox.fail(LoaderError("the loader was closed. Iterate again to start new workers."))
         mailbox.wake_loop()
 
-    def join(self) -> None:
-        """After `ask_to_stop`: wait, for a bounded time, until every process has ended."""
+    def join(self, *, launcher_too: bool = True) -> None:
+        """After `ask_to_stop`: wait, for a bounded time, until every process has ended.
+
+        The kernel takes as long to dismantle them as a short epoch takes to load. So without
+        `launcher_too`, wait only until the workers have cleaned up.
+        """
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             grace = max((self.mailbox.stop_by or 0) - time.monotonic(), 0)
-            self._thread.join(grace + _OVERHEAD_SECONDS)
+            (self._thread.join if launcher_too else self._retired.wait)(grace + _OVERHEAD_SECONDS)
 
     def _stop_at_exit(self) -> None:
         self.mailbox.exiting = True
@@ -103,6 +109,7 @@ class Loop:
     def _run(self) -> None:
         if not self._ownership.acquire(blocking=False):
             return
+        wake_without_preempting()
         failure = None
         try:
             while self.mailbox.stop_by is None:
@@ -142,13 +149,14 @@ class Loop:
         control, settled = staff.crew.control, staff.is_settled
         by_channel = {link.channel: link for link in links.values()}
         pause = self._watch.next_round() - time.monotonic()
+        mailbox.announce()
         ready = channel.wait(
             [*by_channel, control] if control else by_channel,
             mailbox.waker,
             pause if settled else min(pause, _POLL_SECONDS),
         )
         # The crew first: it tells a worker's pid, which that worker's reports are marked with.
-        if control is None or control in ready or any(not link.pid for link in links.values()):
+        if control is None or control in ready or staff.awaits_pids:
             staff.hear_crew()
         for line in ready:
             if (link := by_channel.get(line)) and links.get(link.seat.index) is link:
@@ -161,31 +169,33 @@ class Loop:
             staff.enforce_deadlines()
 
     def _shut_down(self) -> None:
-        staff, mailbox, kept = self.staff, self.mailbox, None
+        staff, mailbox, kept, in_order = self.staff, self.mailbox, None, False
         try:
             if self._pinner:
                 self._pinner.finish(0)
             if staff.crew_is_ready:
                 self._dismiss_workers()
-            crew = staff.crew
             in_order = staff.crew_is_ready and not staff.links
-            if in_order and self._starter.is_clean and isinstance(crew, LauncherCrew):
-                kept = crew
-            else:
-                crew.close(grace=1 if in_order else 0)
+            if in_order and self._starter.is_clean and isinstance(staff.crew, LauncherCrew):
+                kept = staff.crew
+            if not in_order:
+                staff.crew.close(grace=0)
             staff.part_with_all()
             if not mailbox.exiting:
                 self._ledger.summarise(now=True)
         finally:
             mailbox.waker = None
-            self._cancel_exit_hook()
             self._on_end(self, kept)
+            self._retired.set()
+            if in_order and kept is None:
+                staff.crew.close(grace=1)
+            self._cancel_exit_hook()
 
     def _dismiss_workers(self) -> None:
         staff = self.staff
         staff.ask_all_to_leave()
         while staff.links and (left := (self.mailbox.stop_by or 0) - time.monotonic()) > 0:
-            staff.see_off(min(left, 0.05))  # in short steps, as the deadline may move up
+            staff.see_off(min(left, 0.002))  # in short steps, to read the boards and the deadline
         for link in staff.links.values():
             staff.kill(link)
         deadline = time.monotonic() + _REAP_SECONDS

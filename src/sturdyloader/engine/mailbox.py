@@ -82,7 +82,7 @@ class Mailbox:
     def __init__(self) -> None:
         self.inbox: deque[Task | StackRequest] = deque()
         self.results: dict[int, Result] = {}  # in order of arrival
-        self.arrivals = 0
+        self.arrivals = self._announced = 0
         self.failure: LoaderError | None = None
         self.stop_by: float | None = None  # the time at which busy workers are killed
         self.exiting = False
@@ -91,6 +91,7 @@ class Mailbox:
         self.wants_slots = False  # whether tasks may be waiting for one
         self._lock = threading.RLock()
         self._first_wanted = 0
+        self._is_yielding = False
         self._bell = threading.Lock()
 
     def wake_loop(self) -> None:
@@ -104,11 +105,17 @@ class Mailbox:
             self.wake_loop()
 
     def post(self, result: Result) -> None:
+        """Call `announce` soon."""
         with self._lock:
             if result.ticket >= self._first_wanted:
                 self.results[result.ticket] = result
             self.arrivals += 1
-        self._ring()
+
+    def announce(self) -> None:
+        """Best called just before blocking: the caller wakes up to wait for the GIL."""
+        if self._announced != self.arrivals or self._is_yielding:
+            self._announced = self.arrivals
+            self._ring()
 
     def fail(self, error: LoaderError) -> None:
         self.failure = self.failure or error
@@ -128,6 +135,14 @@ class Mailbox:
             self._first_wanted = ticket
             self.results.clear()
         self.wake_loop()
+
+    def yield_to_loop(self) -> None:
+        """A caller that keeps the GIL would empty the ring before the loop could refill it."""
+        self._is_yielding = True
+        self._bell.acquire(blocking=False)
+        if self.inbox:
+            self.sleep(0.002)
+        self._is_yielding = False
 
     def sleep(self, seconds: float) -> None:
         """Return when something may have arrived since the last call, or after `seconds`."""

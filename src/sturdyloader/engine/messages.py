@@ -1,4 +1,7 @@
-"""What the trainer and a worker say on their private channel."""
+"""What the trainer and a worker say on their private channel.
+
+`Order` and `Report` travel as plain tuples: naming a class is most of the cost of a small pickle.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -41,14 +44,14 @@ class Order(NamedTuple):
 class Report(NamedTuple):
     """The answer to the oldest open order."""
 
-    outcome: Encoded | PackedException | Signal | None
+    outcome: Encoded | PackedException | Signal | None  # Encoded is a plain tuple
     position: int | None  # of the sample that raised
     slot_size: int | None
     used: int
     needed: int
     shortage: int | None
     checkpoint: Checkpoint
-    effort: Effort = (0, 0, 0)
+    effort: Effort | None = None
     slowest: tuple[float, int] = (0, 0)  # a sample's seconds and position
     omissions: Sequence[Omission] = ()
     among: Sequence[int] = ()  # the cases of the batch that raised

@@ -74,4 +74,5 @@ class Pinner:
         if result is not None and self._mailbox.stop_by is None:
             result.decode(then=self._pin)
             self._mailbox.post(result)
+            self._mailbox.announce()
         return result is not None

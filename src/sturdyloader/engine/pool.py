@@ -67,6 +67,8 @@ class Pool:
                 f"these workers belong to process {self._owner}, which this one was forked from. "
                 "Start a new iteration here."
             )
+        if len(self._mailbox.inbox) > 1 and self._mailbox.results:
+            self._mailbox.yield_to_loop()
         result = self._look(ticket) or self._wait(ticket, timeout)
         result.decode()
         if result.omissions:
@@ -89,6 +91,11 @@ class Pool:
         """Discard the results of all requests so far. Those that are under way still run."""
         self._ledger.pace.resume()
         self._mailbox.abandon_before(self._next_ticket)
+
+    def finish(self) -> None:
+        """The epoch is over. Wait for the workers, whose clean-up the caller may rely on."""
+        if _abandon(self._loop, self._owner):
+            self._loop.join(launcher_too=False)
 
     def close(self, grace: float = PATIENT, *, wait: bool = True) -> None:
         if _abandon(self._loop, self._owner, grace) and wait:

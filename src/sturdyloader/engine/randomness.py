@@ -11,6 +11,7 @@ import numpy.random  # NumPy would import it on first use, anew in every worker
 import torch
 
 _PYTHON_STATE_SIZE = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
+_numpy_twister = np.random.get_bit_generator  # type: ignore[attr-defined]
 _NUMPY_STATE_SIZE = 625 * 4  # 624 words and a position
 
 
@@ -28,28 +29,36 @@ def restore(state: bytes) -> None:
 
 
 class Watcher:
-    """Tells whether any of the three has moved, in a tenth of the time that `capture` takes."""
+    """Tells whether any of the three has moved, in a tenth of the time that `capture` takes.
+
+    It compares the generators' memory, where their getters would build hundreds of objects.
+    """
 
     def __init__(self) -> None:
+        self._python: Any = random.random.__self__  # type: ignore[attr-defined]
+        self._twister = _numpy_twister()
         self._seen: object = None
+        self._views: list[memoryview] = []
+        if type(self._twister) is np.random.MT19937 and sys.implementation.name == "cpython":
+            self._views = [
+                _view(id(self._python) + object.__basicsize__, _PYTHON_STATE_SIZE),
+                _view(self._twister.ctypes.state_address, _NUMPY_STATE_SIZE),
+            ]
 
     def has_moved(self) -> bool:
-        twister = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        if type(twister) is not np.random.MT19937 or sys.implementation.name != "cpython":
+        if not self._views or _numpy_twister() is not self._twister:
             return True
-        python: Any = random.random.__self__  # type: ignore[attr-defined]
-        torch_state = torch.default_generator.get_state()
-        now = (
-            ctypes.string_at(id(python) + object.__basicsize__, _PYTHON_STATE_SIZE),
-            python.gauss_next,
-            ctypes.string_at(twister.ctypes.state_address, _NUMPY_STATE_SIZE),
-            ctypes.string_at(torch_state.data_ptr(), len(torch_state)),
-        )
+        torch_state = torch.default_generator.get_state().numpy().data
+        now = b"".join([*self._views, torch_state]), self._python.gauss_next
         if now == self._seen:
             return False
         # Drawing NumPy's cached gaussian would not show, so with one in store nothing is certain.
         self._seen = None if np.random.get_state(legacy=False)["has_gauss"] else now
         return True
+
+
+def _view(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address))
 
 
 def capture_torch() -> bytes:

@@ -62,7 +62,13 @@ class Staff:
     @property
     def is_settled(self) -> bool:
         """Whether nothing is under way that only the passing of time will show."""
-        return not self._refusals and not any(link.channel.ended for link in self.links.values())
+        return not self._refusals and not [
+            each for each in self.links.values() if each.channel.ended
+        ]
+
+    @property
+    def awaits_pids(self) -> bool:
+        return bool([link for link in self.links.values() if not link.pid])
 
     def fill_seats(self) -> None:
         if len(self.links) == self._traits.workers:
@@ -75,10 +81,11 @@ class Staff:
                     self._refused(seat, error.errno)
 
     def read(self, link: Link, *, to_the_end: bool = False) -> None:
-        link.channel.flush()
+        if link.channel.has_unsent:
+            link.channel.flush()
         for message, _ in link.channel.take_arrived(to_the_end=to_the_end):
-            if isinstance(message, Report):
-                self._traffic.receive(link, message)
+            if type(message) is tuple:
+                self._traffic.receive(link, Report._make(message))
             elif isinstance(message, Resignation):
                 link.resigned = True
                 link.seat.checkpoint.update(message.checkpoint)
@@ -184,6 +191,8 @@ class Staff:
                 self.part_with_all()
             elif isinstance(event, Exited | Refused) and (link := self._link_for(event.key)):
                 self._part_with(link, is_dead=True)
+        for link in [link for link in self.links.values() if link.board.has_left]:
+            self._part_with(link, is_dead=True)
 
     def part_with_all(self) -> None:
         for link in list(self.links.values()):

@@ -8,13 +8,12 @@ from sturdyloader.engine.job import NewPass, Recovery, Signal, Traits
 from sturdyloader.engine.ledger import Ledger
 from sturdyloader.engine.link import Link
 from sturdyloader.engine.mailbox import Result
-from sturdyloader.engine.messages import Notice, Order, Report
+from sturdyloader.engine.messages import Notice, Report
 from sturdyloader.engine.reports import Site
 from sturdyloader.engine.subjects import Draw, Subject
 from sturdyloader.engine.supervisor import Seat, Supervisor, Task
 from sturdyloader.errors import LoaderError
 from sturdyloader.platform.memory import explain_shortage
-from sturdyloader.transport.codec import Encoded
 from sturdyloader.transport.exceptions import PackedException
 from sturdyloader.transport.ring import Ring, Slot
 from sturdyloader.units import size_text
@@ -72,9 +71,7 @@ class Traffic:
         number, size, allowance = (slot.number, slot.size, slot.allowance) if slot else (None, 0, 0)
         if self._ledger.skips.poison and task.probe is None:
             self._bar_known_poison(task)
-        order = Order(
-            task.request, task.wanted, number, size, allowance, dropped, task.probe, task.barred
-        )
+        order = task.request, task.wanted, number, size, allowance, dropped, task.probe, task.barred
         if slot is None or slot.number in link.known_slots:
             link.channel.send(order)
         else:
@@ -102,12 +99,13 @@ class Traffic:
             return
         result = Result(task.ticket, seat.index)
         pace = self._ledger.pace
-        pace.note_effort(seat.index, report.effort)
+        if report.effort:
+            pace.note_effort(seat.index, report.effort)
         if report.slowest[0] > pace.slow_enough:
             pace.note_slow(report.slowest[0], self.subject(seat, task, report.slowest[1]))
         if self._traits.checkpoints:
             result.checkpoint = dict(seat.checkpoint)
-        if isinstance(outcome, Encoded):
+        if isinstance(outcome, tuple):
             result.encoded = outcome
             self._ring.record_need(report.needed)
         elif isinstance(outcome, PackedException):

@@ -18,6 +18,7 @@ from sturdyloader.platform import allocator, signals
 from sturdyloader.platform.channel import Channel
 from sturdyloader.platform.handles import Handle
 from sturdyloader.platform.memory import Segment
+from sturdyloader.processes import children
 from sturdyloader.processes.board import Board, Phase, Stopped
 from sturdyloader.transport import codec, exceptions
 from sturdyloader.transport.arena import Arena, SlotWriter
@@ -38,6 +39,7 @@ def main(channel: Channel, open_job: Callable[[], Job]) -> None:
     welcome, (board_handle,) = received
     board = Board(board_handle)
     board.record_stacks()
+    children.call_last(board.take_leave)
     try:
         _Worker(channel, welcome, board).run(open_job)
     except Stopped:
@@ -58,7 +60,7 @@ class _Worker:
         self._welcome = welcome
         self._board = board
         self._slots: dict[int, SlotWriter] = {}
-        self._meter = Meter()
+        self._meter = Meter(in_worker=True)
         self._triage = Triage(welcome.policy, board, self._notify)
 
     def run(self, open_job: Callable[[], Job]) -> None:
@@ -78,9 +80,9 @@ class _Worker:
             most = self._welcome.policy.max_worker_memory
             limit = MemoryLimit(most, self._notify) if most else None
             while (received := self._channel.receive()) is not None:
-                report = self._fill(*received)
+                report = self._fill(Order._make(received[0]), received[1])
                 self._board.enter(Phase.IDLE)
-                self._channel.send(report)
+                self._channel.send(tuple(report))
                 reuse.tick()
                 if limit is not None and report.outcome is not None:
                     limit.enforce()
@@ -93,7 +95,7 @@ class _Worker:
     def _answer_everything_with(self, error: exceptions.PackedException) -> None:
         self._board.enter(Phase.IDLE)
         while self._channel.receive() is not None:
-            self._channel.send(Report(error, None, None, 0, 0, None, {}, during_start=True))
+            self._channel.send(tuple(Report(error, None, None, 0, 0, None, {}, during_start=True)))
 
     def _fill(self, order: Order, handles: list[Handle]) -> Report:
         self._meter.begin()
@@ -130,7 +132,7 @@ class _Worker:
         return Report(outcome, position, size, *usage, update, *times, omissions, among)
 
     def _write(self, batch: Any, arena: Arena) -> codec.Encoded:
-        self._board.enter(Phase.WRITE, samples=self._board.place().samples)
+        self._board.enter(Phase.WRITE, samples=0)
         encoded = codec.encode(batch, arena)
         limit = self._welcome.policy.ring_memory
         if limit is not None and arena.wanted > limit:

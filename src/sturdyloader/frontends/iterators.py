@@ -126,7 +126,7 @@ class WorkerIterator(torch_private.BaseIterator):
         while handover.result is None:
             if not self._open_tickets:
                 if not self._persistent:
-                    self._pool.close()
+                    self._pool.finish()
                 raise StopIteration
             due = next(iter(self._open_tickets)) if self._ordered else None
             handover.take(self._pool.peek(due, self._time_limit), self._advance)

@@ -60,9 +60,16 @@ class Channel:
     def send(self, message: Any, handles: Sequence[Handle] = ()) -> None:
         """Send `message` with copies of `handles`. If the peer is gone it is dropped."""
         body = pickle.dumps(message, 5)
-        frames = [(memoryview(_HANDLE_FRAME), handle.duplicate()) for handle in handles]
-        self._outbox.extend(frames)
-        self._outbox.append((memoryview(_HEADER.pack(len(body)) + body), None))
+        frame, sent = _HEADER.pack(len(body)) + body, 0
+        if handles:
+            self._outbox.extend([(memoryview(_HANDLE_FRAME), each.duplicate()) for each in handles])
+        elif not self._outbox:
+            try:
+                if (sent := self._socket.send(frame, _SEND_FLAGS)) == len(frame):
+                    return
+            except OSError:
+                pass  # `flush` meets it again, and knows what to do
+        self._outbox.append((memoryview(frame)[sent:], None))
         self.flush()
 
     def flush(self) -> None:
@@ -143,8 +150,13 @@ class Channel:
         if flags & _TRUNCATED:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         self.ended = count == 0
-        self._inbox += self._chunk[:count]
-        self._parse()
+        whole = count > _HEADER.size and _HEADER.unpack_from(self._chunk)[0] == count - _HEADER.size
+        if whole and not self._inbox:  # the usual case: exactly one message
+            self._messages.append((pickle.loads(self._chunk[_HEADER.size : count]), self._attached))
+            self._attached = []
+        else:
+            self._inbox += self._chunk[:count]
+            self._parse()
         return count
 
     def _parse(self) -> None:

@@ -13,8 +13,8 @@ from sturdyloader.platform import signals
 from sturdyloader.platform.handles import Handle
 from sturdyloader.platform.memory import Mapping, Segment
 
-_PHASE, _POSITION, _SAMPLES, _BEAT, _STOP, _CASE_COUNT, _CASES = range(7)
-_MOST_CASES = 10
+_PHASE, _POSITION, _SAMPLES, _BEAT, _STOP, _LEFT, _CASE_COUNT, _CASES = range(8)
+_MOST_CASES = 9
 _SIZE = 128  # stack dumps follow the fields, written through the descriptor
 _LONGEST_STACK = 1 << 16
 
@@ -77,7 +77,8 @@ class Board:
             self.slowest = now - self._entered, fields[_POSITION] - 1
         self._entered = now
         fields[_POSITION] = position + 1
-        fields[_SAMPLES] = samples
+        if samples:  # 0 keeps the number of the step before
+            fields[_SAMPLES] = samples
         fields[_PHASE] = Phase.REPLAY if self.replaying else phase
         fields[_BEAT] += 1
 
@@ -119,6 +120,14 @@ class Board:
         phase, position, samples, beat = self._fields[:_STOP]
         step = beat << 32 | position
         return Place(Phase(phase), position - 1 if position else None, max(samples, 1), step)
+
+    def take_leave(self) -> None:
+        """The worker has cleaned up. All that remains is for the kernel to take it apart."""
+        self._fields[_LEFT] = 1
+
+    @property
+    def has_left(self) -> bool:
+        return bool(self._fields[_LEFT])
 
     def ask_to_stop(self) -> None:
         self._fields[_STOP] = 1

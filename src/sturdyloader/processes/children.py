@@ -126,6 +126,14 @@ def _start_clean(main: Callable[..., None], descriptor: int) -> "subprocess.Pope
     return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[descriptor])
 
 
+_last_calls: list[Callable[[], None]] = []
+
+
+def call_last(function: Callable[[], None]) -> None:
+    """In a process from `become_process`: call `function` after all other clean-up."""
+    _last_calls[:] = [function]
+
+
 def become_process(target: Callable[[], None], name: str, parent_sentinel: int) -> NoReturn:
     """In a new fork: run `target` as multiprocessing would, so that its objects work. Then exit."""
     code = 1
@@ -136,6 +144,8 @@ def become_process(target: Callable[[], None], name: str, parent_sentinel: int) 
         code = process._bootstrap(parent_sentinel=parent_sentinel)
         atexit._run_exitfuncs()
         flush_output()
+        for function in _last_calls:
+            function()
     finally:
         os._exit(code)
 

@@ -1,6 +1,7 @@
 """The worker's side of the ring: laying one batch out in a lent slot."""
 
 import contextlib
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -17,6 +18,7 @@ class SlotWriter:
 
     def __init__(self, segment: Segment) -> None:
         self._segment = segment
+        self.layout: list[Any] = []  # the tensors that its last batch was stacked into
         self._mapped: Bytes = np.empty(0, np.uint8)
         self.size = 0  # as the trainer knows it, since another worker may have grown the slot
 
@@ -34,6 +36,7 @@ class SlotWriter:
         return self._mapped[start:end]
 
     def _map(self, size: int) -> None:
+        self.layout.clear()  # or they would keep the old mapping
         self._mapped = np.asarray(Mapping(self._segment, size))
 
 
@@ -44,7 +47,8 @@ class Arena:
         self._slot = slot
         self._allowance = allowance
         self._unclaimed: dict[int, tuple[Bytes, int | None]] = {}
-        self.stacked: dict[int, tuple[object, Bytes, int | None]] = {}  # by the id of the tensor
+        self.stacked: dict[int, Any] = {}  # by the id of the tensor
+        self.layout: list[Any] = slot.layout if slot else []
         self.used = 0
         self.wanted = 0
         self.shortage: int | None = None  # the error number, if the system refused memory
@@ -69,6 +73,15 @@ class Arena:
                 self.used += padded
                 return span if size == padded else span[:size], start
         return np.empty(size, np.uint8), None
+
+    def allocate_again(self, size: int) -> bool:
+        """Take the next `size` bytes of the slot, for which the caller has a view already."""
+        padded = -(-size // ALIGNMENT) * ALIGNMENT
+        if self.used + padded > self._allowance:
+            return False
+        self.used += padded
+        self.wanted += padded
+        return True
 
     def allocate_ahead(self, size: int) -> Bytes:
         """Return bytes for a leaf that is yet to be made, which `claim` will then recognise."""

@@ -3,7 +3,7 @@
 import io
 import pickle
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -22,9 +22,8 @@ _STRUCTURE_LIMIT = 1 << 15  # a larger pickle goes through the slot too
 Span = tuple[int, int]
 
 
-class Encoded(NamedTuple):
-    structure: bytes | Span
-    spans: list[Span]
+Encoded = tuple[bytes | Span, list[Span]]
+"""The pickled structure or its place in the slot, and the places of the leaves."""
 
 
 class _Pickler(pickle.Pickler):
@@ -34,6 +33,8 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind is torch.Tensor:
+            return self._leaves.tensor(value)
         if kind is np.ndarray:
             return self._leaves.array(value)
         if issubclass(kind, torch.Tensor):
@@ -61,6 +62,8 @@ def _dump(value: Any, leaves: LeafWriter) -> bytes:
 
 def dumps(value: Any) -> bytes:
     """Pickle `value` whole, by the rules for batches. `pickle.loads` reads the result."""
+    if type(value) is list and set(map(type, value)) == {int}:  # as most requests are
+        return pickle.dumps(value, 5)
     return _dump(value, LeafWriter(Arena()))
 
 
@@ -76,8 +79,8 @@ def encode(batch: Any, arena: Arena) -> Encoded:
         span, offset = arena.allocate(len(structure))
         if offset is not None:
             span[:] = np.frombuffer(structure, np.uint8)
-            return Encoded((offset, len(structure)), leaves.spans)
-    return Encoded(structure, leaves.spans)
+            return (offset, len(structure)), leaves.spans
+    return structure, leaves.spans
 
 
 def unsendable(value: Any, name: str, error: Exception) -> LoaderError:
@@ -94,13 +97,17 @@ def unsendable(value: Any, name: str, error: Exception) -> LoaderError:
 def decode(encoded: Encoded, lease: Lease | None) -> Any:
     """Rebuild a batch. Its large leaves are views of the slot if the lease allows that."""
     structure, spans = encoded
-    buffers: list[Bytes] = []
+    buffers: list[Bytes | bytearray] = []
     if lease is not None:
-        slot = np.asarray(lease)
-        share = any(size >= COPY_LIMIT for _, size in spans) and lease.hand_out()
+        slot, share = np.asarray(lease), None
+        view = slot.data
         for offset, size in spans:
+            if size < COPY_LIMIT:
+                buffers.append(bytearray(view[offset : offset + size]))
+                continue
+            share = lease.hand_out() if share is None else share
             span = slot[offset : offset + size]
-            buffers.append(span if share and size >= COPY_LIMIT else span.copy())
+            buffers.append(span if share else span.copy())
         if not isinstance(structure, bytes):
             structure = slot[structure[0] : sum(structure)].tobytes()
         lease.mark_decoded()

@@ -4,7 +4,7 @@ import ctypes
 import math
 import pickle
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -33,18 +33,39 @@ class DeviceTensorError(LoaderError):
     """A batch holds a tensor that is not in main memory."""
 
 
+class _Stacked(NamedTuple):
+    """A tensor in a slot, with all that is needed to use and to send it once more."""
+
+    key: tuple[Any, ...]
+    out: torch.Tensor
+    size: int
+    recipe: Recipe
+    placement: tuple[pickle.PickleBuffer, tuple[int, int] | None]
+
+
 def stack(tensors: Sequence[torch.Tensor], arena: Arena) -> torch.Tensor | None:
     """Stack ordinary tensors straight into `arena`. Return None for any other kind."""
     first = tensors[0]
-    known = _NUMPY_TYPES.get(first.dtype)
-    if known is None or type(first) is not torch.Tensor or not first.is_cpu:
+    if type(first) is not torch.Tensor or not first.is_cpu or first.layout is not torch.strided:
         return None
-    if first.layout is not torch.strided or first.is_nested or not (size := first.nbytes):
-        return None
-    span, offset = arena.allocate(size * len(tensors))
-    out = torch.from_numpy(np.ndarray((len(tensors), *first.shape), known, span))
-    arena.stacked[id(out)] = out, span, offset
-    return torch.stack(tensors, out=out)  # type: ignore[arg-type]
+    key = arena.used, len(tensors), first.dtype, first.shape  # a nested tensor raises here
+    # Batches are mostly alike, so the slot's last batch has usually made this very tensor.
+    place, layout = len(arena.stacked), arena.layout
+    stacked = layout[place] if place < len(layout) else None
+    if stacked is None or stacked.key != key or not arena.allocate_again(stacked.size):
+        known = _NUMPY_TYPES.get(first.dtype)
+        if known is None or not (size := first.nbytes * len(tensors)):
+            return None
+        span, offset = arena.allocate(size)
+        shape, buffer = (len(tensors), *first.shape), pickle.PickleBuffer(span.data)
+        out = torch.from_numpy(np.ndarray(shape, known, span))
+        recipe = _rebuild_dense, (buffer, known.char, shape)
+        stacked = _Stacked(
+            key, out, size, recipe, (buffer, None if offset is None else (offset, size))
+        )
+        layout[place:] = [] if offset is None else [stacked]
+    arena.stacked[id(stacked.out)] = stacked
+    return torch.stack(tensors, out=stacked.out)  # type: ignore[arg-type]
 
 
 class LeafWriter:
@@ -52,20 +73,21 @@ class LeafWriter:
 
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
-        self._offsets: dict[int, tuple[pickle.PickleBuffer, int, int]] = {}
+        self._placements: dict[int, tuple[pickle.PickleBuffer, tuple[int, int] | None]] = {}
         self.spans: list[tuple[int, int]] = []
 
     def is_inline(self, buffer: pickle.PickleBuffer) -> bool:
         """pickle's `buffer_callback`. It records each buffer that lies in the slot."""
-        found = self._offsets.pop(id(buffer), None)
-        if found is not None:
-            self.spans.append(found[1:])
-        return found is None
+        found = self._placements.pop(id(buffer), None)
+        if found is None or found[1] is None:
+            return True
+        self.spans.append(found[1])
+        return False
 
     def tensor(self, tensor: torch.Tensor) -> Any:
-        if stacked := self._arena.stacked.pop(id(tensor), None):
-            code = _NUMPY_TYPES[tensor.dtype].char
-            return _rebuild_dense, (self._buffer(stacked[1], stacked[2]), code, (*tensor.shape,))
+        if stacked := self._arena.stacked.get(id(tensor)):
+            self._placements[id(stacked.placement[0])] = stacked.placement
+            return stacked.recipe
         if not tensor.is_cpu and not tensor.is_meta:
             raise DeviceTensorError(
                 f"it is a tensor on {tensor.device}, and only main memory can be shared. Return "
@@ -134,9 +156,9 @@ class LeafWriter:
         return self._arena.allocate(size)
 
     def _buffer(self, span: Bytes, offset: int | None) -> pickle.PickleBuffer:
-        buffer = pickle.PickleBuffer(span)  # type: ignore[arg-type]
+        buffer = pickle.PickleBuffer(span.data)
         if offset is not None:
-            self._offsets[id(buffer)] = buffer, offset, len(span)
+            self._placements[id(buffer)] = buffer, (offset, len(span))
         return buffer
 
 

@@ -89,6 +89,7 @@ class Ring:
 
     def configure(self, in_flight: int, memory_limit: int | None) -> None:
         """Get ready for a new set of workers. No slot may be lent."""
+        self._in_flight = in_flight
         self._most_slots = in_flight + HELD_LIMIT
         self._memory_limit = memory_limit or _UNLIMITED
         self.collect()
@@ -110,11 +111,14 @@ class Ring:
         Slots stay with one worker where possible, which spares every worker mapping all of them.
         A large slot is added only for an `idle` worker, and moved only for an `urgent` task.
         """
-        slot = next((free for free in reversed(self._free) if free.home == worker), None)
-        if slot is None and len(self.slots) < self.capacity and (idle or 0 < self._peak < _SMALL):
+        slot = None
+        for free in self._free:
+            if free.home == worker:
+                slot = free  # the one freed last, which is likeliest to be in the cache
+        if slot is None and (0 < self._peak < _SMALL or (idle and self._would_use_another())):
             slot = self._add(worker)
-        if slot is None and urgent and self._free:
-            slot = self._free[-1]
+        if slot is None and urgent:
+            slot = self._free[-1] if self._free else self._add(worker)
         if slot is not None:
             self._free.remove(slot)
             slot.home, slot.awaited, slot.allowance = worker, True, self._allowance(slot)
@@ -146,7 +150,8 @@ class Ring:
     def record_need(self, size: int) -> None:
         """Note how many bytes a batch took, or would have taken in a large enough slot."""
         self._recent.append(size)
-        self._peak = max(self._recent)
+        if size != self._peak:
+            self._peak = max(self._recent)
 
     def reclaim(self, slot: Slot) -> None:
         """The writer is known to be dead."""
@@ -174,11 +179,14 @@ class Ring:
                 self.drop(slot)
             else:
                 self._release(slot)
-        largest = self._memory_limit // self.capacity
+        if not self._free:
+            return
+        capacity = self.capacity
+        largest = self._memory_limit // capacity
         if len(self._recent) == _HISTORY:
             largest = min(largest, 2 * self._peak + _SMALL)
         for slot in list(self._free):
-            if slot.size > largest or len(self.slots) > self.capacity:
+            if slot.size > largest or len(self.slots) > capacity:
                 self._free.remove(slot)
                 self.drop(slot)
 
@@ -196,7 +204,14 @@ class Ring:
                 lease.detach()
         self.drop(slot)
 
+    def _would_use_another(self) -> bool:
+        """Beyond one for each task, a slot only pays if a slow trainer has let all fill up."""
+        slots = self.slots.values()
+        return len(slots) < self._in_flight or all(slot.lease is not None for slot in slots)
+
     def _add(self, worker: int) -> Slot | None:
+        if len(self.slots) >= self.capacity:
+            return None
         try:
             slot = Slot(next(_numbers), Segment(), worker)
         except OSError:  # out of descriptors: make do with the slots there are
