@@ -51,6 +51,7 @@ class Workload:
     epoch: int | None = None  # batches, if the epochs are to be short
     rivals: tuple[str, ...] = ()  # besides the stock loader
     seconds: float = 1  # a factor on the length of a run
+    count: int | None = None  # batches in a run, where their work differs too much to time it
     keep: Any = None
 
 
@@ -148,7 +149,7 @@ def nnunet(validation=False):
     cases = nnUNetDatasetBlosc2(folder.name)
     source = nnUNetDataLoader(cases, 2, drawn, patch, labels, 0.33, transforms=transforms)
     rivals = ("no reuse",)
-    return Workload(source=source, rivals=rivals, seconds=2 if validation else 8, keep=folder)
+    return Workload(source=source, rivals=rivals, count=60 if validation else 20, keep=folder)
 
 
 WORKLOADS = {

@@ -45,9 +45,7 @@ def fit(folder, options, every, fatal_step=None, resume=False):
         folder, "latest", every_n_train_steps=every, enable_version_counter=False
     )
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    # From the end of an epoch, Lightning loads a loader's state only if it counts in steps.
-    length = {"max_epochs": 3} if every else {"max_steps": 30}
-    trainer = lightning.Trainer(accelerator="cpu", **length, callbacks=[saving], **quiet)
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=[saving], **quiet)
     model = Model(fatal_step)
     checkpoint = {"ckpt_path": folder / "latest.ckpt", "weights_only": True} if resume else {}
     trainer.fit(model, StatefulDataLoader(Points(), 4, **options), **checkpoint)
@@ -64,7 +62,7 @@ LOADERS = {
 
 @pytest.mark.parametrize("name", LOADERS)
 @pytest.mark.parametrize(
-    ("every", "done"), [(7, 14), (10, 10), (None, 10)], ids=["middle", "last", "end"]
+    ("every", "done"), [(11, 11), (7, 14), (10, 10)], ids=["first", "middle", "last"]
 )
 def test_a_killed_run_ends_with_the_weights_of_an_undisturbed_one(tmp_path, name, every, done):
     weights, seen = in_forked_trainer(lambda: fit(tmp_path / "whole", LOADERS[name], every))

@@ -83,7 +83,7 @@ class _Worker:
                 report = self._fill(Order._make(received[0]), received[1])
                 self._board.enter(Phase.IDLE)
                 self._channel.send(tuple(report))
-                reuse.tick()
+                reuse.tick(report.needed)
                 if limit is not None and report.outcome is not None:
                     limit.enforce()
         finally:

@@ -11,7 +11,9 @@ import time
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 _MOST_KEPT = 1 << 30  # free bytes at the top of the heap
-_RELEASE_SECONDS = 20.0
+_LEAST_KEPT = 32 << 20
+_BATCHES_KEPT = 2
+_COUNTING_SHARE = 0.01  # of a worker's time
 
 _libc = ctypes.CDLL(None)
 
@@ -34,17 +36,26 @@ def release_free_memory() -> None:
         _libc.malloc_trim(0)
 
 
+class _HeapInfo(ctypes.Structure):
+    _fields_ = (("others", ctypes.c_uint * 8), ("free", ctypes.c_uint), ("top", ctypes.c_uint))
+
+
 class Reuse:
-    """Call `tick` after each batch. Freed memory that is no longer reused goes back in time."""
+    """Call `tick` after each batch. A worker keeps only two batches' worth of free memory."""
 
     def __init__(self, wanted: bool) -> None:
         self._is_on = wanted and _is_ours_to_tune()
-        self._due = time.monotonic() + _RELEASE_SECONDS
+        self._due = 0.0
         if self._is_on:
+            _libc.mallinfo.restype = _HeapInfo  # mallinfo2 is too new for many clusters
+            self._inherited = _libc.mallinfo().free
             _libc.mallopt(_M_MMAP_MAX, 0)
             _libc.mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT)
 
-    def tick(self) -> None:
-        if self._is_on and time.monotonic() > self._due:
-            release_free_memory()
-            self._due = time.monotonic() + _RELEASE_SECONDS
+    def tick(self, batch_size: int) -> None:
+        if self._is_on and (began := time.monotonic()) > self._due:
+            free = _libc.mallinfo().free
+            # Counting walks the heap, which takes long if the trainer left it in pieces.
+            self._due = began + max(0.01, (time.monotonic() - began) / _COUNTING_SHARE)
+            if free > self._inherited + max(_LEAST_KEPT, _BATCHES_KEPT * batch_size):
+                release_free_memory()
