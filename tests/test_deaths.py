@@ -60,7 +60,7 @@ def die_mid_message(monkeypatch, accident):
             os.write(channel.fileno(), (5000).to_bytes(8, "little") + b"half")
             way()
 
-        if isinstance(message, Report):
+        if type(message) is tuple and len(message) == len(Report._fields):
             reports.append(message)
             accident.action = begin_and_die
             accident(len(reports))

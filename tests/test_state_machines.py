@@ -39,7 +39,7 @@ class RingMachine(RuleBasedStateMachine):
             return
         assert slot not in [each for each, _ in self.lent]
         writer = SlotWriter(Segment(slot.segment.handle.duplicate()))
-        writer.refresh()
+        writer.size = slot.size
         if writer.size:
             writer.span(0, writer.size)[:] = 255
         self.lent.append((slot, writer))

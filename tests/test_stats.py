@@ -10,7 +10,7 @@ from front_ends import every_front_end
 from sources import Filled
 from support import kill_worker, run, take, wait_until, write_script
 
-from sturdyloader import DataLoader
+from sturdyloader import DataLoader, Policy
 
 
 def sleep(index):
@@ -84,6 +84,13 @@ def test_the_time_between_epochs_is_not_the_loaders(options, monkeypatch):
         )
         take(loader, 4)
         assert loader.stats().batches_per_second > 1
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_iterator_logs_them_after_its_loader_is_gone(workers, caplog):
+    batches = iter(DataLoader(Filled(3), num_workers=workers, policy=Policy(stats_interval=1e-9)))
+    assert len(list(batches)) == 3
+    assert "3 delivered" in caplog.text
 
 
 def test_run_logs_them_at_an_interval(tmp_path):

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from sturdyloader.engine.effort import Meter
+from sturdyloader.engine.engine import Engine
 from sturdyloader.engine.job import Job, Recovery, Signal, Traits
 from sturdyloader.engine.ledger import Ledger
 from sturdyloader.engine.reports import Site
@@ -62,8 +63,9 @@ class Inline:
 class InlineTally:
     """Counts the batches that the caller loads itself. All of that time is waiting."""
 
-    def __init__(self, ledger: Ledger, policy: Policy) -> None:
-        self._ledger = ledger
+    def __init__(self, engine: Engine, policy: Policy) -> None:
+        self._engine = engine  # which makes the statistics, and would go with a dropped loader
+        self._ledger = ledger = engine.ledger
         self._interval = policy.stats_interval
         self._meter = Meter(in_worker=False)
         self.begin = self._meter.begin

@@ -137,7 +137,7 @@ class InlineRun:
     ) -> None:
         self._job, traits = _describe(augmenter, source, policy, checks, ordered)
         ledger = engine_of(augmenter).ledger
-        self._tally = InlineTally(ledger, policy)
+        self._tally = InlineTally(engine_of(augmenter), policy)
         self._inline = Inline(self._job, traits, policy, ledger)
         self._pin = traits.pin
 

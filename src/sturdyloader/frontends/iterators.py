@@ -54,7 +54,7 @@ class InProcessIterator(torch_private.InProcessIterator):
     ) -> None:
         super().__init__(loader)
         ledger = engine_of(loader).ledger
-        self._tally = InlineTally(ledger, policy)
+        self._tally = InlineTally(engine_of(loader), policy)
         self._job: IterableJob | MapJob | None = None
         if needs_job or checks or policy.retries or policy.on_error != "raise":
             self._job = (IterableJob if self.iterable else MapJob)(

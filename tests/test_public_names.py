@@ -1,0 +1,51 @@
+"""What programs may rely on. Names can be added here, and never taken away."""
+
+import dataclasses
+import inspect
+
+import sturdyloader
+from sturdyloader.commands.cli import main
+
+
+def fields(cls):
+    return " ".join(sorted(field.name for field in dataclasses.fields(cls)))
+
+
+def test_the_package():
+    assert " ".join(sturdyloader.__all__) == (
+        "BadBatch DataLoader LoaderError MultiThreadedAugmenter NonDetMultiThreadedAugmenter "
+        "Policy StatefulDataLoader Stats WorkerCrashed WorkerHung checks install"
+    )
+    checks = sturdyloader.checks
+    assert {
+        name: [*inspect.signature(getattr(checks, name)).parameters] for name in checks.__all__
+    } == {
+        "Finite": ["field", "bound"],
+        "Labels": ["field", "allowed"],
+        "SameShape": ["like", "field", "dims"],
+    }
+
+
+def test_settings_and_statistics():
+    assert fields(sturdyloader.Policy) == (
+        "fresh_workers hang_timeout max_restarts max_skipped max_worker_memory nnunet_checks "
+        "on_error on_replay_failure replay_timeout restart_window retries retry_delay reuse_memory "
+        "ring_memory stall_timeout stall_warning start_method stats_interval"
+    )
+    assert fields(sturdyloader.Stats) == (
+        "batches batches_per_second faults restarts ring_fill ring_memory ring_slots skipped "
+        "skipped_samples slowest_samples verdict wait_share wait_time workers"
+    )
+
+
+def test_the_commands():
+    flags = {
+        name: " ".join(sorted(flag for each in command.params for flag in each.opts))
+        for name, command in main.commands.items()
+    }
+    assert "--on-error" in flags.pop("run")  # the rest follow from Policy
+    assert flags == {
+        "scan": "--bound --json --labels --same-shape --timeout --workers target",
+        "doctor": "--html --json --wait",
+        "stress": "--compare --dataset --html --json --list --only --quick --seed --soak --wait",
+    }
