@@ -87,9 +87,14 @@ class HiddenWork:
         self._last = self._read()
 
     def since_last_time(self) -> tuple[float, float]:
-        """Return the seconds that finished children computed, and that it queued for a core."""
+        """Return the seconds that finished children computed, and that all queued for a core."""
         then, self._last = self._last, self._read()
-        return self._last[0] - then[0], self._last[1] - then[1]
+        children, queued = self._last[0] - then[0], self._last[1] - then[1]
+        if children:  # their own queueing is not kept, so judge it by the crowd for the cores
+            with contextlib.suppress(OSError, IndexError):
+                runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
+                queued += children * (runnable - 1) / (os.cpu_count() or 1)
+        return children, queued
 
     def _read(self) -> tuple[float, float]:
         queued = 0.0
