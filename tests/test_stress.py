@@ -203,7 +203,12 @@ def test_the_list_and_the_manual_have_every_scenario():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_cleans_up(tmp_path, number):
     command = ["sturdyloader", "stress", "--only", "hangs", "--compare"]
-    with started(command, env=environment(TMPDIR=str(tmp_path))) as process:
+
+    def as_in_a_terminal():  # a shell's background jobs inherit an ignored SIGINT
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    variables = environment(TMPDIR=str(tmp_path))
+    with started(command, env=variables, preexec_fn=as_in_a_terminal) as process:
         assert "passed" in process.stdout.readline()  # next, the stock loader hangs
         runner_process = psutil.Process(process.pid)
         family = wait_until(lambda: len(found := runner_process.children(True)) == 3 and found)
