@@ -39,7 +39,7 @@ class Inline:
         except Exception as error:
             place, among = self._board.place(), self._board.cases()
             if subject := self._traits.subject(request, place.position, among):
-                add_note(error, f"sturdyloader: raised while loading {subject.text} in {_here()}.")
+                add_note(error, subject.note(_here()))
             self._board.enter(Phase.IDLE)
             self._admit(self._is_stream)
             raise

@@ -32,8 +32,6 @@ class Recorder:
         self._job.open(self._welcome.worker, self._welcome.generation)
 
     def load(self, request: bytes, arena: Arena) -> Any:
-        if not self._triage.retries_left:
-            return self._job.load(pickle.loads(request), arena)
         return self._triage.with_retries(
             lambda: self._job.load(pickle.loads(request), arena), Signal.END
         )

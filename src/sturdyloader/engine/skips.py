@@ -47,7 +47,7 @@ class Skips:
                 )
             if refusal:
                 real = error.rebuild() if isinstance(error, PackedException) else error
-                add_note(real, f"sturdyloader: raised while loading {subject.text} in {where}.")
+                add_note(real, subject.note(where))
                 add_note(real, f"sturdyloader: {refusal}")
                 return real
             if not self.samples:

@@ -38,6 +38,10 @@ class Draw(NamedTuple):
         except TypeError:
             return []
 
+    def candidates(self, batched: bool) -> list[Any]:
+        """Return the index at each position."""
+        return [*self.indices(batched), *self.spares]
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -54,6 +58,10 @@ class Subject:
             return (self.text,)
         return self.sample if isinstance(self.sample, int | str) else codec.dumps(self.sample)
 
+    def note(self, where: str) -> str:
+        """For an exception that this raised."""
+        return f"sturdyloader: raised while loading {self.text} in {where}."
+
     @classmethod
     def of_sample(cls, index: Any, batch: Any = None) -> "Subject":
         return cls(f"sample {brief(plain(index))}", plain(index), batch)
@@ -61,7 +69,7 @@ class Subject:
     @classmethod
     def of_draw(cls, draw: Draw, batched: bool, position: int | None) -> "Subject":
         indices = [plain(index) for index in draw.indices(batched)]
-        candidates = [*indices, *draw.spares]
+        candidates = draw.candidates(batched)
         if position is not None and position < len(candidates):
             return cls.of_sample(candidates[position], indices if batched else None)
         if not batched:

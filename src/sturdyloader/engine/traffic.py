@@ -85,7 +85,7 @@ class Traffic:
         subjects = traits.cases
         if traits.recovery is Recovery.REISSUE:
             draw = Draw.unpickled(task.request)
-            subjects = [*map(Subject.of_sample, (*draw.indices(traits.batched), *draw.spares))]
+            subjects = [*map(Subject.of_sample, draw.candidates(traits.batched))]
         for position, subject in enumerate(subjects):
             if subject.key in poison:
                 task.barred[position] = poison[subject.key]
@@ -155,4 +155,4 @@ class Traffic:
         if report.during_start:
             return f"sturdyloader: raised while starting {where}."
         subject = self.subject(link.seat, task, report.position, report.among)
-        return f"sturdyloader: raised while loading {subject.text} in {where}."
+        return subject.note(where)

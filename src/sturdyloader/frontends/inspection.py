@@ -59,13 +59,9 @@ def snapshot(sample: Any, *, with_arrays: bool = True) -> Any:
         return sample.clone() if isinstance(sample, torch.Tensor) else sample.copy("K")
     if isinstance(sample, tuple):
         parts = [snapshot(part, with_arrays=with_arrays) for part in sample]
-        return (
-            sample._make(parts)
-            if hasattr(sample, "_make")
-            else tuple(parts)
-            if type(sample) is tuple
-            else sample
-        )
+        if hasattr(sample, "_make"):
+            return sample._make(parts)
+        return tuple(parts) if type(sample) is tuple else sample
     if not isinstance(sample, dict | list | UserDict):
         return sample
     clone = copy.copy(sample)

@@ -19,8 +19,7 @@ class MapJob(DatasetJob):
     """A request is what the sampler yielded, or a `Draw`."""
 
     def narrow(self, request: Any, position: int) -> Any:
-        draw = Draw.of(request)
-        index = [*draw.indices(self.batched), *draw.spares][position]
+        index = Draw.of(request).candidates(self.batched)[position]
         return [index] if self.batched else index
 
     def load(self, request: Any, arena: Arena) -> Any:

@@ -42,9 +42,8 @@ class Mending:
         self._triage = triage
         self._batched = batched
         self._together = together
-        own = draw.indices(batched)
-        self._size = len(own)
-        self._indices = [*own, *draw.spares]
+        self._indices = draw.candidates(batched)
+        self._size = len(self._indices) - len(draw.spares)
         self._loaded: dict[int, Any] = {}
         self._bad: set[int] = set(triage.barred)
 

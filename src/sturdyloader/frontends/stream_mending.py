@@ -62,15 +62,12 @@ class StreamMending:
         good = [item for item in places if item is not HOLE]
         if not self.sieve.fills_holes or len(good) == len(places):
             return good
-        filled = [
-            item
-            if item is not HOLE
-            else inspection.snapshot(good[place % len(good)])
-            if good
-            else self.sieve.filling()
+        if not good:
+            return [item for _ in places if (item := self.sieve.filling()) is not HOLE]
+        return [
+            inspection.snapshot(good[place % len(good)]) if item is HOLE else item
             for place, item in enumerate(places)
         ]
-        return [item for item in filled if item is not HOLE]
 
     def _leave_out_culprits(self, items: list[Item], error: Exception) -> set[int]:
         is_check, bad = isinstance(error, BadBatch), set()
