@@ -10,12 +10,13 @@ test: .venv-dev/ready $(OLD_NNUNETS)
 	.venv-dev/bin/python -m pytest -n 2 tests/frameworks $(ARGS)
 
 test-slurm: .venv-dev/ready
-	PATH="$(CURDIR)/.venv-dev/bin:$$PATH" tests/slurm.sh $(ARGS)
+	PATH="$(CURDIR)/.venv-dev/bin:$$PATH" tests/beds/slurm.sh $(ARGS)
 
 lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .
 	.venv-dev/bin/ruff format --check .
-	.venv-dev/bin/mypy --strict
+	.venv-dev/bin/mypy --exclude 'windows'
+	.venv-dev/bin/mypy --exclude 'posix|launcher' --platform win32 --follow-imports silent --cache-dir .mypy_cache/win32
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/nnunet/demo.py

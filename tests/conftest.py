@@ -1,12 +1,14 @@
 import gc
 import logging
+import multiprocessing
 import os
+import sys
 import threading
 
 import psutil
 import pytest
 from hypothesis import HealthCheck, settings
-from support import own_children, wait_until
+from support import TESTS, own_children, wait_until
 
 settings.register_profile(
     "seeded",
@@ -16,6 +18,26 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+PORTABLE = (
+    "channels",
+    "codec",
+    "everywhere",
+    "layers",
+    "policy",
+    "public_names",
+    "state_machines",
+    "torch_private",
+)
+
+if sys.platform == "linux":
+    # Most tests reach into workers by changing this process. `test_starting` has the other ways.
+    multiprocessing.set_start_method("fork", force=True)
+else:
+    collect_ignore = [
+        "frameworks",
+        *(path for path in TESTS.glob("test_*.py") if path.stem[5:] not in PORTABLE),
+    ]
 
 
 @pytest.fixture(autouse=True)

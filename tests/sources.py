@@ -18,11 +18,11 @@ Pair = collections.namedtuple("Pair", "left right")
 
 
 def kill():
-    os.kill(os.getpid(), signal.SIGKILL)
+    os.kill(os.getpid(), 9)
 
 
 def segfault():
-    ctypes.string_at(0)
+    bytes(ctypes.c_char.from_address(8))  # Windows would turn a bad call into an exception
 
 
 def abort():

@@ -22,8 +22,17 @@ import psutil
 import pytest
 import torch
 
+from sturdyloader.platform import IS_LINUX
+
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
+WINDOWS = sys.platform == "win32"
+
+# macOS's default stands for the other POSIX systems too. Linux's is forkserver from Python 3.14.
+DEFAULT_START = multiprocessing.get_all_start_methods()[0] if IS_LINUX else "spawn"
+
+linux_only = pytest.mark.skipif(not IS_LINUX, reason="needs what only Linux has")
+windows_only = pytest.mark.skipif(not WINDOWS, reason="needs Windows")
 
 
 def exact(value):
@@ -79,7 +88,7 @@ def worker_pids(loader, count):
     return [worker.pid for worker in loader.stats().workers]
 
 
-def kill_worker(loader, worker, number=signal.SIGKILL):
+def kill_worker(loader, worker, number=9):
     """Kill that worker from outside, and wait until the loader has noticed."""
     stats = wait_until(
         lambda: (now := loader.stats()) and worker in [w.worker for w in now.workers] and now
@@ -141,12 +150,14 @@ def write_script(folder, source, name="train.py"):
 def started(command, **options):
     """A command in a process group of its own, which is gone afterwards."""
     options = {"env": environment(), "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    if WINDOWS:
+        options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
     with subprocess.Popen(command, text=True, start_new_session=True, **options) as process:
         try:
             yield process
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                process.kill() if WINDOWS else os.killpg(process.pid, signal.SIGKILL)
 
 
 def run(command, *, expect=0, seconds=170, **options):

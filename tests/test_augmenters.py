@@ -13,7 +13,7 @@ from sources import Accident, Cases, add_noise, kill, no_accident
 from support import exact, is_running, kill_worker, seed_everything
 
 from sturdyloader import LoaderError, MultiThreadedAugmenter, NonDetMultiThreadedAugmenter
-from sturdyloader.platform import lifetime
+from sturdyloader.platform.posix import lifetime
 
 StockOrdered = multi_threaded_augmenter.MultiThreadedAugmenter
 StockUnordered = nondet_multi_threaded_augmenter.NonDetMultiThreadedAugmenter

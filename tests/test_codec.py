@@ -31,9 +31,11 @@ pytestmark = [
 class Trip:
     def __init__(self, batch, allowance=1 << 40):
         self.ring = Ring(1)
+        self.ring.record_need(0 if Segment.GROWS else 8 << 20)
         self.slot = self.ring.lend(0, idle=True, urgent=True)
         writer = SlotWriter(Segment(self.slot.segment.handle.duplicate()))
-        self.arena = Arena(writer, allowance)
+        writer.size = self.slot.size
+        self.arena = Arena(writer, min(allowance, self.slot.allowance))
         self.encoded = codec.encode(batch, self.arena)
         lease = self.ring.publish(self.slot, writer.size, self.arena.used)
         self.batch = codec.decode(self.encoded, lease)

@@ -14,8 +14,8 @@ from support import in_forked_trainer, is_running, take, wait_until, worker_pids
 
 from sturdyloader import DataLoader, Policy, WorkerHung
 from sturdyloader.engine.vigil import Alarm, Vigil
-from sturdyloader.platform import lifetime
 from sturdyloader.platform.observation import Activity
+from sturdyloader.platform.posix import lifetime
 from sturdyloader.processes.board import Phase, Place
 
 # Limits are scaled down from minutes, but stay long enough for a busy machine to give a healthy

@@ -242,7 +242,7 @@ def test_if_no_clean_start_is_possible_it_says_why(monkeypatch, warnings_logged)
 
 def test_a_launcher_that_dies_at_its_start_is_started_again(tmp_path, monkeypatch):
     accident = Accident(tmp_path, kill, {0}, times=2)
-    monkeypatch.setattr("sturdyloader.platform.lifetime.become_launcher", lambda: accident(0))
+    monkeypatch.setattr("sturdyloader.platform.posix.lifetime.become_launcher", lambda: accident(0))
     assert firsts(DataLoader(Filled(8), num_workers=2)) == list(range(8))
     assert accident.count == 2
 

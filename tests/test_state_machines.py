@@ -24,8 +24,9 @@ def pop_any(items, pick):
 class RingMachine(RuleBasedStateMachine):
     """Every batch is filled with its own number, so any reuse of a held slot shows."""
 
-    @initialize(limit=st.sampled_from([None, None, 500_000]))
-    def make(self, limit):
+    @initialize(limit=st.sampled_from([None, None, 500_000]), grows=st.booleans())
+    def make(self, limit, grows):
+        self.could_grow, Segment.GROWS = Segment.GROWS, Segment.GROWS and grows
         self.ring, self.limit = ring.Ring(IN_FLIGHT, limit), limit
         self.lent, self.published, self.kept, self.number = [], [], [], 0
 
@@ -45,7 +46,7 @@ class RingMachine(RuleBasedStateMachine):
         self.lent.append((slot, writer))
 
     @precondition(lambda self: self.lent)
-    @rule(pick=picks, size=st.sampled_from([10, 1000, 20_000, 50_000]))
+    @rule(pick=picks, size=st.sampled_from([10, 1000, 20_000, 50_000, 400_000]))
     def publish(self, pick, size):
         slot, writer = pop_any(self.lent, pick)
         self.number += 1
@@ -97,6 +98,7 @@ class RingMachine(RuleBasedStateMachine):
 
     def teardown(self):
         if hasattr(self, "ring"):
+            Segment.GROWS = self.could_grow
             self.ring.close()
             assert not self.ring.slots
             self.kept_batches_are_intact()

@@ -8,9 +8,13 @@ import functools
 import pickle
 import sys
 import weakref
-from typing import Any
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, cast
 
 import cloudpickle
+
+REGISTERED: dict[type, Any] = cast(Any, ForkingPickler)._extra_reducers
+"""The reducers that libraries have given multiprocessing, which the stock loaders honour."""
 
 _HEAP_TYPE = 1 << 9
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 import torch
+from torch.multiprocessing import reductions
 from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, graph_settings
 from torch.utils.data._utils import collate, pin_memory, worker
 
@@ -209,6 +210,25 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return tensor.crow_indices(), tensor.col_indices(), tensor.values()
     return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+
+
+def share_with_many(storage: torch.UntypedStorage) -> Any:
+    """Return a reduction of `storage` that any number of processes may open.
+
+    Where torch shares by name, as on macOS and Windows, its own counts on one. After the second
+    the memory would lose its name while the trainer still uses it.
+    """
+    rebuild, arguments = reductions.reduce_storage(storage)
+    if rebuild is not reductions.rebuild_storage_filename:
+        return rebuild, arguments
+    cast(Any, storage)._shared_decref()
+    return _open_by_name, arguments
+
+
+def _open_by_name(*arguments: Any) -> Any:
+    storage = reductions.rebuild_storage_filename(*arguments)
+    storage._shared_incref()
+    return storage
 
 
 def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:

@@ -1,7 +1,6 @@
 """Running one scenario on one kit."""
 
 import faulthandler
-import resource
 import tempfile
 import traceback
 import warnings
@@ -11,11 +10,12 @@ from typing import Any
 import threadpoolctl
 import torch
 
-from sturdyloader_stress import isolation
+from sturdyloader_stress import isolation, machine
 from sturdyloader_stress.report import Record
 from sturdyloader_stress.scenarios.stage import Failed, Kit, Options, Scenario, Skipped, Stage
 
 _LONGEST_DETAIL = 400
+_MOST_STARTS = 15  # in one quick scenario
 
 
 def result(scenario: Scenario, kit: Kit, status: str, detail: str, **more: Any) -> Record:
@@ -30,7 +30,9 @@ def run(scenario: Scenario, kit: Kit, options: Options) -> Record:
     try:
         with tempfile.TemporaryDirectory(prefix="sturdyloader-stress-") as scratch:
             stage = Stage(kit, options, Path(scratch))
-            outcome = isolation.call(lambda: _play(scenario, stage), scenario.seconds(options))
+            starting = round(stage.scaled(_MOST_STARTS) * isolation.start_seconds())
+            seconds = scenario.seconds(options) + starting
+            outcome = isolation.call(lambda: _play(scenario, stage), seconds)
     except OSError as error:
         return result(scenario, kit, "failed", f"it cannot be started: {error}.")
     status, detail, throughput = outcome.value or ("failed", f"it {outcome.trouble}.", [])
@@ -43,7 +45,7 @@ def run(scenario: Scenario, kit: Kit, options: Options) -> Record:
 
 
 def _play(scenario: Scenario, stage: Stage) -> tuple[str, str, list[dict[str, float]]]:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the crashes are meant
+    machine.crash_quietly()  # the crashes are meant
     faulthandler.disable()
     warnings.simplefilter("ignore")
     try:

@@ -1,5 +1,7 @@
 """`sturdyloader`."""
 
+from typing import Any
+
 import click
 
 from sturdyloader.commands.run import run
@@ -7,7 +9,13 @@ from sturdyloader.commands.scan import scan
 from sturdyloader_stress.cli import doctor, stress
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class _Group(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        # On Windows click would expand wildcards and variables, also in the command of `run`.
+        return super().main(*args, **{"windows_expand_args": False, **kwargs})
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="sturdyloader")
 def main() -> None:
     """Data loaders that survive dead workers."""

@@ -17,7 +17,8 @@ from sturdyloader.engine.pool import Pool
 from sturdyloader.engine.starter import Lessons, Starter
 from sturdyloader.errors import LoaderError
 from sturdyloader.platform import observation
-from sturdyloader.platform.memory import explain_shortage
+from sturdyloader.platform.handles import on_fork
+from sturdyloader.platform.memory import error_number, explain_shortage
 from sturdyloader.policy import Policy
 from sturdyloader.processes import children
 from sturdyloader.processes.crews import LauncherCrew
@@ -75,7 +76,7 @@ def _disown_all() -> None:
 
 
 _inherited: list[object] = []  # a forked child must not finalise what belongs to its parent
-os.register_at_fork(after_in_child=_disown_all)
+on_fork(after_in_child=_disown_all)
 
 
 class Engine:
@@ -92,9 +93,8 @@ class Engine:
     ) -> Pool:
         for loop in list(self._loops):
             if loop.mailbox.stop_by is not None:
-                loop.join(
-                    launcher_too=False
-                )  # for its ring, and so as not to run two sets of workers
+                # For its ring, and so as not to run two sets of workers.
+                loop.join(launcher_too=False)
         if os.getpid() not in _exit_hooks:
             _exit_hooks.add(os.getpid())
             children.call_at_exit(_cool_down_all)
@@ -103,7 +103,7 @@ class Engine:
         try:
             return self._start(job, traits, policy, Starter(job, policy, context, self._lessons))
         except OSError as error:
-            raise _cannot_start(error.errno) from error
+            raise _cannot_start(error_number(error)) from error
         except RuntimeError as error:
             if "can't start new thread" not in str(error):
                 raise
@@ -182,5 +182,5 @@ class Engine:
         self._loops.discard(loop)
 
 
-def _cannot_start(error_number: int | None) -> LoaderError:
-    return LoaderError(f"the workers cannot be started. {explain_shortage(error_number)}")
+def _cannot_start(code: int | None) -> LoaderError:
+    return LoaderError(f"the workers cannot be started. {explain_shortage(code)}")

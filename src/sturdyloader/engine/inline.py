@@ -22,7 +22,7 @@ class Inline:
         self._job = job
         self._traits = traits
         self._ledger = ledger
-        self._board = Board.private()
+        self._board = Board()
         self._triage = Triage(policy, self._board, ledger.warn)
         self._is_stream = traits.recovery is Recovery.REPLAY
         job.attach(self._board, self._triage)

@@ -6,6 +6,7 @@ from sturdyloader.engine.growth import Growth
 from sturdyloader.engine.supervisor import Seat
 from sturdyloader.engine.vigil import Vigil
 from sturdyloader.platform.channel import Channel
+from sturdyloader.platform.stacks import StackLog
 from sturdyloader.processes.board import Board, Place
 
 
@@ -15,16 +16,17 @@ class Link:
     seat: Seat
     channel: Channel
     board: Board
+    stacks: StackLog
     vigil: Vigil
     pid: int | None = None
     memory: int = 0  # as last seen
     growth: Growth | None = None
     known_slots: set[int] = field(default_factory=set)
     resigned: bool = False
-    hang: tuple[str, Place, str] | None = None  # cause, place and stack, if we killed it for one
+    hang: tuple[str, Place] | None = None  # its cause and place, if we are ending it for one
     kill_at: float | None = None  # unless it has ended by then
     abandon_at: float | None = None  # unless killing it has worked by then
 
     def close(self) -> None:
         self.channel.close()
-        self.board.handle.close()
+        self.stacks.close()

@@ -1,7 +1,6 @@
 """The pool's event loop. It runs in a thread of its own, which owns all of the pool's state."""
 
 import contextlib
-import errno
 import threading
 import time
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from sturdyloader.engine.watch import Watch
 from sturdyloader.errors import LoaderError
 from sturdyloader.platform import channel
 from sturdyloader.platform.lifetime import wake_without_preempting
-from sturdyloader.platform.memory import explain_shortage
+from sturdyloader.platform.memory import error_number, explain_shortage
 from sturdyloader.policy import Policy
 from sturdyloader.processes import children
 from sturdyloader.processes.crews import LauncherCrew
@@ -156,7 +155,7 @@ class Loop:
             pause if settled else min(pause, _POLL_SECONDS),
         )
         # The crew first: it tells a worker's pid, which that worker's reports are marked with.
-        if control is None or control in ready or staff.awaits_pids:
+        if control in ready or staff.awaits_pids or not settled:
             staff.hear_crew()
         for line in ready:
             if (link := by_channel.get(line)) and links.get(link.seat.index) is link:
@@ -206,7 +205,7 @@ class Loop:
 def _unexpected(cause: BaseException) -> LoaderError:
     reason = f"{type(cause).__name__}: {cause}"
     if isinstance(cause, OSError | MemoryError):
-        reason = explain_shortage(getattr(cause, "errno", errno.ENOMEM))
+        reason = explain_shortage(error_number(cause))
     error = LoaderError(f"the thread that supervises the workers failed. {reason}")
     error.__cause__ = cause
     return error

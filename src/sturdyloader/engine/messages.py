@@ -18,13 +18,14 @@ Checkpoint = dict[str, bytes]
 
 
 class Welcome(NamedTuple):
-    """The first message. The worker's board is attached."""
+    """The first message. The handles of the worker's board and stack log are attached."""
 
     worker: int
     generation: int
     recovery: Recovery
     checkpoint: Checkpoint
     policy: Policy
+    board_handles: int  # how many of them are the board's
     replay_hung: bool  # the worker before this one was killed for `replay_timeout`
 
 

@@ -12,14 +12,19 @@ from sturdyloader.engine.messages import Unrecoverable
 from sturdyloader.engine.subjects import Subject, brief
 from sturdyloader.engine.supervisor import Ruling, Verdict
 from sturdyloader.errors import LoaderError, WorkerCrashed, WorkerHung
-from sturdyloader.platform.signals import signal_name
+from sturdyloader.platform.signals import explain_ending, signal_name
 from sturdyloader.policy import Policy
 from sturdyloader.processes.board import Phase
 from sturdyloader.units import counted, size_text
 
 CARRY_ON = 'To train without it, use Policy(on_error="replace") or `run --on-error replace`.'
+MAIN_GUARD = (
+    "Under spawn and forkserver a script needs `if __name__ == '__main__':` around the code that "
+    "loads data."
+)
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PLATFORM = os.path.join(_PACKAGE, "platform")
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\S+) in (.*)')
 
 
@@ -88,10 +93,10 @@ class Death:
         text = "\n" + textwrap.indent(self.stack, "  ") if self.stack else ""
         if self.memory_kill:
             text += f"\n{self.memory_kill}"
-        elif signal_name(self.code) == "SIGBUS":
-            text += "\nSIGBUS usually means that a memory-mapped file is truncated or unreachable."
-        elif signal_name(self.code) == "SIGKILL" and not self.hang:
-            text += "\nThe kernel counted no kill for memory, so another process sent the signal."
+        elif not self.hang and (
+            hint := explain_ending(self.code, starting=self.phase <= Phase.START)
+        ):
+            text += f"\n{hint}"
         return text
 
     def error(self, headline: str, advice: str) -> LoaderError:
@@ -156,7 +161,7 @@ def verdict_error(verdict: Verdict, death: Death, policy: Policy, *, is_case: bo
         return death.error(
             f"{workers} in a row {verb} while starting ({death.cause}).",
             "Look at worker_init_fn, and at what the dataset does when it is imported or "
-            "unpickled. Under spawn, a script needs `if __name__ == '__main__':`.",
+            f"unpickled. {MAIN_GUARD}",
         )
     if verdict.ruling is Ruling.NO_PROGRESS:
         return death.error(
@@ -167,7 +172,8 @@ def verdict_error(verdict: Verdict, death: Death, policy: Policy, *, is_case: bo
         f"worker {death.worker} {death.summary}. That makes {counted(verdict.deaths, 'failure')} "
         f"in {policy.restart_window:g} s, and Policy(max_restarts={policy.max_restarts}) allows "
         "no more restarts.",
-        f"Remove the cause, or raise max_restarts to carry on through it.{slow}",
+        f"Remove the cause, or raise max_restarts to carry on through it.{slow}"
+        + (f" {MAIN_GUARD}" if death.phase is Phase.BOOT and death.code == 1 else ""),
     )
 
 
@@ -196,6 +202,8 @@ def tidy_stack(dump: str) -> str:
         frames = [match for line in thread.splitlines() if (match := _DUMPED_FRAME.match(line))]
         # Below our entry point lie the frames of the trainer that the launcher was forked from.
         ours = [n for n, frame in enumerate(frames) if frame[1].startswith(_PACKAGE)]
+        if ours and all(frames[n][1].startswith(_PLATFORM) for n in ours):
+            continue  # a helper thread of ours
         is_main = bool(ours)
         if ours:
             frames = frames[: ours[0] or next((n for n in ours if frames[n][3] == "main"), 0) + 1]

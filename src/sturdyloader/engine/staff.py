@@ -17,12 +17,13 @@ from sturdyloader.engine.traffic import Traffic
 from sturdyloader.engine.vigil import Vigil
 from sturdyloader.errors import LoaderError, WorkerCrashed, WorkerHung
 from sturdyloader.platform import channel, signals
-from sturdyloader.platform.memory import explain_shortage
+from sturdyloader.platform.memory import error_number, explain_shortage
 from sturdyloader.platform.oom import MemoryLedger, OomWatch
+from sturdyloader.platform.stacks import StackLog
 from sturdyloader.policy import Policy
 from sturdyloader.processes.board import Board, Phase
 from sturdyloader.processes.crews import Crew, LauncherLost
-from sturdyloader.processes.launcher import Exited, Ready, Refused, Started, Unforkable
+from sturdyloader.processes.protocol import Exited, Ready, Refused, Started, Unforkable
 from sturdyloader.transport import exceptions
 
 EXIT_SECONDS = 1.0  # for a worker that has closed its channel to end
@@ -78,7 +79,7 @@ class Staff:
                 try:
                     self._start(seat)
                 except OSError as error:
-                    self._refused(seat, error.errno)
+                    self._refused(seat, error_number(error))
 
     def read(self, link: Link, *, to_the_end: bool = False) -> None:
         if link.channel.has_unsent:
@@ -159,10 +160,7 @@ class Staff:
             return
         advice = "Iterate again to start new workers."
         if not hung and signals.signal_name(code) is None:
-            advice = (
-                "Its own error is printed above. Under spawn and forkserver a script needs "
-                "`if __name__ == '__main__':` around the code that loads data."
-            )
+            advice = f"Its own error is printed above. {reports.MAIN_GUARD}"
         lines = f"{what} ({cause}).", memory_kill, self._starter.obstacle, advice
         raise (WorkerHung if hung else WorkerCrashed)(
             "\n".join(str(line) for line in lines if line),
@@ -199,23 +197,25 @@ class Staff:
             self._part_with(link, is_dead=False)
 
     def _start(self, seat: Seat) -> None:
-        key, board = next(_keys), Board()
+        key, stacks, (board, handles) = next(_keys), StackLog(), Board.create()
         line = self.crew.start(key, f"sturdyloader-worker-{seat.index}")
         hung = seat.index in self.hung_replays
         self.hung_replays.discard(seat.index)
         recovery, policy = self._traits.recovery, self._policy
-        welcome = Welcome(seat.index, seat.generation, recovery, seat.checkpoint, policy, hung)
-        line.send(welcome, [board.handle])
+        welcome = Welcome(
+            seat.index, seat.generation, recovery, seat.checkpoint, policy, len(handles), hung
+        )
+        line.send(welcome, [*handles, *stacks.handles])
         self._supervisor.occupy(seat)
         vigil = Vigil(self._policy, self._traits.may_wait_for_input)
-        self.links[seat.index] = Link(key, seat, line, board, vigil)
+        self.links[seat.index] = Link(key, seat, line, board, stacks, vigil)
 
-    def _refused(self, seat: Seat, error_number: int | None) -> None:
+    def _refused(self, seat: Seat, code: int | None) -> None:
         count = self._refusals.get(seat.index, (0, 0))[0]
         delay = _RETRY_DELAYS[min(count, len(_RETRY_DELAYS) - 1)]
         self._refusals[seat.index] = count + 1, time.monotonic() + delay
         text = f"worker {seat.index} of {self._traits.workers} cannot be started. "
-        text += explain_shortage(error_number or errno.EAGAIN)
+        text += explain_shortage(code or errno.EAGAIN)
         if count >= len(_RETRY_DELAYS) and (seat.waiting or not self.links):
             raise LoaderError(text)
         if count == len(_RETRY_DELAYS):
@@ -243,9 +243,9 @@ class Staff:
     def _bury(self, link: Link, code: int | None, *, is_dead: bool) -> None:
         self.read(link, to_the_end=True)  # what it finished counts
         seat, place = link.seat, link.board.place()
-        hang, stack = None, reports.tidy_stack(link.board.stack_dump())
+        hang, stack = None, reports.tidy_stack(link.stacks.read())
         if link.hang is not None:
-            hang, hung_at, stack = link.hang
+            hang, hung_at = link.hang
             if place.beat != hung_at.beat:  # it woke up just then, so no task is to blame
                 place = place._replace(phase=min(place.phase, Phase.IDLE))
         self._part_with(link, is_dead=is_dead)

@@ -9,11 +9,11 @@ from sturdyloader.engine import worker
 from sturdyloader.engine.job import Job
 from sturdyloader.engine.ledger import announce_once
 from sturdyloader.errors import LoaderError
-from sturdyloader.platform.lifetime import CAN_FORK_AFTER_IMPORTS
+from sturdyloader.platform import CAN_FORK_AFTER_IMPORTS
 from sturdyloader.policy import Policy
 from sturdyloader.processes import hazards, parcel
 from sturdyloader.processes.crews import Crew, FreshCrew, LauncherCrew, Shipment
-from sturdyloader.processes.launcher import Load
+from sturdyloader.processes.protocol import Load
 
 _LAUNCHES = 3
 _HAZARDOUS_LAUNCHES = 10
@@ -38,8 +38,13 @@ class Starter:
         self._context: BaseContext | None = None  # None stands for a clean start
         if self._automatic:
             self._context = context or multiprocessing.get_context()
-        elif policy.start_method != "clean":
+        elif policy.start_method in multiprocessing.get_all_start_methods():
             self._context = multiprocessing.get_context(policy.start_method)
+        elif policy.start_method != "clean":
+            raise LoaderError(
+                f"Policy(start_method={policy.start_method!r}) is not available on this system. "
+                'Use "auto", "spawn" or "clean".'
+            )
         self._shipment: Shipment | None = None
         self._launches_left = _LAUNCHES
         self._fled_from_fork = False

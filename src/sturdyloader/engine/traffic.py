@@ -13,7 +13,7 @@ from sturdyloader.engine.reports import Site
 from sturdyloader.engine.subjects import Draw, Subject
 from sturdyloader.engine.supervisor import Seat, Supervisor, Task
 from sturdyloader.errors import LoaderError
-from sturdyloader.platform.memory import explain_shortage
+from sturdyloader.platform.memory import error_number, explain_shortage
 from sturdyloader.transport.exceptions import PackedException
 from sturdyloader.transport.ring import Ring, Slot
 from sturdyloader.units import size_text
@@ -125,14 +125,15 @@ class Traffic:
                 result.encoded = None
                 result.error = LoaderError(
                     f"the trainer cannot map a batch of {size_text(report.used)}. "
-                    + explain_shortage(error.errno)
+                    + explain_shortage(error_number(error))
                 )
-        if report.shortage is not None and not self._warned_of_shortage:
+        shortage = report.shortage or (report.needed > report.used and self._ring.shortage)
+        if shortage and not self._warned_of_shortage:
             self._warned_of_shortage = True
             self._ledger.warn(
                 "no room in the ring",
                 f"the ring cannot grow to hold a batch of {size_text(report.needed)}, so batches "
-                f"take a slower path. {explain_shortage(report.shortage)}",
+                f"take a slower path. {explain_shortage(shortage)}",
             )
         self.post(result)
 

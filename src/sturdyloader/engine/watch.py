@@ -1,6 +1,7 @@
 """The loop's rounds: look for stuck processes, fetch their stacks, and have them replaced."""
 
 import functools
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from sturdyloader.engine.mailbox import StackRequest
 from sturdyloader.engine.staff import Staff
 from sturdyloader.engine.traffic import Traffic
 from sturdyloader.engine.vigil import Alarm, Vigil, tick_length
-from sturdyloader.platform import observation, signals
+from sturdyloader.platform import observation
 from sturdyloader.policy import Policy
 from sturdyloader.processes.board import Phase, Place
 
@@ -21,6 +22,7 @@ _STACK_SECONDS = 1.0  # that a worker gets to write its stack
 _SETTLE_SECONDS = 0.02  # without growth, after which a dump counts as complete
 _CENSUS_SECONDS = 2.0
 _WEIGHING_SHARE = 0.005  # of the loop's time
+_CRASH = re.compile("^(Fatal Python error|Windows fatal exception)", re.MULTILINE)
 
 
 @dataclass(eq=False)
@@ -42,7 +44,6 @@ class Watch:
         self._launcher_vigil = Vigil(policy, may_wait_for_input=False)
         self._inquiries: list[_Inquiry] = []
         self._next_weighing = self._last_round + _CENSUS_SECONDS
-        self._condemned: set[int] = set()
 
     def next_round(self) -> float:
         return self._last_round + (_SETTLE_SECONDS if self._inquiries else self._tick)
@@ -97,8 +98,7 @@ class Watch:
             request.answered.set()
 
     def _look_at(self, link: Link, elapsed: float) -> None:
-        leaving = link.channel.ended or link.key in self._condemned or link.hang
-        if link.pid is None or not link.seat.running or leaving:
+        if link.pid is None or not link.seat.running or link.channel.ended or link.hang:
             link.vigil.rest()
             return
         place = link.board.place()
@@ -108,11 +108,10 @@ class Watch:
             text = f"{self._describe(link, place)} for {link.vigil.stuck_for:.3g} s."
             self._inquire(link, lambda stack: self._ledger.warn("slow", text + _indented(stack)))
         elif alarm is not None:
-            self._condemned.add(link.key)
+            link.hang = self._cause(alarm), place
             if alarm is Alarm.REPLAY_OVERDUE:
                 self._staff.hung_replays.add(link.seat.index)
-            self._inquire(link, functools.partial(self._replace, link, self._cause(alarm), place))
-            self._staff.crew.signal(link.key, signals.CONTINUE)  # so that a stopped one can answer
+            self._inquire(link, lambda _: self._staff.kill(link))
 
     def _cause(self, alarm: Alarm) -> str:
         if alarm is Alarm.OVERDUE:
@@ -120,11 +119,6 @@ class Watch:
         if alarm is Alarm.REPLAY_OVERDUE:
             return f"over replay_timeout={self._policy.replay_timeout:g} s"
         return "stopped by a signal" if alarm is Alarm.STOPPED else "no CPU use or I/O"
-
-    def _replace(self, link: Link, cause: str, place: Place, stack: str) -> None:
-        self._condemned.discard(link.key)
-        link.hang = cause, place, stack
-        self._staff.kill(link)
 
     def _look_at_launcher(self, elapsed: float) -> None:
         pid = self._staff.crew.launcher_pid
@@ -155,24 +149,25 @@ class Watch:
         if link.board.place().phase is Phase.BOOT:  # the request would kill it
             then("")
             return
-        if not any(inquiry.link is link for inquiry in self._inquiries):
-            link.board.clear_stack_dump()
-            self._staff.crew.signal(link.key, signals.STACK_REQUEST)
+        if link.hang or not any(inquiry.link is link for inquiry in self._inquiries):
+            link.stacks.clear()
+            send_signal = functools.partial(self._staff.crew.signal, link.key)
+            link.stacks.request(send_signal, last=link.hang is not None)
         self._inquiries.append(_Inquiry(link, then, time.monotonic() + _STACK_SECONDS))
 
     def _follow_inquiries(self, now: float) -> None:
         for inquiry in list(self._inquiries):
             link = inquiry.link
             present = self._staff.links.get(link.seat.index) is link
-            dump = link.board.stack_dump() if present else inquiry.dump
+            dump = link.stacks.read() if present else inquiry.dump
             if present and now < inquiry.deadline and (not dump or dump != inquiry.dump):
                 inquiry.dump = dump
                 continue
             self._inquiries.remove(inquiry)
             inquiry.then(reports.tidy_stack(dump))
             awaited = any(other.link is link for other in self._inquiries)
-            if present and not awaited and "Fatal" not in dump:
-                link.board.clear_stack_dump()  # or a later death would be given this stack
+            if present and not (awaited or link.hang or _CRASH.search(dump)):
+                link.stacks.clear()  # or a later death would be given this stack
 
 
 def _indented(stack: str) -> str:

@@ -14,10 +14,11 @@ from sturdyloader.engine.recovery import Farewell, GeneratorRecorder, Recorder
 from sturdyloader.engine.replay import StreamRecorder
 from sturdyloader.engine.triage import Omission, Triage
 from sturdyloader.errors import LoaderError
-from sturdyloader.platform import allocator, signals
+from sturdyloader.platform import allocator
 from sturdyloader.platform.channel import Channel
 from sturdyloader.platform.handles import Handle
-from sturdyloader.platform.memory import Segment
+from sturdyloader.platform.memory import Segment, explain_exception
+from sturdyloader.platform.stacks import StackLog
 from sturdyloader.processes import children
 from sturdyloader.processes.board import Board, Phase, Stopped
 from sturdyloader.transport import codec, exceptions
@@ -36,9 +37,11 @@ def main(channel: Channel, open_job: Callable[[], Job]) -> None:
     received = channel.receive()
     if received is None:
         return
-    welcome, (board_handle,) = received
-    board = Board(board_handle)
-    board.record_stacks()
+    welcome, handles = received
+    board = Board.open(handles[: welcome.board_handles])
+    stacks = StackLog(handles[welcome.board_handles :])
+    del received, handles  # the board's is no longer needed
+    stacks.start_recording()
     children.call_last(board.take_leave)
     try:
         _Worker(channel, welcome, board).run(open_job)
@@ -47,11 +50,11 @@ def main(channel: Channel, open_job: Callable[[], Job]) -> None:
     except Farewell as farewell:
         channel.send(farewell.message)
     except BaseException as error:  # sys.exit() in a sample, above all
-        board.write_stack(traceback.format_exc())
+        stacks.write(traceback.format_exc())
         code = error.code if isinstance(error, SystemExit) else 1
         raise SystemExit(code if code is None or isinstance(code, int) else 1) from None
     finally:
-        signals.stop_reporting_stacks()
+        stacks.stop_recording()
 
 
 class _Worker:
@@ -73,7 +76,7 @@ class _Worker:
             self._recorder = kind(self._job, self._welcome, self._board, self._triage)
             self._recorder.start()
         except Exception as error:
-            self._answer_everything_with(exceptions.pack(error))
+            self._answer_everything_with(_pack(error))
             return
         try:
             self._board.enter(Phase.IDLE)
@@ -155,6 +158,8 @@ def _pack(error: BaseException | PackedException) -> PackedException:
     """Start the traceback at the user's code, if it has any."""
     if isinstance(error, PackedException):
         return error
+    if cause := explain_exception(error):
+        exceptions.add_note(error, f"sturdyloader: {cause}")
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("sturdyloader."):
         frames = frames.tb_next

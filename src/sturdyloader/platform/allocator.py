@@ -7,6 +7,9 @@ page that it touches. For large batches that is most of the work.
 import ctypes
 import os
 import time
+from typing import Any
+
+from sturdyloader.platform import IS_LINUX
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
@@ -15,11 +18,11 @@ _LEAST_KEPT = 32 << 20
 _BATCHES_KEPT = 2
 _COUNTING_SHARE = 0.01  # of a worker's time
 
-_libc = ctypes.CDLL(None)
+_libc: Any = ctypes.CDLL(None) if IS_LINUX else None
 
 
 def _is_ours_to_tune() -> bool:
-    """Not if the user has tuned glibc's allocator, or replaced it."""
+    """Only glibc's, and not if the user has tuned or replaced it."""
     names = [name for name in os.environ if name.startswith("MALLOC_") and name.endswith("_")]
     if names or "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", ""):
         return False

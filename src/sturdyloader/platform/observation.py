@@ -1,14 +1,19 @@
 """What the system can tell about a process: its activity, size, threads and files."""
 
 import contextlib
+import mmap
 import os
-import resource
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-from sturdyloader.platform.lifetime import descendants
+from sturdyloader.platform import IS_LINUX
+from sturdyloader.platform.kin import descendants
+
+if sys.platform != "win32":
+    import resource
 
 
 class Activity(NamedTuple):
@@ -47,12 +52,13 @@ def resident_memory(pid: int) -> int:
 
 def private_memory(pid: int) -> int:
     """Return the bytes that only this process holds. It takes about 10 ms for each GiB."""
-    with contextlib.suppress(OSError, IndexError):
-        # Clean pages of mapped files are left out, as the kernel can drop them.
-        rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
-        return 1024 * int(rollup.split("Private_Dirty:")[1].split()[0])
+    # Clean pages of mapped files are left out, as the kernel can drop them.
+    if dirty := _proc(f"{pid}/smaps_rollup").partition("Private_Dirty:")[2]:
+        return 1024 * int(dirty.split()[0])
     try:
-        return psutil.Process(pid).memory_full_info().uss
+        if sys.platform == "win32":
+            return psutil.Process(pid).memory_info().private
+        return psutil.Process(pid).memory_full_info().uss  # macOS tells only our own
     except psutil.Error:
         return 0
 
@@ -76,8 +82,12 @@ class OwnMemory:
         )
 
     def _read(self) -> tuple[int, int]:
-        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        return faults * resource.getpagesize(), self._process.memory_info().rss
+        memory = self._process.memory_info()
+        if sys.platform == "win32":
+            reading = 0, memory.private
+        else:
+            reading = resource.getrusage(resource.RUSAGE_SELF).ru_minflt * mmap.PAGESIZE, memory.rss
+        return reading
 
 
 class HiddenWork:
@@ -90,20 +100,22 @@ class HiddenWork:
         """Return the seconds that finished children computed, and that all queued for a core."""
         then, self._last = self._last, self._read()
         children, queued = self._last[0] - then[0], self._last[1] - then[1]
-        if children:  # their own queueing is not kept, so judge it by the crowd for the cores
-            with contextlib.suppress(OSError, IndexError):
-                runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
-                queued += children * (runnable - 1) / (os.cpu_count() or 1)
+        # Their own queueing is not kept, so judge it by the crowd for the cores.
+        if children and len(load := _proc("loadavg").split()) > 3:
+            runnable = int(load[3].partition("/")[0])
+            queued += children * (runnable - 1) / (os.cpu_count() or 1)
         return children, queued
 
     def _read(self) -> tuple[float, float]:
-        queued = 0.0
-        with (
-            contextlib.suppress(OSError, IndexError),
-            open("/proc/thread-self/schedstat", "rb", 0) as file,
-        ):
-            queued = int(file.read(64).split()[1]) / 1e9
-        return sum(os.times()[2:4]), queued
+        times = _proc("thread-self/schedstat").split()
+        return sum(os.times()[2:4]), int(times[1]) / 1e9 if len(times) > 1 else 0.0
+
+
+def _proc(name: str) -> str:
+    if IS_LINUX:
+        with contextlib.suppress(OSError), open(f"/proc/{name}", "rb", 0) as file:
+            return file.read(4096).decode()
+    return ""
 
 
 def usable_cpus() -> int:
@@ -113,7 +125,7 @@ def usable_cpus() -> int:
 def named_threads() -> list[str]:
     """List this process's native threads that a library has given a name of their own."""
     names = {}
-    for path in Path("/proc/self/task").glob("*/comm"):
+    for path in Path("/proc/self/task").glob("*/comm") if IS_LINUX else ():
         with contextlib.suppress(OSError):
             names[path.parent.name] = path.read_text(errors="replace").strip()
     own = names.get(str(os.getpid()))

@@ -1,10 +1,14 @@
 """The kernel's own record of processes killed for memory."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import psutil
 
+from sturdyloader.platform import IS_LINUX
+
+_ROOT = Path("/" if IS_LINUX else os.devnull)  # elsewhere there is nothing to read
 _UNLIMITED = 1 << 60  # cgroup v1 spells "no limit" as a number near 2**63
 
 
@@ -16,7 +20,7 @@ class MemoryLedger:
     limits: tuple[Path, ...] = ()
 
     @classmethod
-    def find(cls, root: Path = Path("/")) -> "MemoryLedger":
+    def find(cls, root: Path = _ROOT) -> "MemoryLedger":
         """Prefer this job's cgroup (v1, then v2) to the counter of the whole machine."""
         groups = {}
         for line in _read(root / "proc/self/cgroup").splitlines():

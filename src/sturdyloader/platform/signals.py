@@ -1,108 +1,31 @@
-"""Which signals the launcher and workers outlive, and how a worker reports its stack."""
+"""The signals that workers outlive, and what their exit codes mean."""
 
-import contextlib
-import faulthandler
-import os
-import signal
-import threading
-from collections.abc import Iterator
+import sys
 
-from sturdyloader.platform.channel import Waker
+if sys.platform == "win32":
+    from sturdyloader.platform.windows.signals import (
+        CONTINUE,
+        KILL,
+        explain_ending,
+        group_signals_blocked,
+        set_up_worker,
+        signal_name,
+    )
+else:
+    from sturdyloader.platform.posix.signals import (
+        CONTINUE,
+        KILL,
+        explain_ending,
+        group_signals_blocked,
+        set_up_worker,
+        signal_name,
+    )
 
-# Terminals and schedulers send these to the whole group. Only the trainer should react.
-_GROUP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-
-STACK_REQUEST: int = signal.SIGRTMAX - 5 if hasattr(signal, "SIGRTMAX") else signal.SIGURG
-KILL: int = signal.SIGKILL
-CONTINUE: int = signal.SIGCONT
-
-
-@contextlib.contextmanager
-def group_signals_blocked() -> Iterator[None]:
-    """A process started in here receives them only once it has called `outlive_group_signals`."""
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-    try:
-        signal.pthread_sigmask(signal.SIG_BLOCK, _GROUP_SIGNALS)
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
-
-
-def outlive_group_signals() -> None:
-    signal.set_wakeup_fd(-1)
-    for number in (*_GROUP_SIGNALS, STACK_REQUEST):
-        _shrug_off(number)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, (*_GROUP_SIGNALS, STACK_REQUEST))
-
-
-def wake_on_child_exit(waker: Waker) -> None:
-    _shrug_off(signal.SIGCHLD)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
-    signal.set_wakeup_fd(waker.writer.fileno(), warn_on_full_buffer=False)
-
-
-def fork_without_wakeups(waker: Waker) -> int:
-    """Fork so that no signal makes the child write to the waker, which it has closed."""
-    signal.set_wakeup_fd(-1)
-    pid = -1
-    try:
-        pid = os.fork()
-    finally:
-        if pid != 0:
-            signal.set_wakeup_fd(waker.writer.fileno(), warn_on_full_buffer=False)
-            waker.wake()  # in case a child ended meanwhile
-    return pid
-
-
-def _do_nothing(*_: object) -> None:
-    pass
-
-
-def _shrug_off(number: int) -> None:
-    # Not SIG_IGN: that would pass on to every program that a sample runs.
-    signal.signal(number, _do_nothing)
-    signal.siginterrupt(number, False)
-
-
-def set_up_worker() -> None:
-    """Outlive group signals, but give the processes that a sample forks their defaults back."""
-    outlive_group_signals()
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    forking = threading.local()
-
-    def block() -> None:
-        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _GROUP_SIGNALS)
-
-    def unblock() -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
-
-    def restore_defaults() -> None:
-        stop_reporting_stacks()
-        for number in _GROUP_SIGNALS:
-            if signal.getsignal(number) is _do_nothing:
-                signal.signal(number, signal.SIG_DFL)
-        unblock()
-
-    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore_defaults)
-
-
-def report_stacks_to(descriptor: int) -> None:
-    """Write this process's Python stacks there on a crash, and on `STACK_REQUEST`."""
-    faulthandler.disable()  # enabling twice would keep handlers that a library has since replaced
-    faulthandler.enable(descriptor)
-    faulthandler.register(STACK_REQUEST, descriptor)
-
-
-def stop_reporting_stacks() -> None:
-    faulthandler.disable()
-    faulthandler.unregister(STACK_REQUEST)
-
-
-def signal_name(exit_code: int | None) -> str | None:
-    """Return the signal that an exit code from `multiprocessing` stands for, if any."""
-    if exit_code is None or exit_code >= 0:
-        return None
-    try:
-        return signal.Signals(-exit_code).name
-    except ValueError:
-        return f"signal {-exit_code}"
+__all__ = [
+    "CONTINUE",
+    "KILL",
+    "explain_ending",
+    "group_signals_blocked",
+    "set_up_worker",
+    "signal_name",
+]

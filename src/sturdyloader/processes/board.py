@@ -1,22 +1,19 @@
 """What a worker is doing, kept where the trainer can still read it after the worker's death."""
 
-import contextlib
 import enum
-import os
+import errno
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sturdyloader.platform import signals
 from sturdyloader.platform.handles import Handle
 from sturdyloader.platform.memory import Mapping, Segment
 
 _PHASE, _POSITION, _SAMPLES, _BEAT, _STOP, _LEFT, _CASE_COUNT, _CASES = range(8)
 _MOST_CASES = 9
-_SIZE = 128  # stack dumps follow the fields, written through the descriptor
-_LONGEST_STACK = 1 << 16
+_SIZE = 128
 
 
 class Phase(enum.IntEnum):
@@ -47,25 +44,25 @@ class Board:
     slowest = 0.0, 0  # seconds and position of a sample, since this was last reset
     _entered = 0.0
 
-    def __init__(self, handle: Handle | None = None) -> None:
-        self._segment = Segment(handle)
-        self.handle = self._segment.handle
-        try:
-            if handle is None:
-                self._segment.reserve(0, _SIZE)
-                os.lseek(self.handle.fileno(), _SIZE, os.SEEK_SET)
-            shared = self._segment.size >= _SIZE
-        except OSError:  # `ulimit -f 0`: load on, and explain less
-            shared = False
-        memory = np.asarray(Mapping(self._segment, _SIZE)) if shared else np.zeros(_SIZE, np.uint8)
+    def __init__(self, segment: Segment | None = None) -> None:
+        """Without a `segment` it is private, as for a job that runs in the trainer."""
+        memory = np.asarray(Mapping(segment, _SIZE)) if segment else np.zeros(_SIZE, np.uint8)
         self._fields = memory.data.cast("q")
 
     @classmethod
-    def private(cls) -> "Board":
-        """For a job that runs in the trainer. It holds no stacks."""
-        board = cls.__new__(cls)
-        board._fields = memoryview(bytearray(_SIZE)).cast("q")
-        return board
+    def create(cls) -> tuple["Board", list[Handle]]:
+        """Return a board to share, and the handles from which a worker can `open` it."""
+        try:
+            segment = Segment(size=_SIZE)
+        except OSError as error:
+            if error.errno != errno.EFBIG:
+                raise
+            return cls(), []  # `ulimit -f 0`: load on, and explain less
+        return cls(segment), [segment.handle]
+
+    @classmethod
+    def open(cls, handles: Sequence[Handle]) -> "Board":
+        return cls(*map(Segment, handles))
 
     def enter(self, phase: Phase, position: int = -1, samples: int = 1) -> None:
         """Note the worker's next step. Within one batch `position` says which sample it loads."""
@@ -109,13 +106,6 @@ class Board:
     def cases(self) -> tuple[int, ...]:
         return tuple(self._fields[_CASES : _CASES + self._fields[_CASE_COUNT]])
 
-    def record_stacks(self) -> None:
-        signals.report_stacks_to(self.handle.fileno())
-
-    def write_stack(self, text: str) -> None:
-        with contextlib.suppress(OSError):
-            os.write(self.handle.fileno(), text.encode(errors="replace"))
-
     def place(self) -> Place:
         phase, position, samples, beat = self._fields[:_STOP]
         step = beat << 32 | position
@@ -131,11 +121,3 @@ class Board:
 
     def ask_to_stop(self) -> None:
         self._fields[_STOP] = 1
-
-    def stack_dump(self) -> str:
-        return os.pread(self.handle.fileno(), _LONGEST_STACK, _SIZE).decode(errors="replace")
-
-    def clear_stack_dump(self) -> None:
-        if self._segment.size > _SIZE:
-            os.ftruncate(self.handle.fileno(), _SIZE)
-            os.lseek(self.handle.fileno(), _SIZE, os.SEEK_SET)  # the worker shares this position

@@ -5,11 +5,7 @@ may start processes themselves, and its exit hook never waits for them.
 """
 
 import atexit
-import contextlib
 import multiprocessing
-import multiprocessing.forkserver
-import multiprocessing.reduction
-import multiprocessing.resource_tracker
 import multiprocessing.util
 import os
 import subprocess
@@ -20,7 +16,7 @@ from multiprocessing.context import BaseContext
 from typing import Any, NoReturn, cast
 
 from sturdyloader.platform import lifetime, signals
-from sturdyloader.platform.handles import Handle
+from sturdyloader.platform.handles import Handle, Passed
 
 _util = cast(Any, multiprocessing.util)
 
@@ -31,6 +27,7 @@ class Child:
     def __init__(self, popen: Any) -> None:
         self._popen = popen
         self.pid: int = popen.pid
+        self._family = lifetime.Family(self.pid)
         self._ended = False
 
     def exit_code(self) -> int | None:
@@ -40,13 +37,12 @@ class Child:
         if not self._ended:
             # No exit code comes if SIGCHLD is ignored, and a false one if the fork server dies.
             code = self.exit_code()
-            self._ended = (code is not None and code != 255) or not lifetime.exists(self.pid)
+            self._ended = (code is not None and code != 255) or not self._family.exists()
         return self._ended
 
     def send_signal(self, number: int) -> None:
         if not self.has_ended():
-            with contextlib.suppress(OSError):
-                os.kill(self.pid, number)
+            self._family.send_signal(number)
 
     def wait(self, seconds: float) -> int | None:
         # Polled, because the child's own children inherit multiprocessing's sentinel.
@@ -62,24 +58,12 @@ class Child:
         code = self.wait(1)
         if code is not None and hasattr(self._popen, "close"):
             self._popen.close()
+        self._ended = True
+        self._family.close()
         return code
 
 
-class _Passed:
-    """A descriptor that arrives as a plain number however the process starts."""
-
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-
-    def __reduce__(self) -> Any:
-        return _receive, (multiprocessing.reduction.DupFd(self.descriptor),)
-
-
-def _receive(duplicate: Any) -> _Passed:
-    return _Passed(duplicate.detach())
-
-
-def _enter(main: Callable[..., None], end: _Passed, *arguments: Any) -> None:
+def _enter(main: Callable[..., None], end: Passed, *arguments: Any) -> None:
     main(end.descriptor, *arguments)
 
 
@@ -90,15 +74,7 @@ def start(
 
     Without a `context` the child is a clean interpreter, and gets no `arguments`.
     """
-    method = context.get_start_method() if context else None
-    if method in ("spawn", "forkserver"):
-        with signals.group_signals_blocked():  # starting the tracker unblocks some of them
-            multiprocessing.resource_tracker.ensure_running()
-    if method == "forkserver":
-        try:  # outside the mask, which would reach the user's own processes
-            multiprocessing.forkserver.ensure_running()
-        except OSError:  # it needs a socket in TMPDIR; spawn gives the same result without
-            context = multiprocessing.get_context("spawn")
+    context = context and lifetime.prepare_start(context)
     descriptor = end.detach()
     try:
         with signals.group_signals_blocked():
@@ -106,13 +82,13 @@ def start(
                 return Child(_start_clean(main, descriptor))
             process = cast(Any, context).Process(
                 target=_enter,
-                args=(main, _Passed(descriptor), *arguments),
+                args=(main, Passed(descriptor), *arguments),
                 name="sturdyloader",
                 daemon=False,
             )
             return Child(process._Popen(process))
     finally:
-        os.close(descriptor)
+        Handle(descriptor).close()
 
 
 def _start_clean(main: Callable[..., None], descriptor: int) -> "subprocess.Popen[bytes]":
@@ -122,8 +98,7 @@ def _start_clean(main: Callable[..., None], descriptor: int) -> "subprocess.Pope
         f"{main.__name__}({descriptor})"
     )
     flags = cast(Any, subprocess)._args_from_interpreter_flags()
-    command = [sys.executable, *flags, "-c", program, *paths]
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[descriptor])
+    return lifetime.start_python([*flags, "-c", program, *paths], descriptor)
 
 
 _last_calls: list[Callable[[], None]] = []

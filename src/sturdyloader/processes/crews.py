@@ -4,11 +4,21 @@ import os
 from multiprocessing.context import BaseContext
 from typing import Any, NamedTuple, Protocol
 
-from sturdyloader.platform import lifetime, signals
+from sturdyloader.platform import signals
 from sturdyloader.platform.channel import Channel
 from sturdyloader.platform.handles import Handle
-from sturdyloader.processes import children, launcher
-from sturdyloader.processes.launcher import Entry, Exited, Load, Ready, Refused, Started, Unforkable
+from sturdyloader.processes import children, fresh
+from sturdyloader.processes.protocol import (
+    Entry,
+    Exited,
+    Load,
+    Ready,
+    Refused,
+    Signal,
+    Start,
+    Started,
+    Unforkable,
+)
 
 
 class LauncherLost(NamedTuple):
@@ -47,6 +57,8 @@ class Crew(Protocol):
 
 
 class LauncherCrew:
+    """It imports the launcher only when it starts one, as that module needs POSIX."""
+
     def __init__(self, control: Channel, child: children.Child) -> None:
         self.control = control
         self._child = child
@@ -55,30 +67,34 @@ class LauncherCrew:
 
     @classmethod
     def forked(cls, context: BaseContext, entry: Entry, job: Any) -> "LauncherCrew":
+        from sturdyloader.processes import launcher
+
         control, end = Channel.pair()
         child = children.start(context, launcher.run_forked, end, entry, job, os.getpid())
         return cls(control, child)
 
     @classmethod
     def unforked(cls, context: BaseContext | None) -> "LauncherCrew":
+        from sturdyloader.processes import launcher
+
         control, end = Channel.pair()
         return cls(control, children.start(context, launcher.run_unforked, end))
 
     @property
     def usable(self) -> bool:
-        return not self.control.ended and not self.control.peer_has_gone()
+        return not self.control.ended and not self._child.has_ended()
 
     def load(self, shipment: Shipment) -> None:
         self.control.send(*shipment)
 
     def start(self, key: int, name: str) -> Channel:
         channel, end = Channel.pair()
-        self.control.send(launcher.Start(key, name), [end])
-        end.close()
+        self.control.send(Start(key, name), [end])
+        channel.let_go_of(end)
         return channel
 
     def signal(self, key: int, number: int) -> None:
-        self.control.send(launcher.Signal(key, number))
+        self.control.send(Signal(key, number))
 
     def events(self) -> list[Event]:
         self.control.flush()
@@ -110,17 +126,15 @@ class FreshCrew:
 
     def start(self, key: int, name: str) -> Channel:
         channel, end = Channel.pair()
-        self._children[key] = child = children.start(self._context, launcher.run_fresh_worker, end)
+        self._children[key] = child = children.start(self._context, fresh.run_worker, end)
+        channel.meet(child.pid)
         self._events.append(Started(key, child.pid))
         channel.send(*self._shipment)
         return channel
 
     def signal(self, key: int, number: int) -> None:
-        child = self._children.get(key)
-        if child is not None and number != signals.KILL:
-            child.send_signal(number)
-        elif child is not None and not child.has_ended():
-            lifetime.kill_family(child.pid)
+        if key in self._children:
+            self._children[key].send_signal(number)
 
     def events(self) -> list[Event]:
         events, self._events = self._events, []

@@ -1,105 +1,41 @@
 """The launcher: a process that holds the untouched job, and forks, signals and reaps workers.
 
 A restart therefore never forks a trainer that has since grown threads or a device context, and
-never imports source that was edited after the launch.
+never imports source that was edited after the launch. Windows has no launcher.
 """
 
 import contextlib
 import functools
 import gc
 import importlib
-import multiprocessing
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
-import threadpoolctl
-import torch
-
-from sturdyloader.platform import lifetime, signals
-from sturdyloader.platform.channel import Channel, Waker, wait
+from sturdyloader.platform import kin
 from sturdyloader.platform.handles import Handle
+from sturdyloader.platform.posix import lifetime, signals
+from sturdyloader.platform.posix.channel import Channel, Waker, wait
 from sturdyloader.processes import children, hazards
-from sturdyloader.processes.parcel import Parcel
-
-Entry = Callable[[Channel, Callable[[], Any]], None]
-"""A worker's main function. It gets its channel, and a function that returns the job."""
+from sturdyloader.processes.fresh import use_one_thread
+from sturdyloader.processes.protocol import (
+    Entry,
+    Exited,
+    Load,
+    Ready,
+    Refused,
+    Signal,
+    Start,
+    Started,
+    Unforkable,
+)
 
 SPARE_DELAY = 1.0
 """Seconds after which a launcher keeps one fork ready for the next restart."""
 
 _SPARE = -1  # its key, which the trainer never uses
-
-_THREAD_VARIABLES = (
-    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"),
-    *("BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"),
-)
-
-
-@dataclass(frozen=True)
-class Load:
-    """Trainer to a process that is not its fork: the job, and the trainer's surroundings now."""
-
-    entry: Entry
-    parcel: Parcel
-    trainer: int
-    environment: dict[str, str]
-    folder: str
-    path: list[str]
-    argv: list[str]
-    authkey: bytes
-
-    @classmethod
-    def here(cls, entry: Entry, parcel: Parcel) -> "Load":
-        key = bytes(multiprocessing.current_process().authkey)
-        surroundings = dict(os.environ), os.getcwd(), list(sys.path), list(sys.argv)
-        return cls(entry, parcel, os.getpid(), *surroundings, key)
-
-    def move_in(self) -> None:
-        os.environ.clear()
-        os.environ.update(self.environment)
-        with contextlib.suppress(OSError):
-            os.chdir(self.folder)
-        sys.path[:], sys.argv[:] = self.path, self.argv
-        multiprocessing.current_process().authkey = self.authkey
-
-
-class Start(NamedTuple):
-    key: int
-    name: str
-
-
-class Signal(NamedTuple):
-    key: int
-    number: int
-
-
-class Ready(NamedTuple):
-    """The launcher has the job and will fork."""
-
-
-class Unforkable(NamedTuple):
-    reason: str
-
-
-class Started(NamedTuple):
-    key: int
-    pid: int
-
-
-class Refused(NamedTuple):
-    key: int
-    error_number: int | None
-
-
-class Exited(NamedTuple):
-    key: int
-    code: int | None
-    peak_memory: int = 0
 
 
 def run_forked(descriptor: int, entry: Entry, job: Any, trainer: int) -> None:
@@ -116,41 +52,19 @@ def run_unforked(descriptor: int) -> None:
     children.exit_quickly(run_exit_hooks=True)
 
 
-def run_fresh_worker(descriptor: int) -> None:
-    """The main function of a worker that has no launcher."""
-    signals.set_up_worker()
-    os.set_inheritable(descriptor, False)
-    channel = Channel(Handle(descriptor), blocking=True)
-    if (received := channel.receive()) is not None:
-        load, handles = received
-        lifetime.die_with_parent(load.trainer)
-        load.move_in()
-        _use_one_thread()
-        descriptors = [handle.detach() for handle in handles]
-        load.entry(channel, functools.partial(load.parcel.open, descriptors))
-    children.exit_quickly(run_exit_hooks=True)
-
-
-def _use_one_thread() -> None:
-    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))  # for libraries loaded later
-    torch.set_num_threads(1)
-    threadpoolctl.threadpool_limits(1)
-
-
 class _Launcher:
     def __init__(self, descriptor: int) -> None:
         gc.freeze()  # the trainer's garbage is not ours to finalise, and a sweep would copy pages
         signals.outlive_group_signals()
         lifetime.become_launcher()
-        os.set_inheritable(descriptor, False)
-        self._control = Channel(Handle(descriptor), blocking=False)
+        self._control = Channel(Handle.inherited(descriptor), blocking=False)
         self._waker = Waker()
         signals.wake_on_child_exit(self._waker)
         self._sentinel, alive = os.pipe()  # what a worker's parent_process() waits on
         self._alive = Handle(alive)
         self._trainer: int | None = None
         self._workers: dict[int, int] = {}  # key to pid
-        self._helpers = lifetime.children(os.getpid())  # started by imports, so not orphans
+        self._helpers = kin.children(os.getpid())  # started by imports, so not orphans
 
     def hold(
         self,
@@ -162,7 +76,7 @@ class _Launcher:
         self._entry, self._open_job, self._trainer = entry, open_job, trainer
         self._job_handles = handles
         self._spare_due = time.monotonic() + SPARE_DELAY
-        _use_one_thread()
+        use_one_thread()
         gc.freeze()
         self._control.send(Ready())
 
@@ -196,10 +110,7 @@ class _Launcher:
         elif isinstance(message, Start) and not self._control.ended:
             self._start(message, handles[0])
         elif isinstance(message, Signal) and message.key in self._workers:
-            if message.number == signals.KILL:
-                lifetime.kill_family(self._workers[message.key])
-            else:
-                os.kill(self._workers[message.key], message.number)
+            lifetime.Family(self._workers[message.key]).send_signal(message.number)
 
     def _load(self, load: Load, handles: list[Handle]) -> None:
         if _SPARE in self._workers:  # it holds the previous job; it will be reaped as an orphan
@@ -211,7 +122,7 @@ class _Launcher:
                 with contextlib.suppress(Exception):  # a worker will meet the error and report it
                     importlib.import_module(module)
         if first:
-            self._helpers = lifetime.children(os.getpid())
+            self._helpers = kin.children(os.getpid())
         if reason := hazards.after_imports():
             self._control.send(Unforkable(reason))
             self._control.ended = True

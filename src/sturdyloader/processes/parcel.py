@@ -7,13 +7,11 @@ import functools
 import io
 import multiprocessing
 import multiprocessing.context
-import os
 import pickle
 import sys
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass
-from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,12 +19,11 @@ import cloudpickle
 import numpy as np
 import torch
 
-from sturdyloader import classes, culprits
+from sturdyloader import classes, culprits, torch_private
 from sturdyloader.errors import LoaderError
-from sturdyloader.platform.handles import Handle
+from sturdyloader.platform.handles import Handle, reduce_pipe
 
 _MAIN = ("__main__", "__mp_main__")
-_REGISTERED = cast(Any, ForkingPickler)._extra_reducers
 
 
 @dataclass(frozen=True)
@@ -92,10 +89,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind is types.FunctionType or issubclass(kind, type):
             return self._reduce_definition(value)
-        if kind is torch.UntypedStorage and value.device.type == "cpu" and not value.is_shared():
+        if kind is torch.UntypedStorage and value.device.type == "cpu":
             return self._reduce_storage(value)
-        if kind in _REGISTERED and kind is not types.MethodType:
-            return _REGISTERED[kind](value)
+        if kind in classes.REGISTERED and kind is not types.MethodType:
+            return reduce_pipe(value) or classes.REGISTERED[kind](value)
         return super().reducer_override(value)
 
     def _reduce_definition(self, thing: Any) -> Any:
@@ -110,10 +107,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
+        if storage.is_shared():
+            return torch_private.share_with_many(storage)
         if not self.clean:
             # As torch does, unless /dev/shm or the descriptors run out.
             with contextlib.suppress(RuntimeError, OSError):
-                return _REGISTERED[torch.UntypedStorage](storage)
+                return torch_private.share_with_many(storage)
         content = (ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())
         return _storage_from, (pickle.PickleBuffer(content) if storage.nbytes() else b"",)
 
@@ -170,12 +169,26 @@ def _names_under_main_guard(path: str) -> set[str] | None:
 _inherited: list[int] = []
 
 
+def _inherited_at(index: int) -> int:
+    return _inherited[index]
+
+
 @dataclass(frozen=True)
-class _Descriptor:
+class _Place:
+    """Unpickles as the number that a descriptor has in the worker."""
+
     index: int
 
+    def __reduce__(self) -> Any:
+        return _inherited_at, (self.index,)
+
+
+@dataclass(frozen=True)
+class _Descriptor:
+    number: int
+
     def detach(self) -> int:
-        return _inherited[self.index]
+        return self.number
 
 
 class _Courier:
@@ -186,9 +199,9 @@ class _Courier:
     def __init__(self) -> None:
         self.handles: list[Handle] = []
 
-    def duplicate_for_child(self, descriptor: int) -> int:
-        self.handles.append(Handle(os.dup(descriptor)))
-        return len(self.handles) - 1
+    def duplicate_for_child(self, descriptor: int) -> _Place:
+        self.handles.append(Handle.copy_of(descriptor))
+        return _Place(len(self.handles) - 1)
 
     @contextlib.contextmanager
     def spawning(self) -> Iterator[None]:

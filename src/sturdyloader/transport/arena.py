@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from sturdyloader.platform.memory import Mapping, Segment
+from sturdyloader.platform.memory import Mapping, Segment, error_number
 
 Bytes = npt.NDArray[np.uint8]
 
@@ -68,7 +68,7 @@ class Arena:
             try:
                 span = self._slot.span(start, start + padded)
             except OSError as error:
-                self.shortage = error.errno
+                self.shortage = error_number(error)
             else:
                 self.used += padded
                 return span if size == padded else span[:size], start

@@ -2,8 +2,7 @@
 
 import io
 import pickle
-from multiprocessing.reduction import ForkingPickler
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,13 +44,9 @@ class _Pickler(pickle.Pickler):
             return torch_private.typed, (torch_private.untyped(value), value.dtype)
         if kind is torch.UntypedStorage:
             return self._leaves.storage(value)
-        # Libraries teach multiprocessing their types, and the stock loaders honour that.
-        if (reducer := _REGISTERED.get(kind)) is not None:
+        if (reducer := classes.REGISTERED.get(kind)) is not None:
             return reducer(value)
         return NotImplemented
-
-
-_REGISTERED = cast(Any, ForkingPickler)._extra_reducers
 
 
 def _dump(value: Any, leaves: LeafWriter) -> bytes:

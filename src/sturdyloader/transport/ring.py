@@ -4,19 +4,21 @@ A slot is free, lent to one worker, or published. A published slot is covered by
 every array and tensor made from it refers to. The slot is free again when its lease is collected,
 so no kind of view can outlive its bytes.
 
+Where segments cannot grow, a slot is made to fit the recent batches and replaced when they outgrow
+it. A batch that is larger than its slot travels in the message, like any that finds no room.
+
 `Lease.hand_out` may be called from any thread. Everything else belongs to the pool's loop.
 """
 
 import contextlib
 import itertools
-import os
 import weakref
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from sturdyloader.platform.handles import fork_lock
-from sturdyloader.platform.memory import Mapping, Segment
+from sturdyloader.platform.handles import fork_lock, on_fork
+from sturdyloader.platform.memory import Mapping, Segment, error_number
 
 HELD_LIMIT = 4
 """Slots that the trainer may hold. While it holds this many, batches are copied out."""
@@ -83,6 +85,7 @@ class Ring:
         self._held: list[weakref.ref[Lease]] = []
         self._recent: deque[int] = deque(maxlen=_HISTORY)
         self._peak = 0
+        self.shortage: int | None = None  # the error number, once the system has refused a slot
         self.configure(in_flight, memory_limit)
         with fork_lock:
             _rings.add(self)
@@ -185,8 +188,9 @@ class Ring:
         largest = self._memory_limit // capacity
         if len(self._recent) == _HISTORY:
             largest = min(largest, 2 * self._peak + _SMALL)
+        smallest = 0 if Segment.GROWS else min(self._peak, largest)
         for slot in list(self._free):
-            if slot.size > largest or len(self.slots) > capacity:
+            if not smallest <= slot.size <= largest or len(self.slots) > capacity:
                 self._free.remove(slot)
                 self.drop(slot)
 
@@ -212,9 +216,15 @@ class Ring:
     def _add(self, worker: int) -> Slot | None:
         if len(self.slots) >= self.capacity:
             return None
+        size = 0
+        if not Segment.GROWS:
+            size = min(max(self._peak * 9 // 8, _SMALL), self._room_beside(None))
+            if size <= 0:
+                return None
         try:
-            slot = Slot(next(_numbers), Segment(), worker)
-        except OSError:  # out of descriptors: make do with the slots there are
+            slot = Slot(next(_numbers), Segment(size=size), worker, size)
+        except OSError as error:  # make do with the slots there are
+            self.shortage = error_number(error)
             return None
         self.slots[slot.number] = slot
         self._free.append(slot)
@@ -225,11 +235,15 @@ class Ring:
         self._free.append(slot)
 
     def _allowance(self, slot: Slot) -> int:
+        return max(slot.size, self._room_beside(slot)) if Segment.GROWS else slot.size
+
+    def _room_beside(self, slot: Slot | None) -> int:
+        """Return the bytes that this slot, or a new one, may have."""
         if self._memory_limit == _UNLIMITED:
             return _UNLIMITED
         others = [other for other in self.slots.values() if other is not slot]
         room = self._memory_limit - sum(max(other.size, other.allowance) for other in others)
-        return max(slot.size, min(room, self._memory_limit // self.capacity))
+        return min(room, self._memory_limit // self.capacity)
 
     def _detach_held(self) -> None:
         for held in self._held:
@@ -258,6 +272,4 @@ def _after_fork_in_child() -> None:
     fork_lock.release()
 
 
-os.register_at_fork(
-    before=_before_fork, after_in_parent=fork_lock.release, after_in_child=_after_fork_in_child
-)
+on_fork(before=_before_fork, after_in_parent=fork_lock.release, after_in_child=_after_fork_in_child)

@@ -7,8 +7,8 @@ import multiprocessing
 import os
 import platform
 import re
-import resource
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -17,29 +17,23 @@ import psutil
 import threadpoolctl
 import torch
 
-from sturdyloader_stress import isolation
+from sturdyloader_stress import isolation, machine
 from sturdyloader_stress.doctor import system
 from sturdyloader_stress.units import GIB
 
 Facts = dict[str, Any]
 
-_LIMITS = {
-    "open_files": resource.RLIMIT_NOFILE,
-    "processes": resource.RLIMIT_NPROC,
-    "file_size": resource.RLIMIT_FSIZE,
-    "address_space": resource.RLIMIT_AS,
-    "locked_memory": resource.RLIMIT_MEMLOCK,
-}
 _LIBRARIES = ("sturdyloader", "torch", "numpy", "batchgenerators", "nnunetv2", "monai", "grpcio")
 _GPU_SECONDS = 60
 
 
 def gather() -> Facts:
-    facts = system.read(Path("/")) | _shared_memory() | _temporary_folder() | _thread_pools()
-    for name, which in _LIMITS.items():
-        limit = resource.getrlimit(which)[0]
-        facts[name] = None if limit == resource.RLIM_INFINITY else limit
+    facts = system.read(Path("/" if machine.IS_LINUX else os.devnull)) | machine.limits()
+    facts |= _shared_memory() | _temporary_folder() | _thread_pools()
     facts |= {
+        "system": machine.NAME,
+        "commit_room": machine.commit_room(),
+        "process_commit": getattr(psutil.Process().memory_info(), "private", None),
         "kernel": platform.release(),
         "memory": psutil.virtual_memory().total,
         "affinity": len(getattr(psutil.Process(), "cpu_affinity", list)()) or os.cpu_count() or 1,
@@ -83,6 +77,8 @@ def _allocated_cpus() -> int | None:
 
 def _shared_memory() -> Facts:
     facts: Facts = {"shm_size": None, "shm_free": None, "memfd": False}
+    if sys.platform != "linux" or not machine.IS_LINUX:
+        return facts
     with contextlib.suppress(OSError), tempfile.TemporaryFile(dir="/dev/shm"):
         usage = shutil.disk_usage("/dev/shm")
         facts |= {"shm_size": usage.total, "shm_free": usage.free}
@@ -93,7 +89,7 @@ def _shared_memory() -> Facts:
 
 
 def _temporary_folder() -> Facts:
-    folder = os.environ.get("TMPDIR") or "/tmp"
+    folder = os.environ.get("TMPDIR") or (tempfile.gettempdir() if machine.IS_WINDOWS else "/tmp")
     return {"tmpdir": folder, "tmpdir_usable": os.path.isdir(folder) and os.access(folder, os.W_OK)}
 
 

@@ -28,12 +28,22 @@ class Finding:
         return replace(self, level="problem", harms=BOTH, text=text, fixes=fixes)
 
 
-_RULES: list[Callable[[Facts], Finding]] = []
-_rule = _RULES.append
+_Rule = Callable[[Facts], Finding]
+_RULES: list[tuple[_Rule, Callable[[str], bool]]] = []
+
+
+def _rules_for(applies: Callable[[str], bool]) -> Callable[[_Rule], None]:
+    return lambda rule: _RULES.append((rule, applies))
+
+
+_rule = _rules_for(lambda system: True)
+_linux_rule = _rules_for(lambda system: system == "Linux")
+_posix_rule = _rules_for(lambda system: system != "Windows")
+_windows_rule = _rules_for(lambda system: system == "Windows")
 
 
 def judge(facts: Facts) -> list[Finding]:
-    return [rule(facts) for rule in _RULES]
+    return [rule(facts) for rule, applies in _RULES if applies(facts["system"])]
 
 
 def _lift(flag: str, name: str, value: str) -> dict[str, str]:
@@ -48,7 +58,7 @@ def _lift(flag: str, name: str, value: str) -> dict[str, str]:
     }
 
 
-@_rule
+@_linux_rule
 def _shm(facts: Facts) -> Finding:
     fixes = {
         "shell": "mount -o remount,rw,size=50% /dev/shm",
@@ -71,7 +81,7 @@ def _shm(facts: Facts) -> Finding:
     return found
 
 
-@_rule
+@_linux_rule
 def _memfd(facts: Facts) -> Finding:
     if facts["memfd"]:
         return Finding("memfd", "available")
@@ -84,7 +94,7 @@ def _memfd(facts: Facts) -> Finding:
     )
 
 
-@_rule
+@_posix_rule
 def _open_files(facts: Facts) -> Finding:
     limit, fixes = facts["open_files"], _lift("n", "nofile", "65536")
     found = Finding("open files", number(limit))
@@ -96,7 +106,7 @@ def _open_files(facts: Facts) -> Finding:
     return found
 
 
-@_rule
+@_posix_rule
 def _processes(facts: Facts) -> Finding:
     limits = [each for each in (facts["processes"], facts["cgroup_processes"]) if each is not None]
     limit = min(limits, default=None)
@@ -116,7 +126,7 @@ def _processes(facts: Facts) -> Finding:
     return found
 
 
-@_rule
+@_posix_rule
 def _file_size(facts: Facts) -> Finding:
     limit, fixes = facts["file_size"], _lift("f", "fsize", "unlimited")
     found = Finding("file size", size(limit))
@@ -129,7 +139,7 @@ def _file_size(facts: Facts) -> Finding:
     return found.warn(BOTH, text, **fixes) if limit is not None and limit < 4 * GIB else found
 
 
-@_rule
+@_posix_rule
 def _address_space(facts: Facts) -> Finding:
     limit, fixes = facts["address_space"], _lift("v", "as", "unlimited")
     found = Finding("address space", size(limit))
@@ -140,7 +150,7 @@ def _address_space(facts: Facts) -> Finding:
     return found if limit is None else found.warn(BOTH, text, **fixes)
 
 
-@_rule
+@_linux_rule
 def _locked_memory(facts: Facts) -> Finding:
     found = Finding("locked memory", size(facts["locked_memory"]))
     if facts["gpu"] and facts["locked_memory"] is not None and facts["locked_memory"] < GIB:
@@ -149,7 +159,7 @@ def _locked_memory(facts: Facts) -> Finding:
     return found
 
 
-@_rule
+@_linux_rule
 def _mappings(facts: Facts) -> Finding:
     count = facts["max_map_count"]
     found = Finding("vm.max_map_count", "unknown" if count is None else number(count))
@@ -178,7 +188,21 @@ def _memory(facts: Facts) -> Finding:
     return found.warn(BOTH, text, **fixes) if gathered.memory(facts) < 4 * GIB else found
 
 
-@_rule
+@_windows_rule
+def _paging_file(facts: Facts) -> Finding:
+    room, each = facts["commit_room"], facts["process_commit"] or 0
+    needed = (gathered.recommended_workers(facts) + 1) * (each + GIB)
+    if room is None or room >= needed:
+        return Finding("paging file", "unknown" if room is None else "large enough")
+    return Finding("paging file", "too small").warn(
+        BOTH,
+        f"Windows can promise {size(room)} more, and a trainer with its workers needs "
+        f'{size(needed)}. Then workers fail with "WinError 1455".',
+        shell="enlarge it in SystemPropertiesPerformance.exe, under Advanced > Virtual memory",
+    )
+
+
+@_linux_rule
 def _oom_group(facts: Facts) -> Finding:
     if not facts["oom_kills_group"]:
         return Finding("kill for memory", "one process")
@@ -193,7 +217,7 @@ def _oom_group(facts: Facts) -> Finding:
     )
 
 
-@_rule
+@_linux_rule
 def _cpu_quota(facts: Facts) -> Finding:
     quota = facts["cpu_quota"]
     found = Finding("CPU quota", "none" if quota is None else f"{quota:.3g} cores")
@@ -257,7 +281,7 @@ def _openmp(facts: Facts) -> Finding:
     return found
 
 
-@_rule
+@_posix_rule
 def _tmpdir(facts: Facts) -> Finding:
     found = Finding("TMPDIR", facts["tmpdir"])
     fixes = {
@@ -274,7 +298,7 @@ def _tmpdir(facts: Facts) -> Finding:
     return found
 
 
-@_rule
+@_linux_rule
 def _remove_ipc(facts: Facts) -> Finding:
     if not facts["remove_ipc"]:
         return Finding("RemoveIPC", "off")

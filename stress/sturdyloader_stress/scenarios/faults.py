@@ -4,16 +4,18 @@ import ctypes
 import itertools
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterable
 from typing import Any
 
+from sturdyloader_stress.machine import KILL
 from sturdyloader_stress.scenarios.data import Accident, Pattern, Source
-from sturdyloader_stress.scenarios.stage import Failed, Stage, scenario
+from sturdyloader_stress.scenarios.stage import Failed, Skipped, Stage, scenario
 
 
 def _segfault(index: int) -> None:
-    ctypes.string_at(0)
+    bytes(ctypes.c_char.from_address(8))  # Windows would turn a bad call into an exception
 
 
 def _block(index: int) -> None:
@@ -52,7 +54,7 @@ def _through_accidents(stage: Stage, action: Any, count: int, **policy: Any) -> 
 @scenario()
 def kills(stage: Stage) -> str:
     """Workers get SIGKILL, as from the kernel when memory runs out."""
-    return _through_kills(stage, stage.scaled(200), stage.scaled(3))
+    return _through_kills(stage, stage.scaled(200), stage.restarts(3))
 
 
 @scenario()
@@ -60,20 +62,20 @@ def augmenter_kills(stage: Stage) -> str:
     """The same for the augmenter that nnU-Net trains with."""
     source, count = Source(Pattern(1 << 60, seed=stage.options.seed)), stage.scaled(200)
     with stage.augmenter(source) as augmenter:
-        moments = stage.random.sample(range(count - 50), stage.scaled(3))
+        moments = stage.random.sample(range(count - 50), stage.restarts(3))
         return kill_along(stage, itertools.islice(source.checked(augmenter), count), moments)
 
 
 @scenario()
 def kill_storm(stage: Stage) -> str:
-    """A worker is killed every ten batches."""
-    return _through_kills(stage, stage.scaled(500), stage.scaled(50))
+    """A worker is killed every ten batches, or every hundred where workers start slowly."""
+    return _through_kills(stage, stage.scaled(500), stage.restarts(50))
 
 
 @scenario()
 def segfaults(stage: Stage) -> str:
     """Native code crashes now and then."""
-    count = stage.scaled(3)
+    count = stage.restarts(3)
     return f"{_through_accidents(stage, _segfault, count)} batches through {count} segfaults"
 
 
@@ -124,19 +126,21 @@ def poison_sample(stage: Stage) -> str:
     raise Failed("the crash went unnoticed.")
 
 
-@scenario(ends_by=signal.SIGKILL)
+@scenario(ends_by=KILL)
 def killed_trainer(stage: Stage) -> str:
     """The trainer gets SIGKILL. No process or file may remain."""
     pattern = Pattern(4000, seed=stage.options.seed)
     for count, _ in enumerate(pattern.checked(stage.loader(pattern, 4), 4)):
         if count == 50:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), KILL)
     raise Failed("the trainer outlived SIGKILL.")
 
 
 @scenario()
 def preemption(stage: Stage) -> str:
     """A scheduler signals the whole job, and the trainer goes on to reach its checkpoint."""
+    if sys.platform == "win32":
+        raise Skipped("Windows has no such signals.")
     received = []
     warnings = {30: signal.SIGUSR1, 60: signal.SIGTERM}
     for number in warnings.values():

@@ -3,13 +3,14 @@
 import ctypes
 import logging
 import os
-import resource
+import sys
 import threading
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from sturdyloader_stress import isolation, machine
 from sturdyloader_stress.doctor.facts import own_device
 from sturdyloader_stress.scenarios.data import Pattern
 from sturdyloader_stress.scenarios.stage import Failed, Skipped, Stage, scenario
@@ -17,21 +18,20 @@ from sturdyloader_stress.scenarios.stage import Failed, Skipped, Stage, scenario
 _NEW_USER_AND_MOUNTS = 0x10000000 | 0x00020000
 
 
-def _allow_descriptors(count: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (count if soft < 0 else min(count, soft), hard))
-
-
 @scenario(20)
 def few_descriptors(stage: Stage) -> str:
     """Only 256 files may be open, and a batch has 300 tensors."""
-    _allow_descriptors(256)
+    if machine.IS_WINDOWS:
+        raise Skipped("Windows has no such limit.")
+    machine.allow_descriptors(256)
     pattern = Pattern(stage.scaled(40), 300 * 128, seed=stage.options.seed, leaves=300)
     return f"{pattern.check_all(stage.loader(pattern, 2), 2)} batches"
 
 
 def _mount_small_shm() -> None:
     """Only this process and its children see the change."""
+    if sys.platform != "linux" or not machine.IS_LINUX:
+        raise Skipped("only Linux has /dev/shm.")
     libc, user, group = ctypes.CDLL(None, use_errno=True), os.getuid(), os.getgid()
     try:
         if libc.unshare(_NEW_USER_AND_MOUNTS):
@@ -58,6 +58,8 @@ def small_shm(stage: Stage) -> str:
 @scenario()
 def live_threads(stage: Stage) -> str:
     """Workers are forked while other threads log, allocate and multiply."""
+    if not isolation.FORKS:
+        raise Skipped("workers are not forked here.")
     done, logger = threading.Event(), logging.Logger("busy")
     logger.addHandler(logging.FileHandler(os.devnull))
 
@@ -78,7 +80,7 @@ def live_threads(stage: Stage) -> str:
 @scenario()
 def kept_batches(stage: Stage) -> str:
     """The trainer keeps every batch, and none may change. 1,024 files may be open."""
-    _allow_descriptors(1024)
+    machine.allow_descriptors(1024)
     pattern = Pattern(1200, seed=stage.options.seed)
     kept = list(pattern.checked(stage.loader(pattern, 1), 1))
     return f"{pattern.check_all(kept, 1)} batches intact"

@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import torch
 
+from sturdyloader_stress import isolation, machine
 from sturdyloader_stress.scenarios.data import Pattern
 from sturdyloader_stress.scenarios.faults import kill_along
 from sturdyloader_stress.scenarios.stage import Failed, Skipped, Stage, scenario
@@ -23,11 +24,12 @@ _ALLOWED_GROWTH = {"descriptors": 8, "mappings": 64, "MiB": 64, "threads": 2, "p
 
 
 def _footprint(family: list[psutil.Process]) -> dict[str, float]:
+    trainer: Any = family[0]
     return {
-        "descriptors": family[0].num_fds(),
-        "mappings": len(family[0].memory_maps(grouped=False)),
-        "MiB": family[0].memory_info().rss / MIB,
-        "threads": family[0].num_threads(),
+        "descriptors": trainer.num_handles() if machine.IS_WINDOWS else trainer.num_fds(),
+        "mappings": len(trainer.memory_maps(grouped=False)) if machine.IS_LINUX else 0,
+        "MiB": trainer.memory_info().rss / MIB,
+        "threads": trainer.num_threads(),
         "processes": len(family),
     }
 
@@ -50,7 +52,7 @@ def _look_for_leaks(stage: Stage, seconds: float) -> str:
             if now[name] > baseline[name] + allowed:
                 growth = f"{number(baseline[name])} to {number(now[name])} {name}"
                 raise Failed(f"it leaks: from {growth} in {epoch} epochs.")
-        if epoch >= 12 and time.monotonic() > deadline:
+        if epoch >= (12 if isolation.FORKS else 4) and time.monotonic() > deadline:
             break
     return f"flat over {epoch} epochs"
 

@@ -1,9 +1,7 @@
 """What a scenario is, and what it is given."""
 
 import contextlib
-import os
 import random
-import signal
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +12,7 @@ import torch.utils.data
 from batchgenerators.dataloading.nondet_multi_threaded_augmenter import NonDetMultiThreadedAugmenter
 
 import sturdyloader
-from sturdyloader_stress import report
+from sturdyloader_stress import isolation, report
 from sturdyloader_stress.ranks import Place
 
 
@@ -64,6 +62,10 @@ class Stage:
     def scaled(self, count: int) -> int:
         return count if self.options.quick else 5 * count
 
+    def restarts(self, count: int) -> int:
+        """Like `scaled`, but fewer where each new worker has to import torch."""
+        return self.scaled(count if isolation.FORKS else max(1, count // 10))
+
     def loader(self, dataset: Any, batch_size: int | None, policy: Any = None, **extra: Any) -> Any:
         extra = {"num_workers": 2} | self._policy(policy) | extra
         return self.kit.loader(dataset, batch_size, **extra)
@@ -80,9 +82,8 @@ class Stage:
         """Kill the worker that made a batch, if it is still there and provably ours."""
         with contextlib.suppress(psutil.Error, ProcessLookupError):
             worker = psutil.Process(pid)
-            is_ours = os.getsid(pid) == os.getpid() and pid != os.getpid()
-            if is_ours and worker.status() != psutil.STATUS_ZOMBIE:
-                worker.send_signal(signal.SIGKILL)
+            if psutil.Process() in worker.parents() and worker.status() != psutil.STATUS_ZOMBIE:
+                worker.kill()
                 return True
         return False
 

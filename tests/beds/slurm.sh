@@ -6,7 +6,7 @@ set -euo pipefail
 if [ $$ != 1 ]; then
     exec unshare -n -p -f --kill-child --mount-proc "$0" "$@"
 fi
-example=$(realpath "$(dirname "$0")/../examples/cluster/qualify.sbatch")
+example=$(realpath "$(dirname "$0")/../../examples/cluster/qualify.sbatch")
 home=$(mktemp -d)
 trap 'rm -rf "$home"' EXIT
 reports=$(realpath "${1:-$home}")

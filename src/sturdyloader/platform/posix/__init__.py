@@ -1,0 +1,1 @@
+"""Linux, and with fewer means macOS and other POSIX systems."""

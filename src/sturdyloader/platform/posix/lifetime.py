@@ -1,0 +1,143 @@
+"""Ending with a parent, reaping children, and leaving no orphans."""
+
+import contextlib
+import ctypes
+import multiprocessing.forkserver
+import multiprocessing.resource_tracker
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Container, Mapping, Sequence
+from multiprocessing.context import BaseContext
+from typing import NoReturn
+
+from sturdyloader.platform import IS_LINUX
+from sturdyloader.platform.kin import children, descendants
+from sturdyloader.platform.posix.signals import group_signals_blocked
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Family:
+    """A child of this process, and what that child starts."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+
+    def exists(self) -> bool:
+        return exists(self._pid)
+
+    def send_signal(self, number: int) -> None:
+        """SIGKILL is for all, and any other signal for the child alone."""
+        if number == signal.SIGKILL:
+            kill_family(self._pid)
+        else:
+            with contextlib.suppress(OSError):
+                os.kill(self._pid, number)
+
+    def close(self) -> None:
+        pass
+
+
+def prepare_start(context: BaseContext) -> BaseContext:
+    """Start multiprocessing's helper processes, and return the context to start a child with."""
+    method = context.get_start_method()
+    if method != "fork":
+        with group_signals_blocked():  # starting the tracker unblocks some of them
+            multiprocessing.resource_tracker.ensure_running()
+    if method == "forkserver":
+        try:  # outside the mask, which would reach the user's own processes
+            multiprocessing.forkserver.ensure_running()
+        except OSError:  # it needs a socket in TMPDIR; spawn gives the same result without
+            return multiprocessing.get_context("spawn")
+    return context
+
+
+def start_python(arguments: list[str], descriptor: int) -> "subprocess.Popen[bytes]":
+    """Start this interpreter again, with `descriptor` under the same number."""
+    command = [sys.executable, *arguments]
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[descriptor])
+
+
+def _prctl(option: int, value: int) -> bool:
+    arguments = [ctypes.c_ulong(number) for number in (value, 0, 0, 0)]
+    return IS_LINUX and ctypes.CDLL(None).prctl(option, *arguments) == 0
+
+
+def die_with_parent(parent: int) -> None:
+    """End with `parent`, even while blocked. On Linux that means the thread that started us."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        kill_orphans(spared=())
+        os._exit(1)
+
+    if not _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL):
+        threading.Thread(target=watch, name="sturdyloader-parent-watch", daemon=True).start()
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def become_launcher() -> None:
+    """Adopt what dead workers leave running, and wake up if stopped when the trainer ends."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
+
+
+def wake_without_preempting() -> None:
+    """For a helper thread, which would only interrupt its waker to wait for the waker's GIL."""
+    if sys.platform == "linux" and IS_LINUX:
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
+
+
+def reap(pid: int) -> tuple[int, int] | None:
+    """Return the child's exit code and its peak resident bytes, or None if it still runs."""
+    found, status, usage = os.wait4(pid, os.WNOHANG)
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return (os.waitstatus_to_exitcode(status), peak) if found else None
+
+
+def kill_family(pid: int) -> None:
+    """Kill the unreaped child `pid` and what it started, unless that left our session."""
+    for member in (pid, *descendants(pid)):
+        with contextlib.suppress(OSError):
+            if member == pid or os.getsid(member) == os.getsid(0):
+                os.kill(member, signal.SIGKILL)
+
+
+def reap_orphans(spared: Container[int]) -> None:
+    for pid in children(os.getpid()):
+        if pid not in spared:
+            with contextlib.suppress(OSError):
+                reap(pid)
+
+
+def kill_orphans(spared: Container[int]) -> None:
+    """Kill the children, adopted ones too, that are still in our session."""
+    for pid in children(os.getpid()):
+        with contextlib.suppress(OSError):
+            if pid not in spared and os.getsid(pid) == os.getsid(0):
+                kill_family(pid)
+
+
+def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    """Replace this process, so that signals and the exit status need no passing on."""
+    # Python ignores these two at start-up, and an ignored signal would be inherited.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    os.execvpe(command[0], list(command), environment)

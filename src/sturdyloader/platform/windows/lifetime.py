@@ -1,0 +1,105 @@
+"""Job objects, which end their processes when the last handle to them closes."""
+
+import _winapi
+import contextlib
+import ctypes
+import errno
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from multiprocessing.context import BaseContext
+from typing import NoReturn
+
+from sturdyloader.platform.handles import Handle
+from sturdyloader.platform.windows import api, signals
+
+_EXTENDED_LIMITS = 9
+_NO_CRASH_DIALOGS = 0x400
+_MAY_BREAK_AWAY = 0x800  # for a process that asks to, like one that starts a session on POSIX
+_KILL_ON_CLOSE = 0x2000
+_ACCESS = 0x0001 | 0x0100 | _winapi.SYNCHRONIZE  # to end it, put it in a job, and wait for it
+
+
+class _Limits(ctypes.Structure):
+    """JOBOBJECT_EXTENDED_LIMIT_INFORMATION on 64 bits, which is all that torch is built for."""
+
+    _fields_ = (
+        ("times", ctypes.c_int64 * 2),
+        ("flags", ctypes.c_uint32),
+        ("rest", ctypes.c_byte * 124),
+    )
+
+
+class Family:
+    """A child of this process, and what that child starts. All end when this process does."""
+
+    def __init__(self, pid: int) -> None:
+        self._process = Handle(_winapi.OpenProcess(_ACCESS, False, pid))
+        self._job = Handle(api.CreateJobObject(None, None))
+        self.set_limits(_KILL_ON_CLOSE | _NO_CRASH_DIALOGS)
+        with contextlib.suppress(PermissionError):  # it has ended, or its own job forbids others
+            api.AssignProcessToJobObject(self._job.fileno(), self._process.fileno())
+
+    def set_limits(self, flags: int) -> None:
+        limits = _Limits(flags=flags | _MAY_BREAK_AWAY)
+        api.SetInformationJobObject(
+            self._job.fileno(), _EXTENDED_LIMITS, ctypes.byref(limits), ctypes.sizeof(limits)
+        )
+
+    def exists(self) -> bool:
+        return _winapi.WaitForSingleObject(self._process.fileno(), 0) == _winapi.WAIT_TIMEOUT
+
+    def send_signal(self, number: int) -> None:
+        if number == signals.KILL:
+            api.TerminateJobObject(self._job.fileno(), 1)
+            with contextlib.suppress(PermissionError):  # it is ending already
+                _winapi.TerminateProcess(self._process.fileno(), 1)
+
+    def close(self) -> None:
+        """End what the child has left running."""
+        self._job.close()
+        self._process.close()
+
+
+def prepare_start(context: BaseContext) -> BaseContext:
+    return context
+
+
+def start_python(arguments: list[str], descriptor: int) -> "subprocess.Popen[bytes]":
+    """Start this interpreter again, with `descriptor` under the same number."""
+    # A virtual environment's python.exe only starts the real one, which would get no handles.
+    real, environment = vars(sys)["_base_executable"], None
+    if os.path.normcase(real) != os.path.normcase(sys.executable):
+        environment = os.environ | {"__PYVENV_LAUNCHER__": sys.executable}
+    os.set_handle_inheritable(descriptor, True)
+    return subprocess.Popen(
+        [real, *arguments],
+        stdin=subprocess.DEVNULL,
+        env=environment,
+        startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": [descriptor]}),
+        creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,  # deaf to Ctrl-C from the start
+    )
+
+
+def die_with_parent(parent: int) -> None:
+    """The parent's `Family` sees to that."""
+
+
+def wake_without_preempting() -> None:
+    pass
+
+
+def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    """There is no exec. So wait for the command, take it along if killed, and end as it did."""
+    program = shutil.which(command[0])  # unlike Windows itself, this finds .bat and .cmd files
+    if program is None:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+    signals.outlive_console_events()
+    process = subprocess.Popen([program, *command[1:]], env=environment)
+    family = Family(process.pid)
+    family.set_limits(_KILL_ON_CLOSE)
+    code = process.wait()
+    family.set_limits(0)  # what it has left running on purpose stays
+    sys.exit(ctypes.c_int32(code).value)

@@ -1,0 +1,77 @@
+"""What the trainer says to the processes that it starts, and what it hears of its workers."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sturdyloader.platform.channel import Channel
+from sturdyloader.processes.parcel import Parcel
+
+Entry = Callable[[Channel, Callable[[], Any]], None]
+"""A worker's main function. It gets its channel, and a function that returns the job."""
+
+
+@dataclass(frozen=True)
+class Load:
+    """Trainer to a process that is not its fork: the job, and the trainer's surroundings now."""
+
+    entry: Entry
+    parcel: Parcel
+    trainer: int
+    environment: dict[str, str]
+    folder: str
+    path: list[str]
+    argv: list[str]
+    authkey: bytes
+
+    @classmethod
+    def here(cls, entry: Entry, parcel: Parcel) -> "Load":
+        key = bytes(multiprocessing.current_process().authkey)
+        surroundings = dict(os.environ), os.getcwd(), list(sys.path), list(sys.argv)
+        return cls(entry, parcel, os.getpid(), *surroundings, key)
+
+    def move_in(self) -> None:
+        os.environ.clear()
+        os.environ.update(self.environment)
+        with contextlib.suppress(OSError):
+            os.chdir(self.folder)
+        sys.path[:], sys.argv[:] = self.path, self.argv
+        multiprocessing.current_process().authkey = self.authkey
+
+
+class Start(NamedTuple):
+    key: int
+    name: str
+
+
+class Signal(NamedTuple):
+    key: int
+    number: int
+
+
+class Ready(NamedTuple):
+    """The launcher has the job and will fork."""
+
+
+class Unforkable(NamedTuple):
+    reason: str
+
+
+class Started(NamedTuple):
+    key: int
+    pid: int
+
+
+class Refused(NamedTuple):
+    key: int
+    error_number: int | None
+
+
+class Exited(NamedTuple):
+    key: int
+    code: int | None
+    peak_memory: int = 0
