@@ -27,7 +27,6 @@ PORTABLE = (
     "policy",
     "public_names",
     "state_machines",
-    "torch_private",
 )
 
 if sys.platform == "linux":

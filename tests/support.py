@@ -1,6 +1,7 @@
 """Helpers for all tests: exact comparison, waiting, and trainers in processes of their own."""
 
 import contextlib
+import importlib.util
 import itertools
 import multiprocessing
 import multiprocessing.forkserver
@@ -33,6 +34,12 @@ DEFAULT_START = multiprocessing.get_all_start_methods()[0] if IS_LINUX else "spa
 
 linux_only = pytest.mark.skipif(not IS_LINUX, reason="needs what only Linux has")
 windows_only = pytest.mark.skipif(not WINDOWS, reason="needs Windows")
+
+
+def needs(*packages):
+    """For packages that only `make test` installs. It does not import them."""
+    missing = [name for name in packages if importlib.util.find_spec(name) is None]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")
 
 
 def exact(value):
@@ -151,7 +158,7 @@ def started(command, **options):
     """A command in a process group of its own, which is gone afterwards."""
     options = {"env": environment(), "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
     if WINDOWS:
-        options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
+        options["creationflags"] = subprocess.CREATE_NO_WINDOW  # which is a console of its own
     with subprocess.Popen(command, text=True, start_new_session=True, **options) as process:
         try:
             yield process

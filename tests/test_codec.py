@@ -14,7 +14,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sources import Pair
-from support import exact, in_forked_trainer
+from support import exact, in_forked_trainer, needs
 
 from sturdyloader import LoaderError
 from sturdyloader.platform.memory import Segment
@@ -195,6 +195,7 @@ def check_meta_tensor():
     assert (copy.meta["name"], copy.applied_operations) == ("a", [{"class": "Flip"}])
 
 
+@needs("monai")
 def test_monai_meta_tensors_keep_their_metadata():
     in_forked_trainer(check_meta_tensor)  # importing MONAI here would slow every later fork
 

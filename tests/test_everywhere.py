@@ -5,8 +5,6 @@ On Windows and macOS each worker imports torch, so these tests start few.
 
 import ctypes
 import json
-import os
-import signal
 import sys
 
 import pytest
@@ -38,7 +36,7 @@ from sturdyloader import (
 )
 from sturdyloader.platform.memory import Segment
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = pytest.mark.timeout(240)
 
 COMMAND = [sys.executable, "-m", "sturdyloader"]
 
@@ -169,7 +167,7 @@ SHARING = """
 
 def test_locks_queues_and_shared_tensors_reach_every_worker(tmp_path, monkeypatch):
     monkeypatch.delenv("STURDYLOADER_START_METHOD")
-    printed = run_script(tmp_path, SHARING, seconds=380).stdout
+    printed = run_script(tmp_path, SHARING).stdout
     assert printed == "8 [0, 0, 1, 1, 2, 2, 3, 3] [2.0, 2.0, 2.0, 2.0]\n"
 
 
@@ -208,44 +206,50 @@ def test_a_script_without_a_main_guard_is_told_so(tmp_path):
 
 
 TRAINER = """
-    import signal, subprocess, sys, time
+    import subprocess, sys, time
     from sources import Calling
     from sturdyloader import DataLoader
 
     def load(index):
-        if index == 0 and sys.argv[1] == "killed":
-            return subprocess.Popen([sys.executable, "-c", "import time; time.sleep(999)"]).pid
-        time.sleep(999 if sys.argv[1] == "killed" else 0)
-        return index
+        time.sleep(999 * index)
+        return subprocess.Popen([sys.executable, "-c", "import time; time.sleep(999)"]).pid
 
     if __name__ == "__main__":
-        heard = []
-        signal.signal(getattr(signal, "SIGBREAK", signal.SIGINT), lambda *_: heard.append(1))
-        loader = DataLoader(Calling(load, 20), None, num_workers=1)
-        batches = iter(loader)
-        print(next(batches), loader.stats().workers[0].pid, flush=True)
-        while not heard:
-            time.sleep(0.01)
-        print(len(list(batches)), loader.stats().restarts)
+        loader = DataLoader(Calling(load), None, num_workers=1)
+        for pid in loader:
+            print(pid, loader.stats().workers[0].pid, flush=True)
 """
 
 
 def test_a_killed_trainer_takes_its_workers_and_their_programs_along(tmp_path):
-    with started([sys.executable, write_script(tmp_path, TRAINER), "killed"]) as trainer:
+    with started([sys.executable, write_script(tmp_path, TRAINER)]) as trainer:
         pids = [int(word) for word in trainer.stdout.readline().split()]
         assert [is_running(pid) for pid in pids] == [True, True]
         trainer.kill()
         wait_until(lambda: not any(map(is_running, pids)))
 
 
-def test_an_interrupt_from_the_terminal_is_for_the_trainer_alone(tmp_path):
-    with started([sys.executable, write_script(tmp_path, TRAINER), "interrupted"]) as trainer:
-        assert trainer.stdout.readline().startswith("0 ")
-        if WINDOWS:
-            trainer.send_signal(signal.CTRL_BREAK_EVENT)
-        else:
-            os.killpg(trainer.pid, signal.SIGINT)
-        assert trainer.communicate(timeout=60) == ("19 0\n", "")
+INTERRUPTED = """
+    import os, signal, sys
+    from sources import Filled, firsts
+    from support import wait_until
+    from sturdyloader import DataLoader
+
+    if __name__ == "__main__":
+        heard = []
+        signal.signal(signal.SIGINT, lambda *_: heard.append(1))
+        loader = DataLoader(Filled(200), num_workers=1)
+        batches = iter(loader)
+        next(batches)
+        os.kill(0, getattr(signal, "CTRL_C_EVENT", signal.SIGINT))  # its own group or console
+        wait_until(lambda: heard)
+        print(firsts(batches) == list(range(1, 200)), loader.stats().restarts)
+"""
+
+
+def test_ctrl_c_is_for_the_trainer_alone(tmp_path):
+    result = run_script(tmp_path, INTERRUPTED)
+    assert (result.stdout, result.stderr) == ("True 0\n", "")
 
 
 STOCK = """

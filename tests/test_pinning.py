@@ -1,14 +1,15 @@
 """The pinning thread. Without a GPU, a copy stands in for `Tensor.pin_memory`."""
 
 import threading
+import warnings
 
 import pytest
 import torch
-from sources import Accident, Cases, Filled, add_noise, firsts, kill
+from sources import Accident, Calling, Cases, Filled, add_noise, firsts, kill
 
 from sturdyloader import DataLoader, LoaderError, NonDetMultiThreadedAugmenter
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA or ROCm")
 
 
 @pytest.fixture
@@ -16,15 +17,16 @@ def pinned(monkeypatch):
     """Pretends that the caller uses GPU 3. Lists the thread and device of each pinned copy."""
     copies, local = [], threading.local()
 
-    def pin(tensor):
+    def pin(tensor, device=None):
         copy = tensor.clone()
         copy.pinned = True
         copies.append((threading.current_thread().name, local.device, torch.get_num_threads()))
         return copy
 
     monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    if hasattr(torch, "accelerator"):
+        monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
     monkeypatch.setattr(torch.cuda, "set_device", lambda index: setattr(local, "device", index))
@@ -48,7 +50,7 @@ def test_an_augmenter_pins_its_tensors(pinned):
 
 
 def test_a_batch_that_cannot_be_pinned_raises_in_its_turn(pinned, monkeypatch):
-    def pin(tensor):
+    def pin(tensor, device=None):
         if tensor[0, 0] == 1:
             raise RuntimeError("out of pinned memory")
         return tensor.clone()
@@ -69,14 +71,50 @@ def test_a_failing_thread_is_an_error_and_not_a_hang(pinned, monkeypatch):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_without_an_accelerator_it_warns_as_torch_does():
-    with pytest.warns(UserWarning, match="no accelerator"):
-        assert firsts(DataLoader(Filled(4), num_workers=1, pin_memory=True)) == [0, 1, 2, 3]
+    def warnings_from(kind):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert firsts(kind(Filled(4), num_workers=1, pin_memory=True)) == [0, 1, 2, 3]
+        return {str(each.message) for each in caught if "pin" in str(each.message)}
+
+    assert warnings_from(DataLoader) == warnings_from(torch.utils.data.DataLoader)
 
 
 @needs_gpu
-def test_asynchronous_copies_arrive_intact():
-    on_device = []
-    for batch in DataLoader(Filled(200, 1_000_000), 2, num_workers=2, pin_memory=True):
+def test_asynchronous_copies_arrive_intact(tmp_path):
+    dataset = Filled(200, 1_000_000, Accident(tmp_path, kill, {50}))
+    on_device, work = [], torch.ones(4096, 4096, device="cuda")
+    for batch in DataLoader(dataset, 2, num_workers=2, pin_memory=True):
         assert batch.is_pinned()
+        for _ in range(8):  # so that the copy starts when the loader has long moved on
+            work @ work
         on_device.append(batch.cuda(non_blocking=True))
     assert firsts(on_device) == list(range(200))
+
+
+@needs_gpu
+def test_an_augmenter_pins_on_a_real_device():
+    source = Cases(9, 2, infinite=True)
+    with NonDetMultiThreadedAugmenter(source, add_noise, 2, pin_memory=True) as augmenter:
+        assert all(next(augmenter)["noise"].is_pinned() for _ in range(30))
+
+
+class Witness:
+    def pin_memory(self):
+        return torch.cuda.current_device(), torch.ones(9).pin_memory().is_pinned()
+
+
+@needs_gpu
+def test_each_rank_pins_for_its_own_device():
+    for index in reversed(range(torch.cuda.device_count())):
+        with torch.cuda.device(index):
+            dataset = Calling(lambda _: Witness())
+            loader = DataLoader(dataset, None, num_workers=1, pin_memory=True)
+            assert list(loader) == [(index, True)] * 4
+
+
+@needs_gpu
+def test_a_device_that_the_thread_cannot_use_is_an_error(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_device", torch.cuda.device_count)
+    with pytest.raises(LoaderError, match=r"pins memory failed \(.*invalid device"):
+        list(DataLoader(Filled(4), num_workers=1, pin_memory=True))

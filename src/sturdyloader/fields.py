@@ -10,8 +10,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from sturdyloader import torch_private
 from sturdyloader.errors import LoaderError
+from sturdyloader.torch_private import tensors as torch_tensors
 
 Field = str | int | tuple[str | int, ...] | None
 """A key, position or attribute; a tuple of them for a nested part; or None for everything."""
@@ -64,7 +64,7 @@ def as_array(leaf: Any) -> npt.NDArray[Any]:
     elif tensor.is_quantized:
         tensor = tensor.dequantize()
     elif tensor.layout != torch.strided:
-        tensor = torch_private.sparse_parts(tensor)[-1]
+        tensor = torch_tensors.sparse_parts(tensor)[-1]
     if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS:
         tensor = tensor.float()
     return tensor.as_subclass(torch.Tensor).numpy(force=True)

@@ -25,7 +25,7 @@ def _device_module() -> Any:
 def current_device_binder() -> Callable[[], None]:
     """Return a function that gives another thread the calling thread's device."""
     module = _device_module()
-    if not module.is_available():
+    if not (module.is_available() and hasattr(module, "set_device")):  # Apple's has one device
         return lambda: None
     index = module.current_device()
     return lambda: module.set_device(index)

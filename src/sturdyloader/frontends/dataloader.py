@@ -12,6 +12,7 @@ from sturdyloader.frontends.inspection import Check
 from sturdyloader.frontends.iterators import iterator_for
 from sturdyloader.frontends.supervised import Supervised
 from sturdyloader.policy import Policy
+from sturdyloader.torch_private.iterators import require_known_behaviour
 
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -31,6 +32,7 @@ class DataLoader(Supervised, torch.utils.data.DataLoader[_T_co]):
         checks: Iterable[Check] | None = None,
         **kwargs: Any,
     ) -> None:
+        require_known_behaviour()
         self.policy = policies.resolve(policy)
         self.checks = inspection.resolve(checks)
         super().__init__(*args, **kwargs)

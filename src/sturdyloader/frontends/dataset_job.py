@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from sturdyloader import torch_private
 from sturdyloader.engine import randomness
 from sturdyloader.engine.job import Job
 from sturdyloader.engine.triage import Triage
 from sturdyloader.frontends import inspection
 from sturdyloader.frontends.inspection import Check
 from sturdyloader.processes.board import Board, Phase
+from sturdyloader.torch_private import workers as torch_workers
 from sturdyloader.transport import leaves
 from sturdyloader.transport.arena import Arena
 
@@ -45,22 +45,22 @@ class DatasetJob(Job):
         self._worker = worker
         self._collating_into: Arena | None = None
         self._thread = threading.get_ident()
-        torch_private.redirect_shared_storage(self._allocate)
+        torch_workers.redirect_shared_storage(self._allocate)
         base_seed = self._base_for_generators(salt)
         random.seed(base_seed + worker)
         randomness.seed_torch(base_seed + worker)
-        np.random.seed(torch_private.numpy_seed(base_seed, worker))
-        torch_private.seed_data_pipe(self.dataset, self.shared_seed)
+        np.random.seed(torch_workers.numpy_seed(base_seed, worker))
+        torch_workers.seed_data_pipe(self.dataset, self.shared_seed)
         seed = randomness.derive(self.base_seed, worker, salt) if salt else self.base_seed + worker
-        torch_private.set_worker_info(worker, self.workers, seed, self.dataset)
+        torch_workers.set_worker_info(worker, self.workers, seed, self.dataset)
         if self.worker_init_fn is not None:
             self.worker_init_fn(worker)
-        self._collates_in_slot = torch_private.is_stock_collate(self.collate_fn)
+        self._collates_in_slot = torch_workers.is_stock_collate(self.collate_fn)
         if self._collates_in_slot:
-            self.collate_fn = torch_private.stock_collate_with(self._stack)
+            self.collate_fn = torch_workers.stock_collate_with(self._stack)
 
     def close(self) -> None:
-        torch_private.clear_worker_info()
+        torch_workers.clear_worker_info()
         vars(self).clear()
 
     def _base_for_generators(self, salt: int) -> int:

@@ -52,7 +52,16 @@ def _confirm() -> None:
     _say_once("sturdyloader: active. Data loading workers are supervised and replaced if they die.")
 
 
+def _refuse(loader: Any) -> None:
+    from sturdyloader.torch_private import unsupported
+
+    raise unsupported("the DataLoader makes its iterator in another way")
+
+
 def _patch_torch(module: ModuleType) -> None:
+    if not (hasattr(module, "_BaseDataLoaderIter") and hasattr(module.DataLoader, "_get_iterator")):
+        module.DataLoader.__iter__ = _refuse  # or it would go on unsupervised, and not say so
+        return
     stock_init = module._BaseDataLoaderIter.__init__
 
     def _get_iterator(self: Any) -> Any:

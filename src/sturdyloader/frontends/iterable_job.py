@@ -6,7 +6,6 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe
 
-from sturdyloader import torch_private
 from sturdyloader.engine import randomness
 from sturdyloader.engine.job import NewPass, Signal
 from sturdyloader.frontends import stateful
@@ -14,6 +13,8 @@ from sturdyloader.frontends.dataset_job import DatasetJob
 from sturdyloader.frontends.sieve import Sieve
 from sturdyloader.frontends.stream_mending import StreamMending
 from sturdyloader.processes.board import Board, Phase
+from sturdyloader.torch_private import iterators as torch_iterators
+from sturdyloader.torch_private import workers as torch_workers
 from sturdyloader.transport.arena import Arena
 
 _LOAD = Phase.LOAD
@@ -28,7 +29,7 @@ class IterableJob(DatasetJob):
 
     def adopt(self, fetcher: Any) -> None:
         """Go on with a pass that torch has begun."""
-        self._fetcher, self._iterator = fetcher, torch_private.iterator_of(fetcher)
+        self._fetcher, self._iterator = fetcher, torch_iterators.iterator_of(fetcher)
         if self._is_guarded:
             self._mending = StreamMending(
                 Sieve(self._iterator, self._triage, finite=True),
@@ -68,7 +69,7 @@ class IterableJob(DatasetJob):
         self._arena = arena
         if isinstance(request, NewPass):
             self._board.enter(_LOAD)
-            torch_private.seed_data_pipe(self.dataset, request.seed)
+            torch_workers.seed_data_pipe(self.dataset, request.seed)
             self._begin()
             return None
         if self._failure is not None:
@@ -91,7 +92,7 @@ class IterableJob(DatasetJob):
         self._fetcher = self._failure = self._iterator = self._mending = None
         arguments = self.dataset, self.batched, self._finish, self.drop_last
         try:
-            self.adopt(torch_private.iterable_fetcher(*arguments))
+            self.adopt(torch_iterators.iterable_fetcher(*arguments))
         except Exception as error:  # this request has no result, so the next one carries it
             self._failure = error
 

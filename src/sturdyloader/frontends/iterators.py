@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 from sturdyloader import policy as policies
-from sturdyloader import torch_private
 from sturdyloader.engine.engine import engine_of
 from sturdyloader.engine.inline import Inline, InlineTally
 from sturdyloader.engine.job import NewPass, Recovery, Signal, Traits
@@ -19,10 +18,12 @@ from sturdyloader.frontends.map_job import MapJob
 from sturdyloader.frontends.rota import Rota
 from sturdyloader.frontends.spares import Spares
 from sturdyloader.policy import Policy
-from sturdyloader.torch_private import AnyLoader
+from sturdyloader.torch_private import iterators as torch_iterators
+from sturdyloader.torch_private.iterators import AnyLoader
 
 
 def iterator_for(loader: AnyLoader, policy: Policy | None, checks: Sequence[Check] = ()) -> Any:
+    torch_iterators.require_known_behaviour()
     if loader.num_workers == 0:
         return InProcessIterator(loader, policies.resolve(policy), checks)
     loader.check_worker_number_rationality()
@@ -31,7 +32,7 @@ def iterator_for(loader: AnyLoader, policy: Policy | None, checks: Sequence[Chec
             raise ValueError(
                 "checks do not run in thread workers. Use processes, or num_workers=0."
             )
-        return torch_private.stock_worker_iterator(loader)
+        return torch_iterators.stock_worker_iterator(loader)
     return WorkerIterator(loader, policies.resolve(policy), checks)
 
 
@@ -46,7 +47,7 @@ def with_spares(sampler: Iterator[Any], iterator: Any, policy: Policy, seed: int
     return Spares(sampler, iterator.batched, seed)
 
 
-class InProcessIterator(torch_private.InProcessIterator):
+class InProcessIterator(torch_iterators.InProcessIterator):
     """torch's own, with a job in place of its fetcher if there is anything to check or mend."""
 
     def __init__(
@@ -87,7 +88,7 @@ class InProcessIterator(torch_private.InProcessIterator):
         return batch
 
 
-class WorkerIterator(torch_private.BaseIterator):
+class WorkerIterator(torch_iterators.BaseIterator):
     def __init__(self, loader: AnyLoader, policy: Policy, checks: Sequence[Check]) -> None:
         super().__init__(loader)
         if not loader.prefetch_factor:

@@ -19,9 +19,10 @@ import cloudpickle
 import numpy as np
 import torch
 
-from sturdyloader import classes, culprits, torch_private
+from sturdyloader import classes, culprits
 from sturdyloader.errors import LoaderError
 from sturdyloader.platform.handles import Handle, reduce_pipe
+from sturdyloader.torch_private import tensors as torch_tensors
 
 _MAIN = ("__main__", "__mp_main__")
 
@@ -108,11 +109,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
         if storage.is_shared():
-            return torch_private.share_with_many(storage)
+            return torch_tensors.share_with_many(storage)
         if not self.clean:
             # As torch does, unless /dev/shm or the descriptors run out.
             with contextlib.suppress(RuntimeError, OSError):
-                return torch_private.share_with_many(storage)
+                return torch_tensors.share_with_many(storage)
         content = (ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())
         return _storage_from, (pickle.PickleBuffer(content) if storage.nbytes() else b"",)
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from sturdyloader import classes, culprits, torch_private
+from sturdyloader import classes, culprits
 from sturdyloader.errors import LoaderError
+from sturdyloader.torch_private import tensors as torch_tensors
 from sturdyloader.transport.arena import Arena, Bytes
 from sturdyloader.transport.leaves import DeviceTensorError, LeafWriter
 from sturdyloader.transport.ring import Lease
@@ -41,7 +42,7 @@ class _Pickler(pickle.Pickler):
         if issubclass(kind, type):
             return classes.reduce_class(value)
         if kind is torch.TypedStorage:
-            return torch_private.typed, (torch_private.untyped(value), value.dtype)
+            return torch_tensors.typed, (torch_tensors.untyped(value), value.dtype)
         if kind is torch.UntypedStorage:
             return self._leaves.storage(value)
         if (reducer := classes.REGISTERED.get(kind)) is not None:

@@ -10,8 +10,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from sturdyloader import torch_private
 from sturdyloader.errors import LoaderError
+from sturdyloader.torch_private import tensors as torch_tensors
 from sturdyloader.transport.arena import Arena, Bytes
 
 Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -101,7 +101,7 @@ class LeafWriter:
             if tensor.is_cpu and not (tensor.is_quantized or tensor.is_nested):
                 return self._strided(tensor)
         reduced = tensor.__reduce_ex__(5)
-        recipe = torch_private.subclass_recipe(tensor, reduced)
+        recipe = torch_tensors.subclass_recipe(tensor, reduced)
         if recipe is None:
             return reduced
         return (recipe.rebuild, (_itself, recipe.cls, (recipe.plain,), recipe.state), *reduced[2:])
@@ -146,7 +146,7 @@ class LeafWriter:
     def _sparse(self, tensor: torch.Tensor) -> Recipe:
         # torch's own recipe keeps each rebuilt tensor in a global list, and with it the slot.
         coalesced = tensor.layout == torch.sparse_coo and tensor.is_coalesced()
-        parts = torch_private.sparse_parts(tensor.detach())
+        parts = torch_tensors.sparse_parts(tensor.detach())
         layout = _SPARSE.index(tensor.layout)
         return _rebuild_sparse, (layout, parts, tensor.shape, coalesced, tensor.requires_grad)
 

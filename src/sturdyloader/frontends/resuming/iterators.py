@@ -8,7 +8,6 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from sturdyloader import torch_private
 from sturdyloader.engine import places, randomness
 from sturdyloader.engine.fingerprint import fingerprint
 from sturdyloader.engine.job import Traits
@@ -23,7 +22,8 @@ from sturdyloader.frontends.iterators import InProcessIterator, WorkerIterator, 
 from sturdyloader.frontends.resuming.samplers import Cursor, Samplers, State
 from sturdyloader.frontends.rota import Rota
 from sturdyloader.policy import Policy
-from sturdyloader.torch_private import AnyLoader
+from sturdyloader.torch_private import iterators as torch_iterators
+from sturdyloader.torch_private.iterators import AnyLoader
 
 
 @dataclass
@@ -250,7 +250,7 @@ def _seek(
     cursor, epoch.spare_seed = epoch.cursor, then["spare seed"]
 
     def begin() -> Iterator[Any]:
-        return with_spares(torch_private.indices_of(loader), iterator, policy, epoch.spare_seed)
+        return with_spares(torch_iterators.indices_of(loader), iterator, policy, epoch.spare_seed)
 
     draws = cursor.seek(then["cursor"], begin, {number for number, _ in then["undelivered"]})
     iterator.wrap_sampler(lambda _: cursor)

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from torch.utils.data import IterableDataset
 
 from sturdyloader import policy as policies
-from sturdyloader import torch_private
 from sturdyloader.engine.fingerprint import fingerprint
 from sturdyloader.errors import LoaderError
 from sturdyloader.frontends import inspection, stateful
@@ -24,6 +23,7 @@ from sturdyloader.frontends.resuming.samplers import (
     restore_global_generators,
 )
 from sturdyloader.plain import from_plain, to_plain
+from sturdyloader.torch_private import iterators as torch_iterators
 
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -66,7 +66,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
                     state["epoch"] = None
         if state["epoch"] is None and not self.persistent_workers:
             state["workers"] = None
-        torch_private.drop_persistent_iterator(self)
+        torch_iterators.drop_persistent_iterator(self)
         _restored.discard(_identity(state))
         self._pending = state
 

@@ -1,0 +1,67 @@
+"""Taking tensors and storages apart."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch.multiprocessing import reductions
+
+
+@dataclasses.dataclass(frozen=True)
+class SubclassRecipe:
+    """torch's pickle of a tensor subclass, with a plain tensor in place of the whole storage."""
+
+    rebuild: Callable[..., Any]
+    plain: torch.Tensor
+    cls: type
+    state: Any
+
+
+def subclass_recipe(tensor: torch.Tensor, reduced: Any) -> SubclassRecipe | None:
+    """Return None unless `reduced`, the tensor's own reduction, is the standard one."""
+    if not isinstance(reduced, tuple) or reduced[0] is not torch._tensor._rebuild_from_type_v2:
+        return None
+    inner, cls, _, state = reduced[1]
+    if inner.__name__ not in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+        return None
+    with torch._C.DisableTorchFunctionSubclass():
+        plain = torch.Tensor.as_subclass(tensor, torch.Tensor).detach()
+        plain.requires_grad_(tensor.requires_grad)
+    return SubclassRecipe(reduced[0], plain, cls, state)
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Return the indices and values of a sparse tensor, coalesced or not."""
+    if tensor.layout == torch.sparse_coo:
+        return tensor._indices(), tensor._values()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+
+
+def share_with_many(storage: torch.UntypedStorage) -> Any:
+    """Return a reduction of `storage` that any number of processes may open.
+
+    Where torch shares by name, as on macOS and Windows, its own counts on one. After the second
+    the memory would lose its name while the trainer still uses it.
+    """
+    rebuild, arguments = reductions.reduce_storage(storage)
+    if rebuild is not reductions.rebuild_storage_filename:
+        return rebuild, arguments
+    cast(Any, storage)._shared_decref()
+    return _open_by_name, arguments
+
+
+def _open_by_name(*arguments: Any) -> Any:
+    storage = reductions.rebuild_storage_filename(*arguments)
+    storage._shared_incref()
+    return storage
+
+
+def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
+    return storage._untyped_storage
+
+
+def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
