@@ -1,13 +1,32 @@
 PYTHON ?= python3
 
-.PHONY: test test-slurm lint demo benchmark soak
+.PHONY: test test-versions test-oldest test-newest test-posix test-windows test-package test-slurm
+.PHONY: lint lint-workflow demo benchmark soak
 
 OLD_NNUNETS = $(addprefix .venv-dev/old/,nnunet-1.7.1 nnunetv2-2.2.1 nnunetv2-2.4.2 nnunetv2-2.5.2 nnunetv2-2.6.2)
 
+CORE = -m pytest -n 2 --ignore tests/frameworks $(ARGS)
+CONDA = micromamba create --quiet --yes -c conda-forge --prefix $(CURDIR)/$(@D)
+
 # Apart, because a process that has imported the frameworks is slow to fork.
 test: .venv-dev/ready $(OLD_NNUNETS)
-	.venv-dev/bin/python -m pytest -n 2 --ignore tests/frameworks $(ARGS)
+	.venv-dev/bin/python $(CORE)
 	.venv-dev/bin/python -m pytest -n 2 tests/frameworks $(ARGS)
+
+test-versions: test-oldest test-newest
+
+test-oldest test-newest: test-%: .venv-%/ready
+	.venv-$*/bin/python $(CORE)
+
+test-posix: .venv-dev/ready
+	_STURDYLOADER_PLAIN_POSIX=1 .venv-dev/bin/python $(CORE)
+
+test-windows:
+	tests/beds/wine.sh -m pytest -n 2 $(ARGS)
+	tests/beds/wine.sh -m sturdyloader stress --quick
+
+test-package: .venv-dev/ready
+	PYTHON=$(CURDIR)/.venv-dev/bin/python tests/beds/package.sh $(ARGS)
 
 test-slurm: .venv-dev/ready
 	PATH="$(CURDIR)/.venv-dev/bin:$$PATH" tests/beds/slurm.sh $(ARGS)
@@ -17,6 +36,9 @@ lint: .venv-dev/ready
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy --exclude 'windows'
 	.venv-dev/bin/mypy --exclude 'posix|launcher' --platform win32 --follow-imports silent --cache-dir .mypy_cache/win32
+
+lint-workflow: .venv-actionlint/ready
+	.venv-actionlint/bin/actionlint
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/nnunet/demo.py
@@ -32,6 +54,20 @@ soak: .venv-dev/ready
 
 .venv-dev/old/%: | .venv-dev/ready
 	.venv-dev/bin/python -m pip install --quiet --no-deps --target $@ $(subst -,==,$*)
+
+.venv-oldest/ready: pyproject.toml
+	$(CONDA) python=3.10 pip 'pytorch=2.1.0=cpu*' numpy=1.24
+	$(@D)/bin/python -m pip install --quiet --editable '.[test]' 'numpy==1.24.*' batchgenerators==0.25
+	touch $@
+
+.venv-newest/ready: pyproject.toml
+	$(CONDA) python=3.14 pip
+	$(@D)/bin/python -m pip install --quiet --upgrade --editable '.[test]' torch numpy batchgenerators
+	touch $@
+
+.venv-actionlint/ready:
+	$(CONDA) actionlint
+	touch $@
 
 .PRECIOUS: .venv-%/ready
 .venv-%/ready: pyproject.toml

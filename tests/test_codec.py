@@ -222,9 +222,9 @@ def test_sparse_layouts(convert):
     assert trip.slot.lease is None or trip.slot.lease() is None
 
 
-@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+@pytest.mark.parametrize("layout", [name for name in ("strided", "jagged") if hasattr(torch, name)])
 def test_nested_tensors(layout):
-    rows = [torch.rand(2, 5), torch.rand(9000, 5)]
+    rows, layout = [torch.rand(2, 5), torch.rand(9000, 5)], getattr(torch, layout)
     copy = Trip(torch.nested.nested_tensor(rows, layout=layout)).batch
     assert (copy.is_nested, copy.layout) == (True, layout)
     assert exact(list(copy.unbind())) == exact(rows)

@@ -8,7 +8,7 @@ import torch
 from batchgenerators.dataloading.multi_threaded_augmenter import MultiThreadedAugmenter
 from batchgenerators.dataloading.nondet_multi_threaded_augmenter import NonDetMultiThreadedAugmenter
 from sources import Accident, Cases, Filled, Noisy, firsts, kill
-from support import exact, in_forked_trainer, run_script, seed_everything
+from support import exact, in_forked_trainer, needs, run_script, seed_everything
 from torch.utils.data import DataLoader
 
 import sturdyloader
@@ -103,6 +103,7 @@ def test_the_policy_given_to_install_applies(tmp_path):
     in_forked_trainer(trainer)
 
 
+@needs("monai", "torchdata")
 @pytest.mark.filterwarnings("ignore")  # those of the two libraries
 def test_loaders_with_workers_of_their_own_are_left_alone_with_one_line_each(caplog):
     def trainer():

@@ -2,6 +2,9 @@
 
 import dataclasses
 import inspect
+import sys
+
+from support import run
 
 import sturdyloader
 from sturdyloader.commands.cli import main
@@ -24,6 +27,36 @@ def test_the_package():
         "Labels": ["field", "allowed"],
         "SameShape": ["like", "field", "dims"],
     }
+
+
+def test_classes():
+    def added(cls, stock):
+        return " ".join(name for name in dir(cls) if name[0] != "_" and not hasattr(stock, name))
+
+    def arguments(function):
+        return [*inspect.signature(function).parameters]
+
+    for name in ("DataLoader", "MultiThreadedAugmenter", "NonDetMultiThreadedAugmenter"):
+        ours = getattr(sturdyloader, name)
+        stock = next(base for base in ours.__mro__[1:] if base.__name__ == name)
+        assert added(ours, stock) == "checks close policy stats"
+        assert arguments(ours.__init__) == [*arguments(stock.__init__), "policy", "checks"]
+    stateful = added(sturdyloader.StatefulDataLoader, sturdyloader.DataLoader)
+    assert stateful == "load_state_dict state_dict"
+    assert arguments(sturdyloader.install) == ["policy"]
+    for error in (sturdyloader.WorkerCrashed(""), sturdyloader.WorkerHung("")):
+        assert " ".join(sorted(vars(error))) == (
+            "batch exit_code host out_of_memory pid rank sample signal stack worker"
+        )
+    bad = sturdyloader.BadBatch("")
+    assert " ".join(sorted(vars(bad))) == "allowed count field problem sample value"
+
+
+def test_importing_and_asking_for_help_load_nothing_heavy():
+    for command in ([], ["run"], ["scan"], ["doctor"], ["stress"]):
+        imports = run([sys.executable, "-X", "importtime", "-m", "sturdyloader", *command, "-h"])
+        loaded = {line.rpartition("|")[2].strip() for line in imports.stderr.splitlines()}
+        assert loaded & {"click", "torch", "numpy", "batchgenerators", "rich"} == {"click"}
 
 
 def test_settings_and_statistics():
