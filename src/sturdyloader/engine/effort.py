@@ -7,6 +7,9 @@ from sturdyloader.platform.observation import HiddenWork
 Effort = tuple[float, float, float]
 """Seconds of loading: in all, on a CPU, and waiting for a CPU."""
 
+QUICK = 0.005
+"""Seconds for a batch, below which switching between threads is much of its cost."""
+
 _NOTICEABLE = 0.001  # seconds off the CPU, above which it is worth asking why
 _WORTH_REPORTING = 0.01
 
@@ -18,6 +21,7 @@ class Meter:
         self._in_worker = in_worker
         self._hidden = HiddenWork()
         self._busy = self._began = 0.0
+        self.latest = 0.0  # the seconds that the last batch took
         self._cpu = time.process_time()
         self._due = 0.0
 
@@ -29,7 +33,8 @@ class Meter:
     def end(self) -> Effort | None:
         """Return the effort since the last time that this returned one."""
         now = time.perf_counter()
-        self._busy += now - self._began
+        self.latest = now - self._began
+        self._busy += self.latest
         if now < self._due and self._in_worker:
             return None
         busy, then, self._cpu = self._busy, self._cpu, time.process_time()

@@ -40,6 +40,7 @@ class Traits:
     recovery: Recovery
     batched: bool = False  # with REISSUE: a request is a sequence of indices, not one index
     may_wait_for_input: bool = False
+    caller_may_help: bool = False  # if it names each task's worker, and an interrupt may end it
     pin: Callable[[Any], Any] | None = None
     checkpoints: Sequence[dict[str, bytes]] = ()  # for the first workers to go on from
     generation: int = 0  # of the first workers

@@ -1,4 +1,4 @@
-"""The pool's event loop. It runs in a thread of its own, which owns all of the pool's state."""
+"""The pool's event loop. It runs in a thread of its own, whatever the trainer is doing."""
 
 import contextlib
 import threading
@@ -9,15 +9,16 @@ from sturdyloader.engine.job import Traits
 from sturdyloader.engine.ledger import Ledger
 from sturdyloader.engine.mailbox import Mailbox
 from sturdyloader.engine.pinning import Pinner
+from sturdyloader.engine.routine import Routine
 from sturdyloader.engine.staff import Staff
 from sturdyloader.engine.starter import Starter
-from sturdyloader.engine.supervisor import Supervisor, Task
+from sturdyloader.engine.supervisor import Supervisor
 from sturdyloader.engine.traffic import Traffic
 from sturdyloader.engine.watch import Watch
 from sturdyloader.errors import LoaderError
-from sturdyloader.platform import channel
-from sturdyloader.platform.lifetime import wake_without_preempting
+from sturdyloader.platform.channel import Channel
 from sturdyloader.platform.memory import error_number, explain_shortage
+from sturdyloader.platform.scheduling import Manners
 from sturdyloader.policy import Policy
 from sturdyloader.processes import children
 from sturdyloader.processes.crews import LauncherCrew
@@ -60,6 +61,10 @@ class Loop:
         crew = starter.first_crew(kept_launcher)
         self.staff = Staff(traits, policy, self._supervisor, self._traffic, ledger, starter, crew)
         self._watch = Watch(policy, self.staff, self._traffic, ledger)
+        self.routine = Routine(
+            *(self.mailbox, self._supervisor, self.staff, self._traffic, ring),
+            is_shared=traits.caller_may_help and not traits.pin,
+        )
         self._thread = threading.Thread(target=self._run, name="sturdyloader", daemon=True)
         self._retired = threading.Event()  # the workers are gone, and the ring is handed back
         self._ownership = threading.Lock()  # taken by whoever is to shut the pool down
@@ -95,7 +100,9 @@ class Loop:
         The kernel takes as long to dismantle them as a short epoch takes to load. So without
         `launcher_too`, wait only until the workers have cleaned up.
         """
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
+        if self._thread is threading.current_thread() or self.routine.is_held_up_by_this_thread:
+            return
+        if self._thread.is_alive():
             grace = max((self.mailbox.stop_by or 0) - time.monotonic(), 0)
             (self._thread.join if launcher_too else self._retired.wait)(grace + _OVERHEAD_SECONDS)
 
@@ -108,11 +115,14 @@ class Loop:
     def _run(self) -> None:
         if not self._ownership.acquire(blocking=False):
             return
-        wake_without_preempting()
+        Manners().defer(True)  # it would only interrupt the caller to wait for the caller's GIL
         failure = None
         try:
+            ready: list[Channel] = []
             while self.mailbox.stop_by is None:
-                self._turn()
+                ready = self._turn(ready)
+            with self.routine.lock:
+                self.routine.take_over()
         except LoaderError as error:
             failure = error.with_traceback(None)
         except BaseException as error:
@@ -126,43 +136,35 @@ class Loop:
         finally:
             self._shut_down()
 
-    def _turn(self) -> None:
+    def _turn(self, ready: list[Channel]) -> list[Channel]:
+        """Deal with the channels that are `ready`, and wait for the next."""
         mailbox, staff = self.mailbox, self.staff
-        mailbox.woken = False
-        while mailbox.inbox:
-            item = mailbox.inbox.popleft()
-            if isinstance(item, Task):
-                self._supervisor.submit(item)
-            else:
-                self._watch.collect_stacks(item)
-        mailbox.wants_slots = True  # first, so that no slot comes free unnoticed
-        self.ring.collect()
-        staff.fill_seats()
-        links, send = staff.links, self._traffic.send
-        mailbox.wants_slots = self._supervisor.dispatch(
-            lambda seat, task: send(links[seat.index], task)
-        )
-        if mailbox.stop_by is not None:
-            return
-
-        control, settled = staff.crew.control, staff.is_settled
-        by_channel = {link.channel: link for link in links.values()}
-        pause = self._watch.next_round() - time.monotonic()
+        with self.routine.lock:
+            self.routine.take_over()
+            self._hear(ready)
+            mailbox.woken = False
+            while mailbox.stack_requests:
+                self._watch.collect_stacks(mailbox.stack_requests.popleft())
+            if mailbox.stop_by is not None:
+                return []
+            staff.fill_seats()
+            self.routine.dispatch()
+            self.routine.divide_work()
+            until = self._watch.next_round()
+            if not staff.is_settled:
+                until = min(until, time.monotonic() + _POLL_SECONDS)
         mailbox.announce()
-        ready = channel.wait(
-            [*by_channel, control] if control else by_channel,
-            mailbox.waker,
-            pause if settled else min(pause, _POLL_SECONDS),
-        )
+        return self.routine.idle(until)
+
+    def _hear(self, ready: list[Channel]) -> None:
+        staff = self.staff
         # The crew first: it tells a worker's pid, which that worker's reports are marked with.
-        if control in ready or staff.awaits_pids or not settled:
+        if staff.crew.control in ready or staff.awaits_pids or not staff.is_settled:
             staff.hear_crew()
-        for line in ready:
-            if (link := by_channel.get(line)) and links.get(link.seat.index) is link:
-                staff.read(link)
+        self.routine.read(ready)
         if self._supervisor.has_produced:
             self._starter.settle()
-        if time.monotonic() >= self._watch.next_round() and mailbox.stop_by is None:
+        if time.monotonic() >= self._watch.next_round() and self.mailbox.stop_by is None:
             staff.hear_crew()
             self._watch.make_round()
             staff.enforce_deadlines()
@@ -184,6 +186,8 @@ class Loop:
                 self._ledger.summarise(now=True)
         finally:
             mailbox.waker = None
+            if self.routine.is_torn:
+                self.ring.close()
             self._on_end(self, kept)
             self._retired.set()
             if in_order and kept is None:

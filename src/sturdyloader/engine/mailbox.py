@@ -80,7 +80,8 @@ class StackRequest:
 
 class Mailbox:
     def __init__(self) -> None:
-        self.inbox: deque[Task | StackRequest] = deque()
+        self.inbox: deque[Task] = deque()
+        self.stack_requests: deque[StackRequest] = deque()
         self.results: dict[int, Result] = {}  # in order of arrival
         self.arrivals = self._announced = 0
         self.failure: LoaderError | None = None
@@ -98,11 +99,6 @@ class Mailbox:
         if not self.woken and (waker := self.waker) is not None:
             self.woken = True
             waker.wake()
-
-    def offer_slots(self) -> None:
-        """A slot that has come free wakes nobody by itself."""
-        if self.wants_slots:
-            self.wake_loop()
 
     def post(self, result: Result) -> None:
         """Call `announce` soon."""
@@ -128,7 +124,6 @@ class Mailbox:
     def remove(self, result: Result) -> None:
         with self._lock:
             self.results.pop(result.ticket, None)
-        self.offer_slots()
 
     def abandon_before(self, ticket: int) -> None:
         with self._lock:

@@ -26,6 +26,7 @@ class Pool:
         self._job = job  # the loop holds it only weakly
         self._loop = loop
         self._mailbox = loop.mailbox
+        self._routine = loop.routine
         self._policy = policy
         self._ledger = ledger
         self._owner = os.getpid()
@@ -53,8 +54,7 @@ class Pool:
         except Exception as error:
             raise codec.unsendable(request, "the sampler's index", error) from error
         ticket, self._next_ticket = self._next_ticket, self._next_ticket + 1
-        self._mailbox.inbox.append(Task(ticket, data, worker, samples, wanted))
-        self._mailbox.wake_loop()
+        self._routine.submit(Task(ticket, data, worker, samples, wanted))
         return ticket
 
     def peek(self, ticket: int | None, timeout: float = 0) -> Result:
@@ -80,10 +80,12 @@ class Pool:
         result = self._look(ticket) or self._wait(ticket, 0)
         result.encoded = result.lease = None
         self._mailbox.remove(result)
+        self._routine.offer_slots()
         return result
 
     def remove(self, result: Result) -> None:
         self._mailbox.remove(result)
+        self._routine.offer_slots()
         if result.error is None and not result.is_empty:
             self._ledger.count_batch(self._policy.stats_interval)
 
@@ -116,7 +118,6 @@ class Pool:
         mailbox = self._mailbox
         began = last_arrival = time.monotonic()
         arrivals = mailbox.arrivals
-        mailbox.offer_slots()
         try:
             while True:
                 failure = mailbox.failure  # read first: results are posted before it
@@ -129,13 +130,13 @@ class Pool:
                 left = last_arrival + timeout - time.monotonic() if timeout else _NAP
                 if left <= 0:
                     raise self._timed_out(timeout)
-                mailbox.sleep(min(left, _NAP))
+                self._routine.wait(min(left, _NAP))
         finally:
             self._ledger.count_wait(time.monotonic() - began)
 
     def _timed_out(self, timeout: float) -> WorkerHung:
         request, site = StackRequest(), Site.here()
-        self._mailbox.inbox.append(request)
+        self._mailbox.stack_requests.append(request)
         self._mailbox.wake_loop()
         request.answered.wait(2)
         return WorkerHung(

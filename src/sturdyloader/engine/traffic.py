@@ -8,7 +8,7 @@ from sturdyloader.engine.job import NewPass, Recovery, Signal, Traits
 from sturdyloader.engine.ledger import Ledger
 from sturdyloader.engine.link import Link
 from sturdyloader.engine.mailbox import Result
-from sturdyloader.engine.messages import Notice, Report
+from sturdyloader.engine.messages import Notice, Order, Report
 from sturdyloader.engine.reports import Site
 from sturdyloader.engine.subjects import Draw, Subject
 from sturdyloader.engine.supervisor import Seat, Supervisor, Task
@@ -71,7 +71,11 @@ class Traffic:
         number, size, allowance = (slot.number, slot.size, slot.allowance) if slot else (None, 0, 0)
         if self._ledger.skips.poison and task.probe is None:
             self._bar_known_poison(task)
-        order = task.request, task.wanted, number, size, allowance, dropped, task.probe, task.barred
+        order = tuple(
+            Order(
+                task.request, task.wanted, number, size, allowance, dropped, task.probe, task.barred
+            )
+        )
         if slot is None or slot.number in link.known_slots:
             link.channel.send(order)
         else:
@@ -122,6 +126,8 @@ class Traffic:
             try:
                 result.lease = self._ring.publish(slot, report.slot_size or slot.size, report.used)
             except OSError as error:
+                if error.errno is None:  # a signal handler's
+                    raise
                 result.encoded = None
                 result.error = LoaderError(
                     f"the trainer cannot map a batch of {size_text(report.used)}. "

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sturdyloader.engine import randomness
-from sturdyloader.engine.effort import Meter
+from sturdyloader.engine.effort import QUICK, Meter
 from sturdyloader.engine.job import Job, Recovery, Signal
 from sturdyloader.engine.memory_limit import MemoryLimit
 from sturdyloader.engine.messages import Notice, Order, Report, Welcome
@@ -18,6 +18,7 @@ from sturdyloader.platform import allocator
 from sturdyloader.platform.channel import Channel
 from sturdyloader.platform.handles import Handle
 from sturdyloader.platform.memory import Segment, explain_exception
+from sturdyloader.platform.scheduling import Manners
 from sturdyloader.platform.stacks import StackLog
 from sturdyloader.processes import children
 from sturdyloader.processes.board import Board, Phase, Stopped
@@ -82,11 +83,14 @@ class _Worker:
             self._board.enter(Phase.IDLE)
             most = self._welcome.policy.max_worker_memory
             limit = MemoryLimit(most, self._notify) if most else None
+            manners = Manners()
             while (received := self._channel.receive()) is not None:
                 report = self._fill(Order._make(received[0]), received[1])
                 self._board.enter(Phase.IDLE)
                 self._channel.send(tuple(report))
                 reuse.tick(report.needed)
+                # Quick batches are paced by the trainer, so an order must not cost it its CPU.
+                manners.defer(self._meter.latest < QUICK)
                 if limit is not None and report.outcome is not None:
                     limit.enforce()
         finally:

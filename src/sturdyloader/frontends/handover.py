@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sturdyloader.engine.mailbox import Result
-from sturdyloader.errors import LoaderError
+from sturdyloader.errors import interrupted
 
 
 class Handover:
@@ -20,10 +20,7 @@ class Handover:
 
     def check(self) -> None:
         if self._torn:
-            raise LoaderError(
-                "an interrupt arrived while the loader was advancing to the next batch, so this "
-                "iteration cannot go on exactly. Start a new one, or restart() an augmenter."
-            )
+            raise interrupted()
 
     def take(self, result: Result, advance: Callable[[Result], Exception | None]) -> None:
         """`advance` does the books. It returns an exception of its own rather than raising it."""

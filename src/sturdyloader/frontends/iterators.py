@@ -5,12 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 from sturdyloader import policy as policies
+from sturdyloader.engine import randomness
 from sturdyloader.engine.engine import engine_of
 from sturdyloader.engine.inline import Inline, InlineTally
 from sturdyloader.engine.job import NewPass, Recovery, Signal, Traits
 from sturdyloader.engine.mailbox import Result
 from sturdyloader.engine.pool import Pool
 from sturdyloader.engine.subjects import Draw
+from sturdyloader.errors import LoaderError
 from sturdyloader.frontends.handover import Handover
 from sturdyloader.frontends.inspection import Check
 from sturdyloader.frontends.iterable_job import IterableJob
@@ -112,6 +114,10 @@ class WorkerIterator(torch_iterators.BaseIterator):
         self._handover.result = None
         return batch
 
+    def before_epoch(self, *, first: bool) -> None:
+        if not first and not self._pool.is_open:  # new workers must not repeat the old ones' draws
+            self.base_seed = randomness.derive(self.base_seed)
+
     def begin_epoch(self, loader: AnyLoader, *, first: bool) -> None:
         if not first and not self._pool.is_open:
             self._pool, first = self._open_pool(loader), True
@@ -159,6 +165,7 @@ class WorkerIterator(torch_iterators.BaseIterator):
             recovery=Recovery.REPLAY if self.iterable else Recovery.REISSUE,
             batched=self.batched,
             may_wait_for_input=self.iterable,
+            caller_may_help=True,
             pin=self.pin_function() if self.pins else None,
         )
 
@@ -185,8 +192,14 @@ class WorkerIterator(torch_iterators.BaseIterator):
                 return None  # only a worker's first end marker is replaced with a new task
             self._rota.active[result.worker] = False
         try:
-            self._submit_next()
+            index = self.next_index()
+        except StopIteration:
+            return None
         except Exception as error:  # the sampler's own
+            return error
+        try:
+            self._assign(index)
+        except LoaderError as error:  # it cannot be sent. Any other error is a signal handler's
             return error
         return None
 
@@ -195,6 +208,9 @@ class WorkerIterator(torch_iterators.BaseIterator):
             index = self.next_index()
         except StopIteration:
             return
+        self._assign(index)
+
+    def _assign(self, index: Any) -> None:
         if (worker := self._rota.pick()) is not None:
             self._submit(index, worker)
 

@@ -1,7 +1,5 @@
 """Loading batches from a map-style dataset."""
 
-import functools
-import operator
 from typing import Any
 
 from torch.utils.data import Subset
@@ -46,9 +44,18 @@ class MapJob(DatasetJob):
         if _loads_together(dataset):
             self._board.enter(_LOAD, samples=len(indices) if hasattr(indices, "__len__") else 1)
             return dataset.__getitems__(indices)
-        if through_subset := getattr(dataset, "__getitems__", None):
-            return self._board.load_each(lambda index: through_subset([index])[0], indices)
-        return self._board.load_each(functools.partial(operator.getitem, dataset), indices)
+        is_subset = getattr(dataset, "__getitems__", None)
+        return self._board.load_each(_OneByOne(dataset) if is_subset else dataset, indices)
+
+
+class _OneByOne:
+    """A subset's samples by way of its `__getitems__`, which is the one that torch calls."""
+
+    def __init__(self, subset: Any) -> None:
+        self._subset = subset
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._subset.__getitems__([index])[0]
 
 
 def _loads_together(dataset: Any) -> bool:

@@ -9,7 +9,6 @@ if sys.platform == "win32":
         die_with_parent,
         prepare_start,
         start_python,
-        wake_without_preempting,
     )
 else:
     from sturdyloader.platform.posix.lifetime import (
@@ -18,7 +17,6 @@ else:
         die_with_parent,
         prepare_start,
         start_python,
-        wake_without_preempting,
     )
 
 __all__ = [
@@ -27,5 +25,4 @@ __all__ = [
     "die_with_parent",
     "prepare_start",
     "start_python",
-    "wake_without_preempting",
 ]

@@ -3,7 +3,7 @@
 import enum
 import errno
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,8 +79,8 @@ class Board:
         fields[_PHASE] = Phase.REPLAY if self.replaying else phase
         fields[_BEAT] += 1
 
-    def load_each(self, load: Callable[[Any], Any], indices: Iterable[Any]) -> list[Any]:
-        """Return `load(index)` for each, entering its position first. This is the hot loop."""
+    def load_each(self, source: Any, indices: Iterable[Any]) -> list[Any]:
+        """Return `source[index]` for each, entering its position first. This is the hot loop."""
         self.enter(Phase.LOAD)
         fields, samples, clock = self._fields, [], time.perf_counter
         then, longest = self._entered, self.slowest[0]
@@ -88,7 +88,7 @@ class Board:
             if fields[_STOP]:
                 raise Stopped
             fields[_POSITION] = position
-            samples.append(load(index))
+            samples.append(source[index])
             if (now := clock()) - then > longest:
                 longest = now - then
                 self.slowest = longest, position - 1

@@ -7,7 +7,7 @@ so no kind of view can outlive its bytes.
 Where segments cannot grow, a slot is made to fit the recent batches and replaced when they outgrow
 it. A batch that is larger than its slot travels in the message, like any that finds no room.
 
-`Lease.hand_out` may be called from any thread. Everything else belongs to the pool's loop.
+`Lease.hand_out` may be called from any thread. Everything else needs the pool's lock.
 """
 
 import contextlib
@@ -118,7 +118,8 @@ class Ring:
         for free in self._free:
             if free.home == worker:
                 slot = free  # the one freed last, which is likeliest to be in the cache
-        if slot is None and (0 < self._peak < _SMALL or (idle and self._would_use_another())):
+        are_small = bool(self._recent) and self._peak < _SMALL
+        if slot is None and (are_small or (idle and self._would_use_another())):
             slot = self._add(worker)
         if slot is None and urgent:
             slot = self._free[-1] if self._free else self._add(worker)
@@ -224,6 +225,8 @@ class Ring:
         try:
             slot = Slot(next(_numbers), Segment(size=size), worker, size)
         except OSError as error:  # make do with the slots there are
+            if error.errno is None:  # a signal handler's
+                raise
             self.shortage = error_number(error)
             return None
         self.slots[slot.number] = slot

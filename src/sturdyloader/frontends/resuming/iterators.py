@@ -96,6 +96,7 @@ class ResumableWorkers(WorkerIterator):
             with contextlib.suppress(LoaderError):
                 for ticket in self._open_tickets:  # the next epoch goes on from where these end
                     self._note_checkpoint(self._pool.wait_for(ticket))
+        super().before_epoch(first=first)
         if self._saved is not None and self._saved["epoch"] is None:
             self._bookmark.samplers.restore(self._saved["samplers"])  # persistent: no new seed
         self._epoch = self._bookmark.epoch = Epoch(Cursor(self._bookmark.samplers), self.base_seed)

@@ -28,6 +28,8 @@ _LONGEST_SEND = 1 << 30  # macOS refuses 2 GiB
 class Channel(framing.Reader):
     """One end. If non-blocking it queues what it cannot send; `flush` when `wait` reports it."""
 
+    SERVES_ANY_THREAD = True
+
     def __init__(self, handle: Handle, *, blocking: bool) -> None:
         super().__init__()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, handle.detach())
@@ -40,6 +42,10 @@ class Channel(framing.Reader):
         self._chunk = memoryview(bytearray(framing.CHUNK))
         self._arrived_handles: deque[Handle] = deque()
         self._far_end: Handle | None = None
+        # Linux also wakes a blocked reader each time that the peer reads. A poll sleeps on.
+        self._poller = select.poll() if blocking else None
+        if self._poller is not None:
+            self._poller.register(self._socket, select.POLLIN)
 
     @classmethod
     def pair(cls) -> tuple["Channel", Handle]:
@@ -70,12 +76,15 @@ class Channel(framing.Reader):
         if handles:
             announcement = memoryview(framing.handle_frame())
             self._outbox.extend([(announcement, each.duplicate()) for each in handles])
-        elif not self._outbox:
+        elif not self._outbox and len(frame) < _LONGEST_SEND:
             try:
                 if (sent := self._socket.send(frame, _SEND_FLAGS)) == len(frame):
                     return
-            except OSError:
+            except (BlockingIOError, ConnectionError):
                 pass  # `flush` meets it again, and knows what to do
+            except OSError as error:  # a signal handler's may come after the frame has gone
+                if error.errno not in _CONGESTED:
+                    raise
         self._outbox.append((memoryview(frame)[sent:], None))
         self.flush()
 
@@ -129,6 +138,8 @@ class Channel(framing.Reader):
     def _read(self) -> int:
         if self.ended:
             return 0
+        if self._poller is not None:
+            self._poller.poll()
         try:
             count, extra, flags, _ = self._socket.recvmsg_into(
                 [self._chunk], _HANDLE_SPACE, _RECEIVE_FLAGS
@@ -174,8 +185,9 @@ def wait(channels: Iterable[Channel], waker: Waker | None, seconds: float) -> li
     poller = select.poll()
     watched = {}
     for channel in channels:
+        descriptor = channel.fileno()  # first, since another thread may be closing it
         if not channel.ended:
-            watched[descriptor := channel.fileno()] = channel
+            watched[descriptor] = channel
             poller.register(descriptor, select.POLLIN | (select.POLLOUT * channel.has_unsent))
     if waker is not None:
         poller.register(waker.fileno(), select.POLLIN)

@@ -89,14 +89,6 @@ def become_launcher() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
 
 
-def wake_without_preempting() -> None:
-    """For a helper thread, which would only interrupt its waker to wait for the waker's GIL."""
-    if sys.platform == "linux" and IS_LINUX:
-        with contextlib.suppress(OSError):
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
 def exists(pid: int) -> bool:
     try:
         os.kill(pid, 0)

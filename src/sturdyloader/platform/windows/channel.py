@@ -25,10 +25,9 @@ _MOST_EVENTS = 63  # that Python waits for at once
 
 
 class Channel(framing.Reader):
-    """One end. If non-blocking it queues what it cannot send; `flush` when `wait` reports it.
+    """One end. If non-blocking it queues what it cannot send; `flush` when `wait` reports it."""
 
-    Windows cancels a thread's reads and writes when that thread ends, so use it from one.
-    """
+    SERVES_ANY_THREAD = False  # Windows cancels a thread's reads and writes when that thread ends
 
     def __init__(self, handle: Handle, *, blocking: bool) -> None:
         super().__init__()

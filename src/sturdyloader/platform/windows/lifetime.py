@@ -87,10 +87,6 @@ def die_with_parent(parent: int) -> None:
     """The parent's `Family` sees to that."""
 
 
-def wake_without_preempting() -> None:
-    pass
-
-
 def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     """There is no exec. So wait for the command, take it along if killed, and end as it did."""
     program = shutil.which(command[0])  # unlike Windows itself, this finds .bat and .cmd files
