@@ -216,7 +216,7 @@ def test_an_augmenter_names_the_sample_by_its_key(cls, workers):
 
 
 def test_the_manuals_example(capsys):
-    exec(example("bad-data.md"), {})
+    exec(example("bad-data.md"), {"__name__": "__main__"})
     assert capsys.readouterr().out == example("bad-data.md", "text")
 
 

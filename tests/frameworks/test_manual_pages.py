@@ -37,7 +37,7 @@ def counts(served):
 def test_ddp_ends_with_the_weights_of_an_undisturbed_stock_run(tmp_path):
     ours = example("distributed.md")
     stock = ours.replace("DataLoader(", "torch.utils.data.DataLoader(")
-    stock = stock.replace(', policy=Policy(on_error="replace")', "")
+    stock = stock.replace(', policy=policy', "")
     served, _ = on_two_ranks(tmp_path, "--spare", write_script(tmp_path, stock))
     assert counts(served) == [(0, 0)] * 2
     undisturbed = exact(torch.load(tmp_path / "weights.pt"))
@@ -72,7 +72,7 @@ def test_monais_batches_are_its_own_and_their_noise_does_not_repeat_after_a_deat
     def main():
         import monai
 
-        page = {}
+        page = {"__name__": "__main__"}
         exec(example("monai.md"), page)
         loader = page["loader"]
 
