@@ -108,8 +108,13 @@ def take(loader, count):
     return list(itertools.islice(loader, count))
 
 
+def is_ring(mapped_file):
+    """A memfd, or else a temporary file, which the system calls `#` and a number."""
+    return bool(re.search(r"/memfd:sturdyloader" if IS_LINUX else r"/#\d+", mapped_file))
+
+
 def ring_mappings(pid="self"):
-    return Path(f"/proc/{pid}/maps").read_text().count("memfd:sturdyloader")
+    return sum(map(is_ring, Path(f"/proc/{pid}/maps").read_text().splitlines()))
 
 
 def in_forked_trainer(function, *, daemon=False, seconds=120):

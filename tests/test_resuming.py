@@ -10,7 +10,17 @@ import numpy as np
 import pytest
 import torch
 from sources import Calling, Noisy, Shards, noise
-from support import TESTS, exact, example, kill_worker, run, seed_everything, take, write_script
+from support import (
+    TESTS,
+    exact,
+    example,
+    kill_worker,
+    needs,
+    run,
+    seed_everything,
+    take,
+    write_script,
+)
 from torch.utils.data import (
     DistributedSampler,
     IterableDataset,
@@ -250,6 +260,7 @@ def test_of_two_loaders_only_the_first_moves_the_global_generators():
     assert epochs(*loaders)[1] == wanted
 
 
+@needs("torchdata")
 def test_torchdatas_own_sampler_resumes():
     from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 from sources import Calling, Filled, firsts
-from support import ring_mappings, wait_until
+from support import is_ring, ring_mappings, wait_until
 from torch.utils.data import default_collate
 
 import sturdyloader
@@ -42,7 +42,7 @@ def in_ring(tensor):
     for region in psutil.Process().memory_maps(grouped=False):
         start, end = (int(part, 16) for part in region.addr.split("-"))
         if start <= tensor.data_ptr() < end:
-            return "memfd:sturdyloader" in region.path
+            return is_ring(region.path)
     return False
 
 

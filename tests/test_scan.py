@@ -9,7 +9,7 @@ import subprocess
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from support import environment, in_forked_trainer, started, write_script
+from support import environment, in_forked_trainer, needs, started, write_script
 
 from sturdyloader.commands.cli import main
 
@@ -71,7 +71,9 @@ def snapshot(folder):
     return {path: path.stat().st_mtime_ns for path in [folder, *folder.rglob("*")]}
 
 
-@pytest.mark.parametrize("form", ["b2nd", "npz", "npy", "unpacked"])
+@pytest.mark.parametrize(
+    "form", [pytest.param("b2nd", marks=needs("blosc2")), "npz", "npy", "unpacked"]
+)
 def test_every_bad_case_is_listed_and_no_file_changes(tmp_path, dataset, form):
     cases = dataset / "nnUNetPlans_3d_fullres"
 

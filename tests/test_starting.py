@@ -14,6 +14,7 @@ from support import (
     environment,
     exact,
     kill_worker,
+    needs,
     run,
     run_script,
     seed_everything,
@@ -292,6 +293,7 @@ GRPC = """
 """
 
 
+@needs("grpc")
 def test_training_beside_a_live_grpc_stream(tmp_path):
     done = run_script(tmp_path, GRPC)
     assert done.stdout == "main runs\n"
@@ -403,6 +405,7 @@ NOTEBOOK = """
 """
 
 
+@needs("ipykernel")
 def test_classes_and_lambdas_from_a_real_notebook_kernel(tmp_path):
     variables = environment(IPYTHONDIR=str(tmp_path), JUPYTER_DATA_DIR=str(tmp_path))
     done = run([sys.executable, write_script(tmp_path, NOTEBOOK), repr(CELLS)], env=variables)

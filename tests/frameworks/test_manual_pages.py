@@ -37,7 +37,7 @@ def counts(served):
 def test_ddp_ends_with_the_weights_of_an_undisturbed_stock_run(tmp_path):
     ours = example("distributed.md")
     stock = ours.replace("DataLoader(", "torch.utils.data.DataLoader(")
-    stock = stock.replace(', policy=policy', "")
+    stock = stock.replace(", policy=policy", "")
     served, _ = on_two_ranks(tmp_path, "--spare", write_script(tmp_path, stock))
     assert counts(served) == [(0, 0)] * 2
     undisturbed = exact(torch.load(tmp_path / "weights.pt"))

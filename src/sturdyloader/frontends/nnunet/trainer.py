@@ -3,19 +3,18 @@
 import contextlib
 import datetime
 import inspect
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 
 def calling_trainer() -> Any:
     """Return the trainer among this thread's callers, or None. Its loaders do not refer to it."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code.co_varnames[:1] == ("self",):
             caller = frame.f_locals.get("self")
             if hasattr(type(caller), "print_to_log_file"):
                 return caller
-        frame = frame.f_back
     return None
 
 

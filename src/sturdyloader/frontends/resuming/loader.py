@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import traceback
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -171,10 +172,6 @@ def _identity(state: State) -> int:
 
 
 def _is_called_by_lightning() -> bool:
-    frame = inspect.currentframe()
-    while frame is not None:
-        name = frame.f_globals.get("__name__", "")
-        if name.startswith(("lightning.pytorch.loops.", "pytorch_lightning.loops.")):
-            return True
-        frame = frame.f_back
-    return False
+    loops = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_globals.get("__name__", "").startswith(loops) for frame, _ in frames)
