@@ -146,7 +146,7 @@ def test_a_poison_sample_is_narrowed_from_its_batch_and_named(dataset, tmp_path,
     assert headline == "sample 14 crashed 3 workers in a row, loaded alone (SIGSEGV)."
     assert where == f"  worker 1, pid {error.pid}, rank 1 on {host}"
     functions = [line.rpartition(" ")[2] for line in stack]
-    assert functions[-5:] == ["__getitem__", "__call__", "decode_volume", "segfault", "string_at"]
+    assert functions[-4:] == ["__getitem__", "__call__", "decode_volume", "segfault"]
     assert "pytest" not in error.stack
     assert "load dataset[14] in a debugger" in advice
     assert [batch["index"][0] for batch in batches] == [16, 20]

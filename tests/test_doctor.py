@@ -14,6 +14,7 @@ GIB = 1 << 30
 HEALTHY = {
     **dict.fromkeys(("memory_limit", "cpu_quota", "cgroup_processes", "allocated_cpus")),
     **dict.fromkeys(("processes", "file_size", "address_space", "locked_memory", "gpu_error")),
+    **dict.fromkeys(("commit_room", "process_commit")),
     "system": "Linux",
     "cgroup": 2,
     "oom_kills_group": False,
