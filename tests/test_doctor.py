@@ -4,7 +4,7 @@ import json
 import resource
 
 import pytest
-from support import environment, in_forked_trainer, run
+from support import environment, in_forked_trainer, linux_only, run
 
 from sturdyloader_stress.doctor import facts as gathered
 from sturdyloader_stress.doctor import system
@@ -153,6 +153,12 @@ def test_the_recommended_workers_fit_the_allocation(changes, workers):
 
 def test_the_facts_of_this_machine_are_those_that_the_rules_know():
     assert in_forked_trainer(gathered.gather).keys() == HEALTHY.keys()
+
+
+@linux_only
+def test_memfd_is_found_by_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    assert in_forked_trainer(gathered.gather)["memfd"]
 
 
 def test_real_limits_are_found_and_no_secret_is_shown(tmp_path):

@@ -3,17 +3,19 @@
 import multiprocessing
 import os
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 import torch
 from sources import Calling, Filled, firsts
-from support import is_ring, ring_mappings, wait_until
+from support import is_ring, linux_only, ring_mappings, wait_until
 from torch.utils.data import default_collate
 
 import sturdyloader
 from sturdyloader import DataLoader, LoaderError, Policy
+from sturdyloader.platform.posix import memory
 from sturdyloader.transport.ring import HELD_LIMIT
 
 MOST_SLOTS = 2 * 2 + HELD_LIMIT
@@ -194,11 +196,22 @@ def test_a_batch_larger_than_ring_memory_names_the_setting():
         next(iter(loader))
 
 
+@linux_only
+@pytest.mark.parametrize("old_glibc", [False, True])
+def test_a_python_without_memfd_create_still_gets_a_memfd(old_glibc, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    if old_glibc:
+        monkeypatch.setattr(memory, "_libc", SimpleNamespace(syscall=memory._libc.syscall))
+    with open(memory.create_file(), "rb") as file:
+        assert os.readlink(f"/proc/self/fd/{file.fileno()}").startswith("/memfd:sturdyloader")
+        assert not os.get_inheritable(file.fileno())
+
+
 def test_without_memfd_an_unlinked_file_serves(monkeypatch, tmp_path):
     def refuse(name):
         raise PermissionError
 
-    monkeypatch.setattr(os, "memfd_create", refuse)
+    monkeypatch.setattr(os, "memfd_create", refuse, raising=False)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     loader = sturdyloader.DataLoader(Filled(40), 2, num_workers=2)
     assert firsts(loader) == list(range(40))

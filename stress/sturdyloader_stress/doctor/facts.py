@@ -1,6 +1,7 @@
 """Gathering the facts. Only named variables are read, since others may hold secrets."""
 
 import contextlib
+import ctypes
 import importlib.metadata
 import math
 import multiprocessing
@@ -82,10 +83,19 @@ def _shared_memory() -> Facts:
     with contextlib.suppress(OSError), tempfile.TemporaryFile(dir="/dev/shm"):
         usage = shutil.disk_usage("/dev/shm")
         facts |= {"shm_size": usage.total, "shm_free": usage.free}
-    with contextlib.suppress(AttributeError, OSError):
-        os.close(os.memfd_create("sturdyloader-doctor"))
-        facts["memfd"] = True
-    return facts
+    return facts | {"memfd": _has_memfd()}
+
+
+def _has_memfd() -> bool:
+    """Ask the kernel itself: conda's Pythons lack `os.memfd_create`, and so did glibc once."""
+    libc, arguments = ctypes.CDLL(None), (b"sturdyloader-doctor", ctypes.c_ulong(0))
+    number = ctypes.c_long({"x86_64": 319, "aarch64": 279}.get(platform.machine(), -1))
+    has_wrapper = hasattr(libc, "memfd_create")
+    descriptor = libc.memfd_create(*arguments) if has_wrapper else libc.syscall(number, *arguments)
+    if descriptor < 0:
+        return False
+    os.close(descriptor)
+    return True
 
 
 def _temporary_folder() -> Facts:

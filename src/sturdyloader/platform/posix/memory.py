@@ -22,6 +22,8 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _MAP_FIXED = 0x10
 _MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0) if IS_LINUX else 0
+_MFD_CLOEXEC = 1
+_SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}
 _ZEROS = 1 << 20
 
 
@@ -86,10 +88,24 @@ class Mapping(Region):
             self._unmap(self.address, self.size)
 
 
+def _memfd_create(name: str) -> int:
+    """For a Python that was built against a glibc without it, as conda's are."""
+    arguments = name.encode(), ctypes.c_ulong(_MFD_CLOEXEC)
+    descriptor: int
+    if hasattr(_libc, "memfd_create"):
+        descriptor = _libc.memfd_create(*arguments)
+    else:  # before glibc 2.27; a call with the number -1 just fails
+        number = _SYS_MEMFD_CREATE.get(os.uname().machine, -1)
+        descriptor = _libc.syscall(ctypes.c_long(number), *arguments)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return descriptor
+
+
 def create_file() -> int:
-    if sys.platform == "linux" and IS_LINUX:
-        with contextlib.suppress(AttributeError, OSError):
-            return os.memfd_create("sturdyloader")
+    if IS_LINUX:
+        with contextlib.suppress(OSError):
+            return int(getattr(os, "memfd_create", _memfd_create)("sturdyloader"))
     # Some sandboxes refuse memfd too. macOS's shm_open would not do: it is sized only once.
     with tempfile.TemporaryFile(prefix="sturdyloader") as file:
         return os.dup(file.fileno())
