@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader
 import sturdyloader
 
 SURVIVE = """
-    import sys
+    import multiprocessing, sys
+    multiprocessing.set_start_method("fork")  # or this script would need a main guard
     from sources import Accident, Cases, Filled, firsts, kill
     from batchgenerators.dataloading.multi_threaded_augmenter import MultiThreadedAugmenter
     from batchgenerators.dataloading.nondet_multi_threaded_augmenter import (

@@ -95,7 +95,8 @@ def test_an_iterator_logs_them_after_its_loader_is_gone(workers, caplog):
 
 def test_run_logs_them_at_an_interval(tmp_path):
     script = """
-        import time, torch
+        import multiprocessing, time, torch
+        multiprocessing.set_start_method("fork")  # or this script would need a main guard
         class Slow:
             def __len__(self): return 12
             def __getitem__(self, index): return time.sleep(0.05) or index
