@@ -91,7 +91,6 @@ class Mapping(Region):
 def _memfd_create(name: str) -> int:
     """For a Python that was built against a glibc without it, as conda's are."""
     arguments = name.encode(), ctypes.c_ulong(_MFD_CLOEXEC)
-    descriptor: int
     if hasattr(_libc, "memfd_create"):
         descriptor = _libc.memfd_create(*arguments)
     else:  # before glibc 2.27; a call with the number -1 just fails
@@ -99,7 +98,7 @@ def _memfd_create(name: str) -> int:
         descriptor = _libc.syscall(ctypes.c_long(number), *arguments)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), "memfd_create failed")
-    return descriptor
+    return int(descriptor)
 
 
 def create_file() -> int:
