@@ -229,6 +229,27 @@ def test_a_killed_trainer_takes_its_workers_and_their_programs_along(tmp_path):
         wait_until(lambda: not any(map(is_running, pids)))
 
 
+OUTLASTING = """
+    import os, sys, sturdyloader
+    from batchgenerators.dataloading.multi_threaded_augmenter import MultiThreadedAugmenter
+    from front_ends import ENDLESS, MAP
+    from sources import Cases
+
+    if __name__ == "__main__":
+        sturdyloader.install()
+        running = [iter(MAP.make(workers=1)), ENDLESS.make(workers=1)]
+        running.append(MultiThreadedAugmenter(Cases(8, 1), None, 1))
+        # At exit Python empties the modules that are still in use, those imported last first.
+        sys.kept = list(sys.modules.values())
+        os.kept = running, [next(each) for each in running]
+"""
+
+
+def test_loaders_and_batches_that_outlast_the_modules_end_in_silence(tmp_path):
+    (line,) = run_script(tmp_path, OUTLASTING).stderr.splitlines()
+    assert line.startswith("sturdyloader: active")
+
+
 INTERRUPTED = """
     import os, signal, sys
     from sources import Filled, firsts

@@ -20,6 +20,7 @@ from sturdyloader.frontends.nnunet.source import is_nnunet
 from sturdyloader.policy import Policy
 
 _RUN = "_sturdyloader_run"
+_FINALIZER_GRACE = 2.0  # as in later releases of batchgenerators
 _starting = threading.RLock()
 
 
@@ -94,8 +95,13 @@ def unthreaded_run(augmenter: Any, policy: Policy | None) -> InlineRun | None:
     return run
 
 
+def abandon(augmenter: Any) -> None:
+    """For finalizers, which must not wait. That of batchgenerators 0.25 passes no `force`."""
+    finish(augmenter, _FINALIZER_GRACE, force=True)
+
+
 def finish(augmenter: Any, timeout: float, force: bool = False) -> None:
-    """With `force`, which the stock finalizer passes, do not wait for the workers to end."""
+    """With `force`, do not wait for the workers to end."""
     run = vars(augmenter).pop(_RUN, None)
     if run is None:
         return

@@ -1,5 +1,6 @@
 """`sturdyloader.NonDetMultiThreadedAugmenter` and `sturdyloader.MultiThreadedAugmenter`."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any, cast
 
@@ -15,6 +16,8 @@ from sturdyloader.policy import Policy
 
 
 class _Augmenter(Supervised):
+    _is_finalizing = staticmethod(sys.is_finalizing)
+
     def __next__(self) -> Any:
         return methods.next_batch(self, cast(Any, super()).__next__)
 
@@ -26,6 +29,11 @@ class _Augmenter(Supervised):
 
     def _close(self, grace: float) -> None:
         methods.finish(self, grace)
+
+    def __del__(self) -> None:
+        if not self._is_finalizing():  # by then the workers are gone, and any module may be
+            methods.abandon(self)
+            cast(Any, super()).__del__()
 
 
 class NonDetMultiThreadedAugmenter(_Augmenter, unordered.NonDetMultiThreadedAugmenter):  # type: ignore[misc]

@@ -83,7 +83,8 @@ def _patch_torch(module: ModuleType) -> None:
 
 
 def _patch_augmenter(cls: Any) -> None:
-    stock_next, stock_finish = cls.__next__, cls._finish
+    stock_next, stock_finish, stock_del = cls.__next__, cls._finish, cls.__del__
+    is_finalizing = sys.is_finalizing
 
     def _start(self: Any) -> None:
         _methods().start(self, _policy)
@@ -93,11 +94,17 @@ def _patch_augmenter(cls: Any) -> None:
         return _methods().next_batch(self, functools.partial(stock_next, self))
 
     def _finish(self: Any, timeout: float = 10, force: bool = False) -> None:
-        # This is also the finalizer, which may run when nothing can be imported any more.
         if "_sturdyloader_run" in vars(self):
-            loaded[0].finish(self, timeout, force)
+            _methods().finish(self, timeout, force)
         elif getattr(self, "_processes", None):
             stock_finish(self)
+
+    def __del__(self: Any) -> None:
+        if is_finalizing():  # multiprocessing's exit hook has run, and any module may be gone
+            return
+        if "_sturdyloader_run" in vars(self):
+            _methods().abandon(self)
+        stock_del(self)
 
     def _methods() -> Any:
         if not loaded:
@@ -107,7 +114,7 @@ def _patch_augmenter(cls: Any) -> None:
         return loaded[0]
 
     loaded: list[Any] = []
-    cls._start, cls.__next__, cls._finish = _start, __next__, _finish
+    cls._start, cls.__next__, cls._finish, cls.__del__ = _start, __next__, _finish, __del__
 
 
 def _patch_ordered(module: ModuleType) -> None:

@@ -43,6 +43,8 @@ def close_in_children(resource: _Closable) -> None:
 class Handle:
     """Owns one descriptor."""
 
+    _close = staticmethod(_close)  # at exit, a finalizer may outlast this module's globals
+
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         close_in_children(self)
@@ -71,7 +73,7 @@ class Handle:
     def close(self) -> None:
         descriptor = self.detach()
         if descriptor >= 0:
-            _close(descriptor)
+            self._close(descriptor)
 
     def __del__(self) -> None:
         self.close()

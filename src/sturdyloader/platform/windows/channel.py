@@ -5,7 +5,6 @@ straight into the peer's process, and ends with it.
 """
 
 import _winapi
-import contextlib
 import math
 import secrets
 import time
@@ -104,9 +103,11 @@ class Channel(framing.Reader):
         self.ended, self._is_heard, self._peer = True, False, None
         self._outbox.clear()
         for operation in filter(None, (self._reading, self._writing)):
-            with contextlib.suppress(OSError):
+            try:
                 operation.cancel()
                 operation.GetOverlappedResult(True)
+            except OSError:  # not contextlib's: at exit, a finalizer may outlast that module
+                pass
         self._reading = self._writing = None
         self._pipe.close()
 
