@@ -336,14 +336,20 @@ def test_under_spawn_main_is_imported_as_by_torch_and_its_other_classes_travel(t
     assert run_script(tmp_path, MAIN).stdout == "as imported\n" * 2
 
 
-def test_a_script_without_a_main_guard_is_told_so(tmp_path):
-    script = """
+@pytest.mark.parametrize(
+    ("method", "preload"), [("spawn", "os"), ("forkserver", "__main__"), ("forkserver", "broken")]
+)
+def test_a_script_without_a_main_guard_is_told_so(method, preload, tmp_path):
+    script = f"""
+        import multiprocessing
         from sturdyloader import DataLoader
-        list(DataLoader([1], num_workers=1, multiprocessing_context="spawn"))
+        multiprocessing.set_forkserver_preload([{preload!r}])
+        list(DataLoader([1], num_workers=1, multiprocessing_context={method!r}))
     """
-    last_lines = run_script(tmp_path, script, expect=1).stderr.splitlines()[-2:]
-    assert last_lines[0].startswith("sturdyloader.WorkerCrashed: the launcher")
-    assert "if __name__ == '__main__':" in last_lines[1]
+    write_script(tmp_path, "raise RuntimeError  # as the script does, if preloaded", "broken.py")
+    errors = run_script(tmp_path, script, expect=1, cwd=tmp_path).stderr
+    assert errors.splitlines()[-2].startswith("sturdyloader.WorkerCrashed: ")
+    assert "if __name__ == '__main__':" in errors.splitlines()[-1]
 
 
 CELLS = [

@@ -177,6 +177,16 @@ def verdict_error(verdict: Verdict, death: Death, policy: Policy, *, is_case: bo
     )
 
 
+def fork_server_error() -> LoaderError:
+    site = Site.here()
+    return WorkerCrashed(
+        f"{site.of('the fork server of multiprocessing', None)}, died before it started a worker.\n"
+        f"Its own error is printed above. {MAIN_GUARD}",
+        host=site.host,
+        rank=site.rank,
+    )
+
+
 def replay_error(message: Unrecoverable, death: Death | None) -> LoaderError:
     problem = f"its stream cannot be restored: {message.reason}."
     advice = (

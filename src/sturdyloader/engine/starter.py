@@ -5,7 +5,7 @@ import weakref
 from dataclasses import dataclass
 from multiprocessing.context import BaseContext
 
-from sturdyloader.engine import worker
+from sturdyloader.engine import reports, worker
 from sturdyloader.engine.job import Job
 from sturdyloader.engine.ledger import announce_once
 from sturdyloader.errors import LoaderError
@@ -141,6 +141,9 @@ class Starter:
             # Never the fork server: a fresh worker must be our own child to end with us.
             spawn = None if self.is_clean else multiprocessing.get_context("spawn")
             return FreshCrew(spawn, self._shipment)
-        crew = LauncherCrew.unforked(self._context)
+        try:
+            crew = LauncherCrew.unforked(self._context)
+        except (ConnectionError, EOFError) as error:  # newer fork servers import the script first
+            raise reports.fork_server_error() from error
         crew.load(self._shipment)
         return crew
