@@ -11,7 +11,7 @@ import traceback
 
 import pytest
 from sources import Calling, Noisy, NoisyTogether
-from support import wait_until
+from support import run_script, wait_until
 from torch.utils.data import IterableDataset, Subset
 
 from sturdyloader import DataLoader, LoaderError
@@ -148,6 +148,35 @@ def test_the_sample_is_named_through_a_subset_and_the_batch_where_it_cannot_be()
     assert "the batch of samples [4, 5, 6, 7]" in error.__notes__[-1]
     error = raised_by(int, batch_size=2, collate_fn=lambda samples: 1 / 0)
     assert "the batch of samples [0, 1]" in error.__notes__[-1]
+
+
+PRINTING = """
+    import itertools, traceback
+    from sturdyloader import DataLoader, Policy, checks
+
+    class Inverses:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return 1 / (index - 2)
+
+    if __name__ == "__main__":
+        for workers, on_error in itertools.product([0, 1], ["raise", "skip"]):
+            policy, finite = Policy(on_error=on_error, max_skipped=0), [checks.Finite()]
+            try:
+                list(DataLoader(Inverses(), num_workers=workers, policy=policy, checks=finite))
+            except ZeroDivisionError as error:
+                text = traceback.format_exc()
+                print(text.count("loading sample 2 "), text.count("allows no more"), end=" ")
+                print(error.__context__, traceback.extract_tb(error.__traceback__)[-1].name)
+"""
+
+
+def test_every_python_prints_the_notes(tmp_path):
+    """In a script, because pytest teaches Python 3.10 to print them."""
+    lines = run_script(tmp_path, PRINTING).stdout.splitlines()
+    assert lines == ["1 0 None __getitem__", "1 1 None __getitem__"] * 2
 
 
 def test_errors_in_worker_init_fn_and_in_iter():

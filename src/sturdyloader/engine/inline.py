@@ -12,7 +12,7 @@ from sturdyloader.engine.triage import Triage
 from sturdyloader.policy import Policy
 from sturdyloader.processes.board import Board, Phase
 from sturdyloader.transport.arena import Arena
-from sturdyloader.transport.exceptions import add_note
+from sturdyloader.transport.exceptions import add_note, with_notes_shown
 
 
 class Inline:
@@ -42,14 +42,14 @@ class Inline:
                 add_note(error, subject.note(_here()))
             self._board.enter(Phase.IDLE)
             self._admit(self._is_stream)
-            raise
+            raise with_notes_shown(error)  # noqa: B904 (it is the same error)
         self._board.enter(Phase.IDLE)
         seconds, position = self._board.slowest
         pace = self._ledger.pace
         if seconds > pace.slow_enough and (slow := self._traits.subject(request, position, ())):
             pace.note_slow(seconds, slow)
         if refused := self._admit(self._is_stream or batch is Signal.NOTHING):
-            raise refused
+            raise with_notes_shown(refused)
         return batch
 
     def _admit(self, shortens_epoch: bool) -> BaseException | None:

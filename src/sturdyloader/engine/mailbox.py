@@ -69,7 +69,7 @@ class Result:
         # Its traceback will refer to this object. A cycle would keep the workers running.
         error, self.error = self.error, None
         assert isinstance(error, BaseException)
-        return error
+        return exceptions.with_notes_shown(error)
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ import reprlib
 import traceback
 import types
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import tblib
 
@@ -71,9 +71,7 @@ class PackedException:
         error.__cause__ = self.cause.rebuild() if self.cause else None
         error.__context__ = self.context.rebuild() if self.context else None
         error.__suppress_context__ = self.suppress_context
-        # From a generator, whose frame forgets its caller. Otherwise the rebuilt frames would refer
-        # to ours, and that cycle would keep the iterator's workers alive.
-        return error.with_traceback(next(tb and tb.as_traceback() for tb in [self.frames]))
+        return error.with_traceback(self.frames and _real_frames(self.frames))
 
     def _instance(self) -> BaseException:
         cls = self.cls.rebuild()
@@ -123,6 +121,24 @@ def pack(error: BaseException, outer: tuple[BaseException, ...] = ()) -> PackedE
 def add_note(error: BaseException, note: str) -> None:
     """`BaseException.add_note`, also for frozen exceptions and for Python 3.10."""
     vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+
+
+def with_notes_shown(error: BaseException) -> BaseException:
+    """Python 3.10 prints no notes, so there each becomes the name of a frame in the traceback."""
+    if not hasattr(BaseException, "add_note"):
+        for note in reversed(getattr(error, "__notes__", ())):
+            code = {"co_filename": "<note>", "co_name": str(note)}
+            frame = {"f_globals": {}, "f_code": code, "f_lineno": 1}
+            entry = {"tb_frame": frame, "tb_lineno": 1, "tb_next": None}
+            first = _real_frames(tblib.Traceback.from_dict(entry))
+            first.tb_next, error.__traceback__ = error.__traceback__, first
+    return error
+
+
+def _real_frames(frames: tblib.Traceback) -> types.TracebackType:
+    # From a generator, whose frame forgets its caller. Otherwise the rebuilt frames would refer
+    # to ours, and that cycle would keep the iterator's workers alive.
+    return cast(types.TracebackType, next(each.as_traceback() for each in [frames]))
 
 
 def _builtin_base(cls: type) -> Any:
