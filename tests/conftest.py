@@ -57,8 +57,10 @@ def _nothing_is_left_behind(monkeypatch):
         wait_until(lambda: not leftovers(), seconds=20)
     except TimeoutError:
         found = leftovers()
-        for child in own_children():
-            psutil.Process(child.pid).kill()
+        children = own_children()
+        for child in children:
+            child.kill()
+        psutil.wait_procs(children, timeout=5)  # or their zombies would fail every later test
         pytest.fail(f"left behind: {found}")
 
 

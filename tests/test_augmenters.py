@@ -26,11 +26,19 @@ def numpy_only(**batch):
     return {**batch, "noise": batch["noise"].numpy()}
 
 
+def finish(augmenter):
+    """The stock classes of batchgenerators 0.25 leave their workers as zombies. Ours must not."""
+    stock_workers = [] if type(augmenter) in BOTH else augmenter._processes
+    augmenter._finish()
+    for worker in stock_workers:
+        worker.join()
+
+
 def epochs(augmenter, count=3):
     try:
         return [[exact(batch) for batch in augmenter] for _ in range(count)]
     finally:
-        augmenter._finish()
+        finish(augmenter)
 
 
 @pytest.mark.parametrize("kills", [False, True], ids=["undisturbed", "killed"])
@@ -81,7 +89,7 @@ def test_each_seeded_unordered_worker_gives_the_stock_stream():
         while min(map(len, found)) < 5:
             batch = next(augmenter)
             found[batch["thread"]].append(exact(batch))
-        augmenter._finish()
+        finish(augmenter)
         return [stream[:5] for stream in found]
 
     assert streams(NonDetMultiThreadedAugmenter) == streams(StockUnordered)
