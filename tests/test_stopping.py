@@ -1,6 +1,7 @@
 """Stopping is bounded in every state, and leaves nothing behind."""
 
 import contextlib
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -17,6 +19,8 @@ from sources import Accident, Calling, Filled, block, firsts, spin, stop
 from support import (
     in_forked_trainer,
     is_running,
+    kill_worker,
+    linux_only,
     started,
     take,
     wait_until,
@@ -135,6 +139,41 @@ def test_what_a_crashed_worker_left_running_ends_with_the_loader(tmp_path):
 
     MAP.check(MAP.make(Accident(tmp_path, leave_an_orphan, {7})))
     wait_until(lambda: not is_running(int((tmp_path / "pid").read_text())))
+
+
+@pytest.mark.parametrize("method", ["fork", "clean"])
+def test_the_files_that_openmp_makes_for_each_process_are_removed(method):
+    with MAP.make(start_method=method) as loader:
+        batches = iter(loader)
+        next(batches)
+        pids = worker_pids(loader, 2)
+        pids = {*pids, psutil.Process(pids[0]).ppid()} - {os.getpid()}
+        files = [Path(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}") for pid in pids]
+        for file in files:
+            file.touch()  # for the builds of torch that have GNU's OpenMP
+        kill_worker(loader, 0)
+    wait_until(lambda: not any(file.exists() for file in files), seconds=20)
+
+
+@linux_only
+def test_signals_that_arrive_together_do_not_overflow_a_small_signal_stack():
+    def trainer():
+        memory = ctypes.create_string_buffer(4096)
+        stack = (ctypes.c_size_t * 3)(ctypes.addressof(memory), 0, len(memory))
+        assert ctypes.CDLL(None).sigaltstack(stack, None) == 0
+        with MAP.make(samples=Filled(200)) as loader:
+            batches = iter(loader)
+            take(batches, 2)
+            workers = [psutil.Process(pid) for pid in worker_pids(loader, 2)]
+            for process in (*workers, workers[0].parent()):
+                process.suspend()
+                wait_until(lambda each=process: each.status() == psutil.STATUS_STOPPED)
+                for number in (*GROUP_SIGNALS, signal.SIGCONT):
+                    process.send_signal(number)
+            MAP.check_delivers_all(batches, start=2, count=200)
+        return loader.stats().restarts
+
+    assert in_forked_trainer(trainer) == 0
 
 
 @every_front_end

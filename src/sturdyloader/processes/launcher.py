@@ -99,6 +99,7 @@ class _Launcher:
                     break
                 wait([], self._waker, 0.005)
             lifetime.kill_orphans(spared=self._helpers)
+            lifetime.clean_up_after(os.getpid())  # the trainer may be gone
 
     def _trainer_lives(self) -> bool:
         # The channel alone is not proof: a fork made outside Python may hold its other end.

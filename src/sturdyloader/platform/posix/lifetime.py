@@ -40,7 +40,7 @@ class Family:
                 os.kill(self._pid, number)
 
     def close(self) -> None:
-        pass
+        clean_up_after(self._pid)
 
 
 def prepare_start(context: BaseContext) -> BaseContext:
@@ -100,8 +100,18 @@ def exists(pid: int) -> bool:
 def reap(pid: int) -> tuple[int, int] | None:
     """Return the child's exit code and its peak resident bytes, or None if it still runs."""
     found, status, usage = os.wait4(pid, os.WNOHANG)
+    if not found:
+        return None
+    clean_up_after(pid)
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return (os.waitstatus_to_exitcode(status), peak) if found else None
+    return os.waitstatus_to_exitcode(status), peak
+
+
+def clean_up_after(pid: int) -> None:
+    """LLVM's and Intel's OpenMP make a file per process, which only a full exit() removes."""
+    for folder in ("/dev/shm", "/tmp"):
+        with contextlib.suppress(OSError):
+            os.unlink(f"{folder}/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")
 
 
 def kill_family(pid: int) -> None:

@@ -1,7 +1,9 @@
 """Which signals the launcher and workers outlive, and what the others mean."""
 
 import contextlib
+import ctypes
 import faulthandler
+import functools
 import os
 import signal
 import threading
@@ -29,7 +31,30 @@ def group_signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
+class _SignalStack(ctypes.Structure):
+    """Linux's stack_t."""
+
+    _fields_ = (("start", ctypes.c_void_p), ("flags", ctypes.c_int), ("size", ctypes.c_size_t))
+
+
+def widen_signal_stack() -> None:
+    """Signals that arrive together nest, at up to 12 KB each, and an overflow is a SIGSEGV.
+
+    Python's handlers run on faulthandler's stack, which has about 16 KB in conda's builds.
+    """
+    if IS_LINUX:
+        memory = _signal_stack_memory()
+        stack = _SignalStack(ctypes.addressof(memory), 0, len(memory))
+        ctypes.CDLL(None).sigaltstack(ctypes.byref(stack), None)
+
+
+@functools.cache
+def _signal_stack_memory() -> "ctypes.Array[ctypes.c_char]":
+    return ctypes.create_string_buffer(1 << 18)
+
+
 def outlive_group_signals() -> None:
+    widen_signal_stack()
     signal.set_wakeup_fd(-1)
     for number in (*_GROUP_SIGNALS, STACK_REQUEST):
         _shrug_off(number)

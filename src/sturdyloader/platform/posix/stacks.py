@@ -23,6 +23,7 @@ class StackLog:
         faulthandler.disable()  # enabling twice would keep handlers that a library has replaced
         faulthandler.enable(self._file.fileno())
         faulthandler.register(signals.STACK_REQUEST, self._file.fileno())
+        signals.widen_signal_stack()  # again, as faulthandler may have just installed its own
 
     def stop_recording(self) -> None:
         signals.stop_reporting_stacks()
