@@ -123,9 +123,12 @@ class Exchange:
 
     def _records(self) -> dict[int, dict[str, Any]]:
         assert self._store is not None
-        keys = {rank: f"record/{rank}" for rank in range(self.place.size)}
-        posted = {rank: key for rank, key in keys.items() if self._store.check([key])}
-        return {rank: json.loads(self._store.get(key)) for rank, key in posted.items()}
+        # A read that does not wait for its key. torch 2.1's stores have no `check`.
+        records = {
+            rank: json.loads(self._store.compare_set(f"record/{rank}", "", "null"))
+            for rank in range(self.place.size)
+        }
+        return {rank: record for rank, record in records.items() if record is not None}
 
     @contextlib.contextmanager
     def _reaching(self) -> Any:

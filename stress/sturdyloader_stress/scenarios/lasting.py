@@ -21,22 +21,39 @@ from sturdyloader_stress.scenarios.stage import Failed, Skipped, Stage, scenario
 from sturdyloader_stress.units import MIB, number
 
 _ALLOWED_GROWTH = {"descriptors": 8, "mappings": 64, "MiB": 64, "threads": 2, "processes": 1}
+_SETTLING_SECONDS = 3.0
 
 
-def _footprint(family: list[psutil.Process]) -> dict[str, float]:
-    trainer: Any = family[0]
+def _footprint() -> dict[str, float]:
+    gc.collect()
+    trainer: Any = psutil.Process()
     return {
         "descriptors": trainer.num_handles() if machine.IS_WINDOWS else trainer.num_fds(),
         "mappings": len(trainer.memory_maps(grouped=False)) if machine.IS_LINUX else 0,
         "MiB": trainer.memory_info().rss / MIB,
         "threads": trainer.num_threads(),
-        "processes": len(family),
+        "processes": 1 + len(trainer.children(recursive=True)),
     }
+
+
+def _lasting_growth(baseline: dict[str, float]) -> str | None:
+    """Workers end in the background, so give them a moment before calling it a leak."""
+    deadline = time.monotonic() + _SETTLING_SECONDS
+    while True:
+        now = _footprint()
+        grown = [
+            name for name, room in _ALLOWED_GROWTH.items() if now[name] > baseline[name] + room
+        ]
+        if not grown:
+            return None
+        if time.monotonic() > deadline:
+            return f"{number(baseline[grown[0]])} to {number(now[grown[0]])} {grown[0]}"
+        time.sleep(0.05)
 
 
 def _look_for_leaks(stage: Stage, seconds: float) -> str:
     pattern = Pattern(800, seed=stage.options.seed)
-    loader, trainer = stage.loader(pattern, 4), psutil.Process()
+    loader = stage.loader(pattern, 4)
     deadline = time.monotonic() + seconds
     baseline: dict[str, float] = {}
     for epoch in itertools.count(1):
@@ -45,13 +62,10 @@ def _look_for_leaks(stage: Stage, seconds: float) -> str:
             kill_along(stage, batches, [stage.random.randrange(150)])
         else:
             sum(1 for _ in batches)
-        gc.collect()
-        now = _footprint([trainer, *trainer.children(recursive=True)])
-        baseline = now if epoch <= 2 else baseline
-        for name, allowed in _ALLOWED_GROWTH.items():
-            if now[name] > baseline[name] + allowed:
-                growth = f"{number(baseline[name])} to {number(now[name])} {name}"
-                raise Failed(f"it leaks: from {growth} in {epoch} epochs.")
+        if epoch <= 2:
+            baseline = _footprint()
+        elif growth := _lasting_growth(baseline):
+            raise Failed(f"it leaks: from {growth} in {epoch} epochs.")
         if epoch >= (12 if isolation.FORKS else 4) and time.monotonic() > deadline:
             break
     return f"flat over {epoch} epochs"
