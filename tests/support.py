@@ -34,6 +34,10 @@ DEFAULT_START = multiprocessing.get_all_start_methods()[0] if IS_LINUX else "spa
 
 linux_only = pytest.mark.skipif(not IS_LINUX, reason="needs what only Linux has")
 windows_only = pytest.mark.skipif(not WINDOWS, reason="needs Windows")
+needs_in_order = pytest.mark.skipif(torch.__version__ < "2.6", reason="needs torch 2.6's in_order")
+
+# Strings of any length came with NumPy 2.
+STRINGS = "U" if np.__version__.startswith("1.") else "T"
 
 
 def needs(*packages):

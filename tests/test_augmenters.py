@@ -1,5 +1,6 @@
 """The augmenters against batchgenerators' own."""
 
+import importlib.metadata
 import inspect
 import itertools
 import os
@@ -82,9 +83,19 @@ def test_an_unseeded_ordered_worker_replays_with_the_entropy_it_had():
     assert keys == list(range(40))
 
 
+class SeedingTorch(Cases):
+    """Does what the unordered augmenter does itself from batchgenerators 0.25.1."""
+
+    def set_thread_id(self, worker):
+        torch.manual_seed(11 + worker)
+        super().set_thread_id(worker)
+
+
 def test_each_seeded_unordered_worker_gives_the_stock_stream():
     def streams(cls):
-        augmenter = cls(Cases(20, 2, infinite=True), numpy_only, 2, 3, [11, 12])
+        is_old = cls is StockUnordered and importlib.metadata.version("batchgenerators") == "0.25"
+        source = (SeedingTorch if is_old else Cases)(20, 2, infinite=True)
+        augmenter = cls(source, numpy_only, 2, 3, [11, 12])
         found = [], []
         while min(map(len, found)) < 5:
             batch = next(augmenter)

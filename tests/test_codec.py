@@ -14,7 +14,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sources import Pair
-from support import exact, in_forked_trainer, needs
+from support import STRINGS, exact, in_forked_trainer, needs
 
 from sturdyloader import LoaderError
 from sturdyloader.platform.memory import Segment
@@ -222,7 +222,8 @@ def test_sparse_layouts(convert):
     assert trip.slot.lease is None or trip.slot.lease() is None
 
 
-@pytest.mark.parametrize("layout", [name for name in ("strided", "jagged") if hasattr(torch, name)])
+@pytest.mark.skipif(torch.__version__ < "2.2", reason="torch 2.1 cannot send them either")
+@pytest.mark.parametrize("layout", ["strided", "jagged"])
 def test_nested_tensors(layout):
     rows, layout = [torch.rand(2, 5), torch.rand(9000, 5)], getattr(torch, layout)
     copy = Trip(torch.nested.nested_tensor(rows, layout=layout)).batch
@@ -253,7 +254,7 @@ def test_unusual_arrays_come_back_as_from_the_stock_loaders():
         np.ma.masked_less(np.arange(5), 2),
         np.arange(50_000)[::-1],
         np.broadcast_to(np.arange(3), (4, 3)),
-        np.array(["a", "long one"], dtype="T"),
+        np.array(["a", "long one"], dtype=STRINGS),
         frozen,
     ]
     copies = Trip(batch).batch

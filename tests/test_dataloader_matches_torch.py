@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from sources import Accident, Calling, Filled, Noisy, NoisyTogether, Shards, kill, no_accident
-from support import exact, kill_worker, seed_everything
+from support import exact, kill_worker, needs_in_order, seed_everything
 from torch.utils import data
 from torch.utils.data import get_worker_info
 
@@ -151,6 +151,7 @@ def test_worker_info():
     assert actual == expected
 
 
+@needs_in_order
 @pytest.mark.parametrize("dataset", [Filled(50, 1), Shards()], ids=["map", "iterable"])
 def test_out_of_order_delivers_each_batch_once(dataset):
     def indices(cls):
@@ -160,6 +161,7 @@ def test_out_of_order_delivers_each_batch_once(dataset):
     assert indices(sturdyloader.DataLoader) == indices(data.DataLoader)
 
 
+@needs_in_order
 def test_out_of_order_passes_a_slow_batch():
     release = torch.multiprocessing.Event()
     dataset = Calling(lambda index: (index or release.wait(), index)[1], 9)
@@ -275,7 +277,8 @@ def test_the_same_argument_errors(dataset, arguments):
             iter(cls(dataset, **arguments))
         errors.append((caught.type, str(caught.value)[:38]))
     del caught
-    assert errors[1] == errors[0]
+    stock, ours = errors
+    assert ours == stock or (ours[0], "") == stock  # older torch has a bare assert
 
 
 def test_it_has_the_signature_of_torch_plus_its_own_arguments():

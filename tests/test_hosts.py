@@ -28,6 +28,11 @@ from support import (
 
 from sturdyloader import LoaderError
 
+# LLVM's and Intel's OpenMP, which conda's torch uses, make a file in every process.
+OPENMP_FILE_SIZE = 1024 * any(
+    each["prefix"] in ("libomp", "libiomp") for each in threadpoolctl.threadpool_info()
+)
+
 SHM = """
     import os, subprocess, torch
     from front_ends import ALL
@@ -38,7 +43,8 @@ SHM = """
         with front.make(samples=Filled(6, elements), **settings) as loader:
             batches = front.batches(loader)
             next(batches)
-            assert os.listdir("/dev/shm") == []  # so there is nothing for a logout to remove
+            # So there is nothing for a logout to remove. OpenMP does not miss its files.
+            assert [name for name in os.listdir("/dev/shm") if "__KMP_" not in name] == []
             front.check_delivers_all(batches, start=1, count=6)
 
     if __name__ == "__main__":
@@ -58,7 +64,8 @@ def test_a_small_or_read_only_dev_shm_has_no_effect(tmp_path):
     sandbox = ["unshare", "-Urm", "sh", "-c", mount, "sh"]
     if subprocess.run([*sandbox, "true"], capture_output=True).returncode:
         pytest.skip("needs user namespaces")
-    assert run([*sandbox, sys.executable, write_script(tmp_path, SHM)]).stderr == ""
+    said = run([*sandbox, sys.executable, write_script(tmp_path, SHM)]).stderr
+    assert [line for line in said.splitlines() if not line.startswith("OMP: ")] == []
 
 
 def limit(which, value):
@@ -132,7 +139,7 @@ def test_a_bad_tmpdir_under_forkserver_which_needs_a_socket_there(folder, tmp_pa
 
 
 @every_front_end
-@pytest.mark.parametrize("size", [0, 50_000])
+@pytest.mark.parametrize("size", [OPENMP_FILE_SIZE, 50_000])
 def test_a_file_size_limit_costs_speed_and_is_named_once(front, size, warnings_logged):
     def trainer():
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from sources import Accident, Shards, block, kill, no_accident, noise
-from support import kill_worker, seed_everything
+from support import STRINGS, kill_worker, seed_everything
 from torch.utils.data import IterableDataset
 
 from sturdyloader import (
@@ -264,7 +264,7 @@ class Box:
         lambda n: torch.tensor([n, 0]).to_sparse(),
         lambda n: torch.tensor([1.0 * n], requires_grad=True),
         lambda n: np.array([str(n)], dtype=object),
-        lambda n: np.array(["x" * 40 + str(n)], dtype="T"),
+        lambda n: np.array(["x" * 40 + str(n)], dtype=STRINGS),
         lambda n: {"a": [Box({"x", str(n)})], "b": None},
         lambda n: (np.float32(n), b""),
     ],

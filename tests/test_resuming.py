@@ -16,6 +16,7 @@ from support import (
     example,
     kill_worker,
     needs,
+    needs_in_order,
     run,
     seed_everything,
     take,
@@ -196,6 +197,7 @@ def test_other_worker_counts_deliver_exactly_the_remaining_samples(counts, warni
     assert "other random augmentations" in warnings_logged()[0]
 
 
+@needs_in_order
 @pytest.mark.parametrize("workers", [2, 3])
 def test_out_of_order_each_batch_comes_once(workers, tmp_path):
     def slow_start(index):

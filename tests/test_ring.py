@@ -92,16 +92,18 @@ def test_what_another_thread_collates_meanwhile_stays_out_of_the_slot():
     kept = []
 
     class Meanwhile(dict):
-        def __copy__(self):  # which the default collation calls
-            make = lambda: kept.append(default_collate([self["x"]]))  # noqa: E731
-            thread = threading.Thread(target=make)
+        def __getitem__(self, key):  # which the default collation calls
+            sample = self.get("x")
+            if key == "x":
+                return sample
+            thread = threading.Thread(target=lambda: kept.append(default_collate([sample])))
             thread.start()
             thread.join()
-            return {"kept": firsts(kept)}
+            return str(firsts(kept))
 
-    samples = [Meanwhile(x=sample) for sample in map(Filled(20).__getitem__, range(20))]
+    samples = [Meanwhile(kept="", x=sample) for sample in map(Filled(20).__getitem__, range(20))]
     *_, last = DataLoader(samples, num_workers=1)
-    assert last["kept"] == list(range(20))
+    assert last.get("kept") == [str(list(range(20)))]
 
 
 @pytest.mark.parametrize("collate_fn", [None, lambda samples: default_collate(samples)])
