@@ -16,6 +16,7 @@ from sturdyloader.engine.messages import Checkpoint
 from sturdyloader.engine.supervisor import Task
 from sturdyloader.engine.triage import Omission
 from sturdyloader.errors import LoaderError
+from sturdyloader.platform import locks
 from sturdyloader.platform.channel import Waker
 from sturdyloader.transport import codec, exceptions
 from sturdyloader.transport.ring import Lease
@@ -90,7 +91,7 @@ class Mailbox:
         self.waker: Waker | None = Waker()
         self.woken = False
         self.wants_slots = False  # whether tasks may be waiting for one
-        self._lock = threading.RLock()
+        self._lock = locks.RLock()
         self._first_wanted = 0
         self._is_yielding = False
         self._bell = threading.Lock()

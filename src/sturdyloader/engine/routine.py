@@ -20,7 +20,7 @@ from sturdyloader.engine.staff import Staff
 from sturdyloader.engine.supervisor import Seat, Supervisor, Task
 from sturdyloader.engine.traffic import Traffic
 from sturdyloader.errors import LoaderError, interrupted
-from sturdyloader.platform import channel
+from sturdyloader.platform import channel, locks
 from sturdyloader.platform.channel import Channel
 from sturdyloader.platform.memory import error_number
 from sturdyloader.transport.ring import Ring
@@ -43,7 +43,7 @@ class Routine:
         self._traffic = traffic
         self._ring = ring
         self._is_shared = is_shared and Channel.SERVES_ANY_THREAD
-        self.lock = threading.Lock()  # on all of the pool's state
+        self.lock = locks.Lock()  # on all of the pool's state
         self._lines: dict[Channel, Link] = {}
         self._last_submission = 0.0
         self._claimed_until = 0.0

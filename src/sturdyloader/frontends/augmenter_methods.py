@@ -17,11 +17,12 @@ from sturdyloader.engine.loop import HASTY, PATIENT
 from sturdyloader.frontends.augmenter_runs import InlineRun, OrderedRun, Run
 from sturdyloader.frontends.inspection import Check
 from sturdyloader.frontends.nnunet.source import is_nnunet
+from sturdyloader.platform import locks
 from sturdyloader.policy import Policy
 
 _RUN = "_sturdyloader_run"
 _FINALIZER_GRACE = 2.0  # as in later releases of batchgenerators
-_starting = threading.RLock()
+_starting = locks.RLock()
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """An augmenter's workers from `_start()` to `_finish()`, and the order of their batches."""
 
-import threading
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +19,7 @@ from sturdyloader.frontends.inspection import Check
 from sturdyloader.frontends.nnunet import source as nnunet_sources
 from sturdyloader.frontends.nnunet.trainer import calling_trainer, log_writer
 from sturdyloader.frontends.nnunet.validation import guard_final_validation
+from sturdyloader.platform import locks
 from sturdyloader.policy import Policy
 
 
@@ -54,7 +54,7 @@ class Run:
         self.pool = engine_of(augmenter).open_pool(job, traits, policy)
         self._handover = Handover()
         self._worker_raised = False
-        self._lock = threading.RLock()  # the stock augmenters may be read from several threads
+        self._lock = locks.RLock()  # the stock augmenters may be read from several threads
         self._fill(in_flight)
 
     @property

@@ -5,10 +5,11 @@ import multiprocessing.context
 import multiprocessing.reduction
 import os
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
+
+from sturdyloader.platform import locks
 
 if sys.platform == "win32":
     import _winapi
@@ -26,7 +27,7 @@ class _Closable(Protocol):
 
 _open: "weakref.WeakSet[_Closable]" = weakref.WeakSet()
 
-fork_lock = threading.RLock()
+fork_lock = locks.RLock()
 """Held across every fork. Take it for a change that a child must not see half done."""
 
 

@@ -7,7 +7,6 @@ import functools
 import io
 import multiprocessing
 import multiprocessing.context
-import multiprocessing.synchronize
 import pickle
 import sys
 import types
@@ -22,6 +21,7 @@ import torch
 
 from sturdyloader import classes, culprits
 from sturdyloader.errors import LoaderError
+from sturdyloader.platform import locks
 from sturdyloader.platform.handles import Handle, reduce_pipe
 from sturdyloader.torch_private import tensors as torch_tensors
 
@@ -93,7 +93,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_definition(value)
         if kind is torch.UntypedStorage and value.device.type == "cpu":
             return self._reduce_storage(value)
-        if _is_lock_for_forks(value):
+        if locks.works_only_in_forks(value):
             raise RuntimeError("a lock from the fork context works only in forks")
         if kind in classes.REGISTERED and kind is not types.MethodType:
             return reduce_pipe(value) or classes.REGISTERED[kind](value)
@@ -119,15 +119,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return torch_tensors.share_with_many(storage)
         content = (ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())
         return _storage_from, (pickle.PickleBuffer(content) if storage.nbytes() else b"",)
-
-
-def _is_lock_for_forks(value: Any) -> bool:
-    """Before 3.11.5, Python pickles such a lock as an address that no other process has."""
-    return (
-        issubclass(type(value), multiprocessing.synchronize.SemLock)
-        and sys.platform != "win32"
-        and value._semlock.name is None
-    )
 
 
 def _storage_from(content: Any) -> torch.UntypedStorage:
