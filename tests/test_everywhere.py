@@ -7,6 +7,7 @@ import ctypes
 import json
 import sys
 
+import psutil
 import pytest
 import torch
 from front_ends import MAP, every_front_end
@@ -84,7 +85,10 @@ def block_with_the_gil():
     ("way", "limit", "cause"),
     [(block_with_the_gil, "hang_timeout", "hang_timeout=5"), (block, "stall_timeout", "no CPU")],
 )
-def test_a_hang_comes_with_its_stack_and_sample(way, limit, cause, tmp_path):
+def test_a_hang_comes_with_its_stack_and_sample(way, limit, cause, tmp_path, monkeypatch):
+    if WINDOWS and hasattr(ctypes.CDLL("ntdll"), "wine_get_version"):
+        # Asked for another process's CPU time, Wine 8 gives that of the asker.
+        monkeypatch.setattr(psutil.Process, "cpu_times", lambda _: (0, 0, 0, 0))
     loader = MAP.make(Accident(tmp_path, way, {7}), workers=1, max_restarts=0, **{limit: 5})
     error = MAP.error_from(loader, WorkerHung)
     assert cause in str(error)
