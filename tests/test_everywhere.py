@@ -312,6 +312,7 @@ def test_doctor_asks_what_matters_on_this_system(tmp_path):
     assert {"memory", "versions", "GPU"} <= checks
     assert ("paging file" in checks, "open files" in checks) == (WINDOWS, not WINDOWS)
     assert ("/dev/shm" in checks) == (node["facts"]["system"] == "Linux")
+    assert "libiompstubs5md.dll" not in node["facts"]["openmp"]
 
 
 def test_scan_finds_a_bad_sample(tmp_path):

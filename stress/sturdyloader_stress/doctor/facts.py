@@ -105,9 +105,11 @@ def _temporary_folder() -> Facts:
 
 def _thread_pools() -> Facts:
     pools = threadpoolctl.threadpool_info()
+    openmp = [Path(pool["filepath"]).name for pool in pools if pool["user_api"] == "openmp"]
     return {
         "pool_threads": max((pool["num_threads"] for pool in pools), default=1),
-        "openmp": sorted(Path(p["filepath"]).name for p in pools if p["user_api"] == "openmp"),
+        # torch for Windows also loads Intel's library of empty stubs, which is no runtime.
+        "openmp": sorted(name for name in openmp if "stubs" not in name),
     }
 
 
