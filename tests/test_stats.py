@@ -8,9 +8,10 @@ import time
 import pytest
 from front_ends import every_front_end
 from sources import Filled
-from support import kill_worker, run, take, wait_until, write_script
+from support import kill_worker, linux_only, run, take, wait_until, write_script
 
 from sturdyloader import DataLoader, Policy
+from sturdyloader.engine.pace import Pace
 
 
 def sleep(index):
@@ -23,9 +24,14 @@ def compute(index):
         pass
 
 
+def short_of_cpu(*values):
+    """Elsewhere the queue for a core is hidden, so other programs' load would decide the test."""
+    return pytest.param(*values, "short of CPU", marks=linux_only)
+
+
 @every_front_end
 @pytest.mark.parametrize(
-    ("work", "verdict"), [(sleep, "waiting on storage"), (compute, "short of CPU")]
+    ("work", "verdict"), [(sleep, "waiting on storage"), short_of_cpu(compute)]
 )
 def test_a_sleeping_dataset_and_a_computing_one_get_different_verdicts(front, work, verdict):
     assert front.check(front.make(work)).verdict == verdict
@@ -39,9 +45,9 @@ def in_a_subprocess(index):
     ("workers", "work", "verdict"),
     [
         (0, sleep, "waiting on storage"),
-        (0, compute, "short of CPU"),
-        (12, compute, "short of CPU"),
-        (1, in_a_subprocess, "short of CPU"),
+        short_of_cpu(0, compute),
+        short_of_cpu(12, compute),
+        short_of_cpu(1, in_a_subprocess),
     ],
 )
 def test_no_workers_too_many_and_subprocesses(workers, work, verdict):
@@ -49,6 +55,20 @@ def test_no_workers_too_many_and_subprocesses(workers, work, verdict):
     assert loader.stats().verdict == "too early to tell"
     list(loader)
     assert loader.stats().verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("workers", "cpu", "verdict"),
+    [(2, 0.9, "short of CPU"), (12, 0.3, "short of CPU"), (12, 0.1, "waiting on storage")],
+)
+def test_the_verdict_on_four_cores_that_hide_their_queue(workers, cpu, verdict, monkeypatch):
+    monkeypatch.setattr("sturdyloader.engine.pace.usable_cpus", lambda: 4)
+    pace = Pace()
+    for worker in range(workers):
+        pace.note_effort(worker, (1.0, cpu, 0.0))
+        pace.note_wait(1.0)
+        pace.note_delivery()
+    assert pace.verdict == verdict
 
 
 def test_a_loader_that_keeps_up_says_so_and_shows_its_workers():

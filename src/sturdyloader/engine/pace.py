@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 
 from sturdyloader.engine.effort import Effort
 from sturdyloader.engine.subjects import Subject
+from sturdyloader.platform.observation import usable_cpus
 from sturdyloader.stats import SlowSample
 
 _SPAN = 30.0  # seconds; the figures cover the present span and the one before
 _TOLERABLE_WAIT = 0.1
+_FULL_USE = 0.75  # of the cores, above which more workers cannot help
 _SLOWEST = 5
 
 
@@ -82,8 +84,13 @@ class Pace:
             return "too early to tell"
         if self.wait_share < _TOLERABLE_WAIT:
             return "keeping up"
-        computes = sum(span.computing for span in spans) >= sum(span.busy for span in spans) / 2
-        return "short of CPU" if computes else "waiting on storage"
+        busy = sum(span.busy for span in spans)
+        computes = sum(span.computing for span in spans) >= busy / 2
+        # Only Linux tells how long a thread queued for a core. Elsewhere that looks like storage.
+        cpu = sum(seconds for span in spans for seconds in span.cpu.values())
+        workers = len(self._previous.cpu | self._present.cpu)
+        fills_the_cores = cpu * workers >= _FULL_USE * usable_cpus() * busy
+        return "short of CPU" if computes or fills_the_cores else "waiting on storage"
 
     def _per_second(self, amount: float) -> float:
         seconds = self._previous.seconds + self._present.seconds
