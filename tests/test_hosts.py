@@ -27,6 +27,7 @@ from support import (
 )
 
 from sturdyloader import LoaderError
+from sturdyloader.platform import IS_LINUX
 
 # LLVM's and Intel's OpenMP, which conda's torch uses, make a file in every process.
 OPENMP_FILE_SIZE = 1024 * any(
@@ -112,7 +113,7 @@ def test_running_out_of_descriptors_names_the_limit():
 
 @every_front_end
 @pytest.mark.parametrize("folder", ["long", "missing", "read-only"])
-def test_tmpdir_is_not_used(front, folder, tmp_path, monkeypatch):
+def test_a_bad_tmpdir_has_no_effect(front, folder, tmp_path, monkeypatch):
     path = {"long": tmp_path / ("x" * 200), "missing": tmp_path / "no", "read-only": "/proc"}[
         folder
     ]
@@ -171,15 +172,20 @@ def test_an_address_space_limit(front):
 
 @every_front_end
 def test_a_ring_that_gets_no_memory_carries_on(front, monkeypatch, warnings_logged):
-    def refuse(descriptor, start, length, reserve=os.posix_fallocate):
+    def reserve(descriptor, start, length, original=os.posix_fallocate):
         if length > 4096:
             raise OSError(errno.ENOSPC, "full")
-        reserve(descriptor, start, length)
+        original(descriptor, start, length)
 
-    monkeypatch.setattr(os, "posix_fallocate", refuse)
+    def write(descriptor, data, start, original=os.pwrite):
+        reserve(descriptor, start, len(data))
+        return original(descriptor, data, start)
+
+    monkeypatch.setattr(os, "posix_fallocate", reserve)
+    monkeypatch.setattr(os, "pwrite", write)
     front.check(front.make())
     (warning,) = warnings_logged()
-    assert "Give the job more memory" in warning
+    assert ("Give the job more memory" if IS_LINUX else "point TMPDIR elsewhere") in warning
 
 
 def become_unprivileged():
@@ -290,7 +296,8 @@ def test_workers_compute_on_one_thread_and_the_trainer_keeps_its_own(front):
         np.ones((300, 300)) @ np.ones((300, 300))
         torch.ones(300, 300) @ torch.ones(300, 300)
         pools = [pool["num_threads"] for pool in threadpoolctl.threadpool_info()]
-        return torch.tensor([psutil.Process().num_threads(), torch.get_num_threads(), *pools])
+        count = psutil.Process().num_threads() - (not IS_LINUX)  # one watches the parent there
+        return torch.tensor([count, torch.get_num_threads(), *pools])
 
     def trainer():
         threadpoolctl.threadpool_limits(16, "blas")

@@ -106,7 +106,14 @@ def create_file() -> int:
         with contextlib.suppress(OSError):
             return int(getattr(os, "memfd_create", _memfd_create)("sturdyloader"))
     # Some sandboxes refuse memfd too. macOS's shm_open would not do: it is sized only once.
-    with tempfile.TemporaryFile(prefix="sturdyloader") as file:
+    try:
+        return _unlinked_file(None)
+    except OSError:  # Python checks TMPDIR only once, and a long run can outlive the folder
+        return _unlinked_file("/tmp")
+
+
+def _unlinked_file(folder: str | None) -> int:
+    with tempfile.TemporaryFile(prefix="sturdyloader", dir=folder) as file:
         return os.dup(file.fileno())
 
 
