@@ -10,6 +10,7 @@ from support import seed_everything
 
 from sturdyloader import DataLoader, Policy
 from sturdyloader.engine.growth import Growth
+from sturdyloader.platform import IS_LINUX
 from sturdyloader.platform.observation import private_memory
 from sturdyloader.platform.oom import MemoryLedger
 
@@ -103,7 +104,11 @@ def test_the_page_cache_does_not_count_against_the_headroom(stat, tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "variables", "reuses"),
-    [({}, {}, True), ({"reuse_memory": False}, {}, False), ({}, {"MALLOC_TOP_PAD_": "1"}, False)],
+    [
+        ({}, {}, IS_LINUX),
+        ({"reuse_memory": False}, {}, False),
+        ({}, {"MALLOC_TOP_PAD_": "1"}, False),
+    ],
 )
 def test_freed_memory_is_reused_unless_the_user_objects(settings, variables, reuses, monkeypatch):
     class Churning(Filled):

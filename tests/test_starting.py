@@ -14,6 +14,7 @@ from support import (
     environment,
     exact,
     kill_worker,
+    linux_only,
     needs,
     run,
     run_script,
@@ -25,6 +26,7 @@ from support import (
 )
 
 from sturdyloader import DataLoader, LoaderError, Policy, WorkerCrashed
+from sturdyloader.platform import CAN_FORK_AFTER_IMPORTS
 
 SETTING = "as imported"
 
@@ -145,9 +147,11 @@ def test_under_spawn_each_worker_unpickles_for_itself_and_runs_the_old_code(modu
     assert [byte for _, byte in take(batches, 6)] == [0, 0, 1, 1, 2, 2]
     write_script(tmp_path, READER.replace('"old"', '"edited"'), reader.__file__)
     kill_worker(loader, 0)
-    assert {version for version, _ in batches} == {"old"}
+    versions = {"old"} if CAN_FORK_AFTER_IMPORTS else {"old", "edited"}  # a new interpreter's
+    assert {version for version, _ in batches} == versions
 
 
+@linux_only
 @pytest.mark.parametrize(
     ("leftover", "reason"),
     [
@@ -293,6 +297,7 @@ GRPC = """
 """
 
 
+@linux_only
 @needs("grpc")
 def test_training_beside_a_live_grpc_stream(tmp_path):
     done = run_script(tmp_path, GRPC)
@@ -348,7 +353,8 @@ def test_a_script_without_a_main_guard_is_told_so(method, preload, tmp_path):
     """
     write_script(tmp_path, "raise RuntimeError  # as the script does, if preloaded", "broken.py")
     errors = run_script(tmp_path, script, expect=1, cwd=tmp_path).stderr
-    assert errors.splitlines()[-2].startswith("sturdyloader.WorkerCrashed: ")
+    headline = errors.splitlines()[-2 if CAN_FORK_AFTER_IMPORTS else -3]  # then the worker's pid
+    assert headline.startswith("sturdyloader.WorkerCrashed: ")
     assert "if __name__ == '__main__':" in errors.splitlines()[-1]
 
 

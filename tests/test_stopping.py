@@ -132,6 +132,7 @@ def test_a_worker_that_overruns_its_exit_is_killed(monkeypatch):
     assert loader.stats().workers == ()
 
 
+@linux_only
 def test_what_a_crashed_worker_left_running_ends_with_the_loader(tmp_path):
     def leave_an_orphan():
         (tmp_path / "pid").write_text(str(subprocess.Popen(["sleep", "1000"]).pid))

@@ -20,6 +20,7 @@ from support import (
     environment,
     in_forked_trainer,
     is_running,
+    linux_only,
     on_loopback,
     run,
     started,
@@ -29,6 +30,7 @@ from support import (
 
 import sturdyloader
 from sturdyloader.commands.cli import main
+from sturdyloader.platform import IS_LINUX
 from sturdyloader_stress import runner
 from sturdyloader_stress.scenarios import SCENARIOS
 from sturdyloader_stress.scenarios.stage import OURS, STOCK, Options
@@ -44,6 +46,8 @@ SKIPS = {
     "distributed-kills": "needs several ranks",
     "small-shm": "cannot make a private /dev/shm",
 }
+if not IS_LINUX:
+    SKIPS |= {"small-shm": "only Linux has /dev/shm", "live-threads": "not forked here"}
 
 
 @pytest.mark.parametrize("name", [name for name, each in SCENARIOS.items() if not each.needs])
@@ -128,7 +132,9 @@ def leaks_a_file(batches):
         (leaks_descriptors, "leaks", "descriptors"),
         (leaks_memory, "leaks", "MiB"),
         (leaks_a_process, "killed-trainer", "left things behind: 1 running"),
-        (leaks_shared_memory, "segfaults", "left things behind: 1 in /dev/shm"),
+        pytest.param(
+            leaks_shared_memory, "segfaults", "left things behind: 1 in /dev/shm", marks=linux_only
+        ),
         (leaks_a_file, "segfaults", "left things behind: 1 in TMPDIR"),
     ],
 )

@@ -22,6 +22,7 @@ from sturdyloader_stress.units import MIB, number
 
 _ALLOWED_GROWTH = {"descriptors": 8, "mappings": 64, "MiB": 64, "threads": 2, "processes": 1}
 _SETTLING_SECONDS = 3.0
+_FEWEST_EPOCHS = 12 if isolation.FORKS else 8  # enough for one lost pipe an epoch to show
 
 
 def _footprint() -> dict[str, float]:
@@ -66,7 +67,7 @@ def _look_for_leaks(stage: Stage, seconds: float) -> str:
             baseline = _footprint()
         elif growth := _lasting_growth(baseline):
             raise Failed(f"it leaks: from {growth} in {epoch} epochs.")
-        if epoch >= (12 if isolation.FORKS else 4) and time.monotonic() > deadline:
+        if epoch >= _FEWEST_EPOCHS and time.monotonic() > deadline:
             break
     return f"flat over {epoch} epochs"
 
