@@ -72,6 +72,8 @@ def die_with_parent(parent: int) -> None:
     """End with `parent`, even while blocked. On Linux that means the thread that started us."""
 
     def watch() -> None:
+        # Or this thread might answer a request for stacks, while the main one runs on.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         while os.getppid() == parent:
             time.sleep(0.2)
         kill_orphans(spared=())
