@@ -164,6 +164,7 @@ def test_what_does_not_fit_the_allocation_is_skipped_or_cut_down():
     assert [point["workers"] for point in play("throughput-tiny", cpus=1)["throughput"]] == [1]
 
 
+@pytest.mark.timeout(400)  # off Linux, the workers of every epoch import torch
 def test_the_command_with_a_soak_and_the_sites_own_data(tmp_path):
     site = """
         import sources
@@ -173,7 +174,8 @@ def test_the_command_with_a_soak_and_the_sites_own_data(tmp_path):
     command = (
         "sturdyloader stress --quick --compare --only kills --soak 1s --dataset site_data:noisy"
     )
-    output = run([*command.split(), "--json", "r.json", "--html", "r.html"], cwd=tmp_path).stdout
+    reports = "--json", "r.json", "--html", "r.html"
+    output = run([*command.split(), *reports], cwd=tmp_path, seconds=390).stdout
     results = json.loads((tmp_path / "r.json").read_text())["nodes"][0]["results"]
     assert [(each["scenario"], each["status"]) for each in results] == [
         *[("kills", "passed"), ("kills", "failed")],
