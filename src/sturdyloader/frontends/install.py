@@ -106,14 +106,12 @@ def _patch_augmenter(cls: Any) -> None:
             _methods().abandon(self)
         stock_del(self)
 
+    @functools.cache
     def _methods() -> Any:
-        if not loaded:
-            from sturdyloader.frontends import augmenter_methods
+        from sturdyloader.frontends import augmenter_methods
 
-            loaded.append(augmenter_methods)
-        return loaded[0]
+        return augmenter_methods
 
-    loaded: list[Any] = []
     cls._start, cls.__next__, cls._finish, cls.__del__ = _start, __next__, _finish, __del__
 
 
