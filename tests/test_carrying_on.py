@@ -406,3 +406,14 @@ def test_a_stream_that_begins_badly_keeps_its_count(bad, expected):
     loader = make(Walk(Spoilt(5, nan=bad)), 2, 0, on_error="replace")
     with contextlib.nullcontext() if expected else pytest.raises(BadBatch):
         assert numbers(loader) == expected
+
+
+def test_collecting_the_garbage_of_failed_samples_kills_no_worker():
+    def sample(index):
+        if index % 7 == 3:
+            raise OSError(index)
+        return torch.full((200,), index)
+
+    loader = make(Calling(sample, 2800), 4, 2, on_error="skip", max_skipped=None)
+    assert sum(map(len, loader)) == 2400
+    assert loader.stats().restarts == 0

@@ -57,7 +57,7 @@ def stack(tensors: Sequence[torch.Tensor], arena: Arena) -> torch.Tensor | None:
         if known is None or not (size := first.nbytes * len(tensors)):
             return None
         span, offset = arena.allocate(size)
-        shape, buffer = (len(tensors), *first.shape), pickle.PickleBuffer(span.data)
+        shape, buffer = (len(tensors), *first.shape), pickle.PickleBuffer(span)
         out = torch.from_numpy(np.ndarray(shape, known, span))
         recipe = _rebuild_dense, (buffer, known.char, shape)
         stacked = _Stacked(
@@ -156,7 +156,8 @@ class LeafWriter:
         return self._arena.allocate(size)
 
     def _buffer(self, span: Bytes, offset: int | None) -> pickle.PickleBuffer:
-        buffer = pickle.PickleBuffer(span.data)
+        # Never of `span.data`: the collector may clear a memoryview that is still exported.
+        buffer = pickle.PickleBuffer(span)
         if offset is not None:
             self._placements[id(buffer)] = buffer, (offset, len(span))
         return buffer
