@@ -39,16 +39,16 @@ def first_batches(cls):
 
 def share_of_checks(validation):
     """Timed inside one process, as it is far smaller than the differences between runs."""
-    from sturdyloader.frontends import inspection
+    from sturdyloader.loading import checking
 
-    spent, inspect = [], inspection.inspect
+    spent, inspect = [], checking.inspect
 
     def timed(*arguments):
         began = time.perf_counter()
         inspect(*arguments)
         spent.append(time.perf_counter() - began)
 
-    inspection.inspect = timed
+    checking.inspect = timed
     workload = workloads.nnunet(validation)
     augmenter = sturdyloader.NonDetMultiThreadedAugmenter(workload.source, None, 0)
     for _ in range(15):

@@ -25,7 +25,7 @@ from sturdyloader import (
     Policy,
     WorkerCrashed,
 )
-from sturdyloader.engine.messages import Report
+from sturdyloader.contract.messages import Report
 from sturdyloader.platform.channel import Channel
 from sturdyloader.platform.oom import MemoryLedger
 from sturdyloader.transport import codec

@@ -197,7 +197,8 @@ def test_a_loader_resumes_in_mid_epoch():
 
 UNGUARDED = """
     from sources import Filled
-    from sturdyloader import DataLoader, Policy
+    from sturdyloader import DataLoader
+    from sturdyloader import Policy
 
     policy = Policy(start_method="spawn", max_restarts=0)
     list(DataLoader(Filled(4), num_workers=1, policy=policy))

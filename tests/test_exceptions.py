@@ -152,7 +152,9 @@ def test_the_sample_is_named_through_a_subset_and_the_batch_where_it_cannot_be()
 
 PRINTING = """
     import itertools, traceback
-    from sturdyloader import DataLoader, Policy, checks
+    from sturdyloader import DataLoader
+    from sturdyloader import Policy
+    from sturdyloader import checks
 
     class Inverses:
         def __len__(self):

@@ -13,10 +13,10 @@ from sources import Accident, Calling, Filled, NoisyTogether, block, firsts, kil
 from support import in_forked_trainer, is_running, take, wait_until, worker_pids
 
 from sturdyloader import DataLoader, Policy, WorkerHung
-from sturdyloader.engine.vigil import Alarm, Vigil
-from sturdyloader.platform.observation import Activity
 from sturdyloader.platform.posix import lifetime
-from sturdyloader.processes.board import Phase, Place
+from sturdyloader.platform.procinfo import Activity
+from sturdyloader.pool.hangs import Alarm, Vigil
+from sturdyloader.processes.status import Phase, Place
 
 # Limits are scaled down from minutes, but stay long enough for a busy machine to give a healthy
 # worker its turn.
@@ -150,7 +150,7 @@ def test_a_worker_that_cannot_be_killed_loses_its_slots_and_is_replaced(tmp_path
     monkeypatch.setattr(
         lifetime, "kill_family", lambda pid: kill_family(pid) if spared else spared.append(pid)
     )
-    monkeypatch.setattr("sturdyloader.engine.staff.KILL_SECONDS", 0.2)
+    monkeypatch.setattr("sturdyloader.pool.workers.KILL_SECONDS", 0.2)
     with MAP.make(Accident(tmp_path, block, {7}), hang_timeout=1.5) as loader:
         batches = iter(loader)
         assert firsts(take(batches, 20)) == list(range(20))
@@ -158,7 +158,7 @@ def test_a_worker_that_cannot_be_killed_loses_its_slots_and_is_replaced(tmp_path
 
 
 def test_a_stopped_launcher_is_an_error_and_not_a_hang(tmp_path, monkeypatch):
-    monkeypatch.setattr("sturdyloader.engine.staff.KILL_SECONDS", 0.2)
+    monkeypatch.setattr("sturdyloader.pool.workers.KILL_SECONDS", 0.2)
     accident = Accident(tmp_path, lambda: (psutil.Process().parent().suspend(), kill()), {7})
     assert "the launcher" in str(MAP.error_from(MAP.make(accident, **QUICK), WorkerHung))
 

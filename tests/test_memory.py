@@ -9,10 +9,10 @@ from sources import Accident, Filled, Noisy
 from support import seed_everything
 
 from sturdyloader import DataLoader, Policy
-from sturdyloader.engine.growth import Growth
 from sturdyloader.platform import IS_LINUX
-from sturdyloader.platform.observation import private_memory
 from sturdyloader.platform.oom import MemoryLedger
+from sturdyloader.platform.procinfo import private_memory
+from sturdyloader.pool.growth import Growth
 
 MIB = 1 << 20
 HOARD = []
@@ -57,9 +57,9 @@ def test_every_front_end_goes_on_through_it(front, warnings_logged, tmp_path):
 
 @pytest.mark.parametrize("cause", ["leak", "list"])
 def test_without_a_limit_one_warning_names_the_likely_cause(cause, monkeypatch, warnings_logged):
-    monkeypatch.setattr("sturdyloader.engine.watch._CENSUS_SECONDS", 0)
-    monkeypatch.setattr("sturdyloader.engine.watch._WEIGHING_SHARE", 1)
-    monkeypatch.setattr("sturdyloader.engine.watch.tick_length", lambda policy: 0.01)
+    monkeypatch.setattr("sturdyloader.pool.monitor._CENSUS_SECONDS", 0)
+    monkeypatch.setattr("sturdyloader.pool.monitor._WEIGHING_SHARE", 1)
+    monkeypatch.setattr("sturdyloader.pool.monitor.tick_length", lambda policy: 0.01)
     monkeypatch.setattr(MemoryLedger, "headroom", lambda self: 300 * MIB)
     table = [random.randbytes(400) for _ in range(400_000)]
 

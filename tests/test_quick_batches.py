@@ -12,15 +12,15 @@ from sources import Accident, Calling, Filled, Noisy, Shards, block, firsts, kil
 from support import exact, in_forked_trainer, linux_only, seed_everything, take, wait_until
 
 from sturdyloader import DataLoader, LoaderError, Policy
-from sturdyloader.engine.routine import Routine
-from sturdyloader.engine.traffic import Traffic
+from sturdyloader.pool.dispatcher import Traffic
+from sturdyloader.pool.fast_path import Routine
 
 COUNT = 30
 
 
 @pytest.fixture(autouse=True)
 def _any_pace_is_quick(monkeypatch):
-    monkeypatch.setattr("sturdyloader.engine.routine.QUICK", 1000)
+    monkeypatch.setattr("sturdyloader.pool.fast_path.QUICK", 1000)
 
 
 def in_the_callers_hands(loader):
@@ -91,7 +91,7 @@ def test_a_hang_is_noticed_while_the_caller_waits(tmp_path):
 
 
 def test_close_from_another_thread_ends_the_wait(tmp_path, monkeypatch):
-    monkeypatch.setattr("sturdyloader.frontends.supervised.PATIENT", 0.2)
+    monkeypatch.setattr("sturdyloader.loading.supervised.PATIENT", 0.2)
     accident = Accident(tmp_path, block, {20})
     loader = DataLoader(Filled(COUNT, accident=accident), num_workers=2)
     batches, kept = in_the_callers_hands(loader)
@@ -144,7 +144,7 @@ def test_a_handler_may_close_the_loader(moment):
 
 
 def test_batches_of_plain_objects_are_prefetched_in_full(monkeypatch):
-    monkeypatch.setattr("sturdyloader.engine.routine.QUICK", 0)
+    monkeypatch.setattr("sturdyloader.pool.fast_path.QUICK", 0)
     with DataLoader(Calling(str, 99), num_workers=2, prefetch_factor=8) as loader:
         batches = iter(loader)
         take(batches, 20)
@@ -161,7 +161,7 @@ def test_persistent_workers_that_start_again_do_not_repeat_their_draws():
 
 @linux_only
 def test_a_users_scheduling_policy_is_left_alone(monkeypatch):
-    monkeypatch.setattr("sturdyloader.engine.worker.QUICK", 1000)
+    monkeypatch.setattr("sturdyloader.worker.main.QUICK", 1000)
 
     def policies():
         samples = Calling(lambda _: os.sched_getscheduler(0))

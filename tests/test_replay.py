@@ -19,8 +19,8 @@ from sturdyloader import (
     WorkerCrashed,
     WorkerHung,
 )
-from sturdyloader.engine.fingerprint import fingerprint
-from sturdyloader.engine.replay import StreamRecorder
+from sturdyloader.fingerprint import fingerprint
+from sturdyloader.worker.replay import StreamRecorder
 
 
 class Logged(IterableDataset):
@@ -119,7 +119,7 @@ def entropy():
 
 @pytest.fixture
 def frequent_states(monkeypatch):
-    monkeypatch.setattr("sturdyloader.engine.replay._STATE_SHARE", float("inf"))
+    monkeypatch.setattr("sturdyloader.worker.replay._STATE_SHARE", float("inf"))
 
 
 def test_a_source_with_a_state_dict_is_restored_and_not_replayed(tmp_path, frequent_states):

@@ -361,7 +361,8 @@ def test_a_script_without_a_main_guard_is_told_so(method, preload, tmp_path):
 CELLS = [
     """
 import dataclasses, os, signal, torch
-from sturdyloader import DataLoader, Policy
+from sturdyloader import DataLoader
+from sturdyloader import Policy
 
 @dataclasses.dataclass
 class Batch:

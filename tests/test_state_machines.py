@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from sturdyloader import Policy
-from sturdyloader.engine.supervisor import Ruling, Supervisor, Task
 from sturdyloader.platform.memory import Segment
-from sturdyloader.processes.board import Phase, Place
+from sturdyloader.pool.supervisor import Ruling, Supervisor, Task
+from sturdyloader.processes.status import Phase, Place
 from sturdyloader.transport import codec, ring
 from sturdyloader.transport.arena import Arena, SlotWriter
 

@@ -11,7 +11,7 @@ from sources import Filled
 from support import kill_worker, linux_only, run, take, wait_until, write_script
 
 from sturdyloader import DataLoader, Policy
-from sturdyloader.engine.pace import Pace
+from sturdyloader.pool.pace import Pace
 
 
 def sleep(index):
@@ -62,7 +62,7 @@ def test_no_workers_too_many_and_subprocesses(workers, work, verdict):
     [(2, 0.9, "short of CPU"), (12, 0.3, "short of CPU"), (12, 0.1, "waiting on storage")],
 )
 def test_the_verdict_on_four_cores_that_hide_their_queue(workers, cpu, verdict, monkeypatch):
-    monkeypatch.setattr("sturdyloader.engine.pace.usable_cpus", lambda: 4)
+    monkeypatch.setattr("sturdyloader.pool.pace.usable_cpus", lambda: 4)
     pace = Pace()
     for worker in range(workers):
         pace.note_effort(worker, (1.0, cpu, 0.0))
@@ -100,7 +100,7 @@ def test_the_time_between_epochs_is_not_the_loaders(options, monkeypatch):
         list(loader)
         clock = time.monotonic
         monkeypatch.setattr(
-            "sturdyloader.engine.pace.time", type("", (), {"monotonic": lambda: clock() + 20})
+            "sturdyloader.pool.pace.time", type("", (), {"monotonic": lambda: clock() + 20})
         )
         take(loader, 4)
         assert loader.stats().batches_per_second > 1

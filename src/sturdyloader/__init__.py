@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sturdyloader import checks
+    from sturdyloader.dataloader.loader import DataLoader
+    from sturdyloader.dataloader.resuming.loader import StatefulDataLoader
     from sturdyloader.errors import BadBatch, LoaderError, WorkerCrashed, WorkerHung
-    from sturdyloader.frontends.augmenters import (
+    from sturdyloader.integrations.batchgenerators.classes import (
         MultiThreadedAugmenter,
         NonDetMultiThreadedAugmenter,
     )
-    from sturdyloader.frontends.dataloader import DataLoader
-    from sturdyloader.frontends.install import install
-    from sturdyloader.frontends.monai_loader import MonaiDataLoader as MonaiDataLoader
-    from sturdyloader.frontends.resuming.loader import StatefulDataLoader
+    from sturdyloader.integrations.install import install
+    from sturdyloader.integrations.monai import MonaiDataLoader as MonaiDataLoader
     from sturdyloader.policy import Policy
     from sturdyloader.stats import Stats
 
@@ -36,17 +36,17 @@ __all__ = [
 # Names load on first use: `sturdyloader run` imports this package into every Python process.
 _HOMES = {
     "BadBatch": "errors",
-    "DataLoader": "frontends.dataloader",
+    "DataLoader": "dataloader.loader",
     "LoaderError": "errors",
-    "MonaiDataLoader": "frontends.monai_loader",
-    "MultiThreadedAugmenter": "frontends.augmenters",
-    "NonDetMultiThreadedAugmenter": "frontends.augmenters",
+    "MonaiDataLoader": "integrations.monai",
+    "MultiThreadedAugmenter": "integrations.batchgenerators.classes",
+    "NonDetMultiThreadedAugmenter": "integrations.batchgenerators.classes",
     "Policy": "policy",
-    "StatefulDataLoader": "frontends.resuming.loader",
+    "StatefulDataLoader": "dataloader.resuming.loader",
     "Stats": "stats",
     "WorkerCrashed": "errors",
     "WorkerHung": "errors",
-    "install": "frontends.install",
+    "install": "integrations.install",
 }
 
 if not TYPE_CHECKING:

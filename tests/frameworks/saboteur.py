@@ -11,7 +11,7 @@ import sys
 
 from support import wait_until
 
-from sturdyloader.frontends.iterators import WorkerIterator
+from sturdyloader.dataloader.iterators import WorkerIterator
 
 spare = sys.argv[1] == "--spare"
 del sys.argv[: 1 + spare]

@@ -26,7 +26,7 @@ from sturdyloader import (
     WorkerHung,
     install,
 )
-from sturdyloader.engine.engine import engine_of
+from sturdyloader.pool.runtime import engine_of
 
 PLAIN = {"background": 0, "middle": 1, "bright": 2}
 LABEL_SETS = {

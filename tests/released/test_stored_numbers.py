@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from sturdyloader.engine.fingerprint import fingerprint
-from sturdyloader.engine.job import Signal
-from sturdyloader.engine.randomness import derive
+from sturdyloader.fingerprint import fingerprint
+from sturdyloader.rng import derive
+from sturdyloader.worker.job import Signal
 
 
 @pytest.mark.parametrize(

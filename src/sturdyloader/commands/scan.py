@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from sturdyloader.platform.observation import usable_cpus
+from sturdyloader.platform.procinfo import usable_cpus
 from sturdyloader.units import counted
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from sturdyloader.platform import kin
+from sturdyloader.platform import procinfo
 from sturdyloader.platform.handles import Handle
 from sturdyloader.platform.posix import lifetime, signals
 from sturdyloader.platform.posix.channel import Channel, Waker, wait
@@ -64,7 +64,7 @@ class _Launcher:
         self._alive = Handle(alive)
         self._trainer: int | None = None
         self._workers: dict[int, int] = {}  # key to pid
-        self._helpers = kin.children(os.getpid())  # started by imports, so not orphans
+        self._helpers = procinfo.children(os.getpid())  # started by imports, so not orphans
 
     def hold(
         self,
@@ -123,7 +123,7 @@ class _Launcher:
                 with contextlib.suppress(Exception):  # a worker will meet the error and report it
                     importlib.import_module(module)
         if first:
-            self._helpers = kin.children(os.getpid())
+            self._helpers = procinfo.children(os.getpid())
         if reason := hazards.after_imports():
             self._control.send(Unforkable(reason))
             self._control.ended = True

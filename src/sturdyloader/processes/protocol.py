@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sturdyloader.platform.channel import Channel
-from sturdyloader.processes.parcel import Parcel
+from sturdyloader.processes.serialized_job import Parcel
 
 Entry = Callable[[Channel, Callable[[], Any]], None]
 """A worker's main function. It gets its channel, and a function that returns the job."""

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from sturdyloader import classes, culprits
 from sturdyloader.errors import LoaderError
 from sturdyloader.torch_private import tensors as torch_tensors
+from sturdyloader.transport import classes, pickle_paths
 from sturdyloader.transport.arena import Arena, Bytes
 from sturdyloader.transport.leaves import DeviceTensorError, LeafWriter
 from sturdyloader.transport.ring import Lease
@@ -81,7 +81,7 @@ def encode(batch: Any, arena: Arena) -> Encoded:
 
 def unsendable(value: Any, name: str, error: Exception) -> LoaderError:
     """Explain why `value` could not be pickled."""
-    path, part = culprits.unpicklable(value, name, dumps)
+    path, part = pickle_paths.unpicklable(value, name, dumps)
     if isinstance(error, DeviceTensorError):
         return LoaderError(f"{path} cannot be sent between processes: {error}.")
     return LoaderError(
@@ -114,7 +114,7 @@ def decode(encoded: Encoded, lease: Lease | None) -> Any:
         raise
     except Exception as error:
         raise LoaderError(
-            f"{culprits.unloadable(structure, buffers, 'batch')} was pickled in the worker but "
+            f"{pickle_paths.unloadable(structure, buffers, 'batch')} was pickled in the worker but "
             f"cannot be unpickled in the trainer ({type(error).__name__}: {error}). Leave it out, "
             "or turn it into plain data."
         ) from error

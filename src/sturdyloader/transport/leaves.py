@@ -57,7 +57,7 @@ def stack(tensors: Sequence[torch.Tensor], arena: Arena) -> torch.Tensor | None:
         if known is None or not (size := first.nbytes * len(tensors)):
             return None
         span, offset = arena.allocate(size)
-        shape, buffer = (len(tensors), *first.shape), pickle.PickleBuffer(span)
+        shape, buffer = (len(tensors), *first.shape), _pickle_buffer(span)
         out = torch.from_numpy(np.ndarray(shape, known, span))
         recipe = _rebuild_dense, (buffer, known.char, shape)
         stacked = _Stacked(
@@ -156,11 +156,15 @@ class LeafWriter:
         return self._arena.allocate(size)
 
     def _buffer(self, span: Bytes, offset: int | None) -> pickle.PickleBuffer:
-        # Never of `span.data`: the collector may clear a memoryview that is still exported.
-        buffer = pickle.PickleBuffer(span)
+        buffer = _pickle_buffer(span)
         if offset is not None:
             self._placements[id(buffer)] = buffer, (offset, len(span))
         return buffer
+
+
+def _pickle_buffer(span: Any) -> pickle.PickleBuffer:
+    # Never of `span.data`: the garbage collector may clear a memoryview that is still exported.
+    return pickle.PickleBuffer(span)
 
 
 def _copy_extent(span: Bytes, tensor: torch.Tensor) -> None:

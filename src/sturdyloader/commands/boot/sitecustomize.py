@@ -12,7 +12,7 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 def _install():
     # type: () -> None
     try:
-        from sturdyloader.frontends.install import install
+        from sturdyloader import install
     except (ImportError, SyntaxError):
         sys.meta_path.insert(0, _Warner())
     else:

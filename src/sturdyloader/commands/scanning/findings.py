@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from sturdyloader.checks import Finite, Labels, SameShape
-from sturdyloader.engine.triage import headline
 from sturdyloader.errors import BadBatch, WorkerCrashed, WorkerHung
+from sturdyloader.worker.error_handler import headline
 
 MALFORMED = "malformed"
 

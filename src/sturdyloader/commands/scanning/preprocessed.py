@@ -15,8 +15,8 @@ import numpy as np
 from sturdyloader.checks import Finite, Labels
 from sturdyloader.commands.scanning.findings import Finding, WrongCall, examine
 from sturdyloader.errors import BadBatch
-from sturdyloader.frontends.nnunet import folder as folders
-from sturdyloader.frontends.nnunet.source import PADDING, check_shapes
+from sturdyloader.integrations.nnunet import folder as folders
+from sturdyloader.integrations.nnunet.source import PADDING, check_shapes
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from typing import Any
 from sturdyloader.commands.scanning.factory import Indexed, Streamed
 from sturdyloader.commands.scanning.findings import MALFORMED, Finding, WrongCall
 from sturdyloader.commands.scanning.preprocessed import Preprocessed
+from sturdyloader.dataloader.loader import DataLoader
 from sturdyloader.errors import LoaderError, WorkerCrashed, WorkerHung
-from sturdyloader.frontends.dataloader import DataLoader
 from sturdyloader.policy import Policy
 
 Target = Preprocessed | Indexed | Streamed

@@ -15,8 +15,8 @@ from multiprocessing.context import BaseContext
 from typing import NoReturn
 
 from sturdyloader.platform import IS_LINUX
-from sturdyloader.platform.kin import children, descendants
 from sturdyloader.platform.posix.signals import group_signals_blocked
+from sturdyloader.platform.procinfo import children, descendants
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36

@@ -1,0 +1,95 @@
+"""What every DataLoader worker does: seed itself, collate and check."""
+
+import random
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from sturdyloader import rng
+from sturdyloader.loading import checking
+from sturdyloader.loading.checking import Check
+from sturdyloader.processes.status import Board, Phase
+from sturdyloader.torch_private import workers as torch_workers
+from sturdyloader.transport import leaves
+from sturdyloader.transport.arena import Arena
+from sturdyloader.worker.error_handler import Triage
+from sturdyloader.worker.job import Job
+
+
+@dataclass(eq=False)
+class DatasetJob(Job):
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    checks: Sequence[Check]
+    batched: bool
+    drop_last: bool
+    worker_init_fn: Callable[[int], None] | None = None
+    workers: int = 0
+    base_seed: int = 0
+    shared_seed: int | None = None
+
+    def attach(self, board: Board, triage: Triage) -> None:
+        super().attach(board, triage)
+        self._is_guarded = bool(self.checks) or triage.carries_on
+        self._worker: int | None = None
+        home = getattr(self.collate_fn, "__module__", None) or ""
+        self._may_write_to_samples = not home.startswith(("torch.utils.data.", "monai.data."))
+        self._arena = Arena()
+        self._collates_in_slot = False
+
+    def open(self, worker: int, salt: int) -> None:
+        self._worker = worker
+        self._collating_into: Arena | None = None
+        self._thread = threading.get_ident()
+        torch_workers.redirect_shared_storage(self._allocate)
+        base_seed = self._base_for_generators(salt)
+        random.seed(base_seed + worker)
+        rng.seed_torch(base_seed + worker)
+        np.random.seed(torch_workers.numpy_seed(base_seed, worker))
+        torch_workers.seed_data_pipe(self.dataset, self.shared_seed)
+        seed = rng.derive(self.base_seed, worker, salt) if salt else self.base_seed + worker
+        torch_workers.set_worker_info(worker, self.workers, seed, self.dataset)
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(worker)
+        self._collates_in_slot = torch_workers.is_stock_collate(self.collate_fn)
+        if self._collates_in_slot:
+            self.collate_fn = torch_workers.stock_collate_with(self._stack)
+
+    def close(self) -> None:
+        torch_workers.clear_worker_info()
+        vars(self).clear()
+
+    def _base_for_generators(self, salt: int) -> int:
+        return self.base_seed
+
+    def _finish(self, samples: Any, final: bool = True) -> Any:
+        """Collate and check. A batch that is not `final` is only a trial."""
+        self._board.enter(Phase.COLLATE, samples=len(samples) if type(samples) is list else 1)
+        # Any other collate_fn might keep what it makes, and see it change with the next loan.
+        if final and self._collates_in_slot:
+            self._collating_into = self._arena
+            self._arena.reset()
+        try:
+            batch = self.collate_fn(samples)
+        finally:
+            self._collating_into = None
+        if self.checks:
+            checking.inspect(batch, self.checks)
+        return batch
+
+    def _spare_copy(self, sample: Any) -> Any:
+        """Return `sample` as it is before collation, in case it has to be collated again."""
+        return checking.snapshot(sample, with_arrays=self._may_write_to_samples)
+
+    def _stack(self, tensors: Any) -> torch.Tensor | None:
+        return leaves.stack(tensors, self._collating_into) if self._collating_into else None
+
+    def _allocate(self, size: int) -> torch.UntypedStorage:
+        # A thread of the dataset's own may be collating too, and may keep the result.
+        if self._collating_into is None or size == 0 or threading.get_ident() != self._thread:
+            return torch.UntypedStorage(size)
+        return torch.from_numpy(self._collating_into.allocate_ahead(size)).untyped_storage()

@@ -1,0 +1,226 @@
+"""A DataLoader's iterators. They advance the sampler and pick workers exactly when torch does."""
+
+import threading
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Any
+
+from sturdyloader import policy as policies
+from sturdyloader import rng
+from sturdyloader.contract.samples import Draw
+from sturdyloader.dataloader.iterable_job import IterableJob
+from sturdyloader.dataloader.map_job import MapJob
+from sturdyloader.dataloader.replacements import Spares
+from sturdyloader.dataloader.round_robin import Rota
+from sturdyloader.errors import LoaderError
+from sturdyloader.loading.checking import Check
+from sturdyloader.loading.handover import Handover
+from sturdyloader.loading.inline import Inline, InlineTally
+from sturdyloader.policy import Policy
+from sturdyloader.pool.mailbox import Result
+from sturdyloader.pool.pool import Pool
+from sturdyloader.pool.runtime import engine_of
+from sturdyloader.torch_private import iterators as torch_iterators
+from sturdyloader.torch_private.iterators import AnyLoader
+from sturdyloader.worker.job import NewPass, Recovery, Signal, Traits
+
+
+def iterator_for(loader: AnyLoader, policy: Policy | None, checks: Sequence[Check] = ()) -> Any:
+    torch_iterators.require_known_behaviour()
+    if loader.num_workers == 0:
+        return InProcessIterator(loader, policies.resolve(policy), checks)
+    loader.check_worker_number_rationality()
+    if uses_threads(loader):
+        if checks:
+            raise ValueError(
+                "checks do not run in thread workers. Use processes, or num_workers=0."
+            )
+        return torch_iterators.stock_worker_iterator(loader)
+    return WorkerIterator(loader, policies.resolve(policy), checks)
+
+
+def uses_threads(loader: AnyLoader) -> bool:
+    process = getattr(loader.multiprocessing_context, "Process", None)
+    return isinstance(process, type) and issubclass(process, threading.Thread)
+
+
+def with_spares(sampler: Iterator[Any], iterator: Any, policy: Policy, seed: int) -> Iterator[Any]:
+    if policy.on_error != "replace" or iterator.iterable:
+        return sampler
+    return Spares(sampler, iterator.batched, seed)
+
+
+class InProcessIterator(torch_iterators.InProcessIterator):
+    """torch's own, with a job in place of its fetcher if there is anything to check or mend."""
+
+    def __init__(
+        self, loader: AnyLoader, policy: Policy, checks: Sequence[Check], *, needs_job: bool = False
+    ) -> None:
+        super().__init__(loader)
+        ledger = engine_of(loader).ledger
+        self._tally = InlineTally(engine_of(loader), policy)
+        self._job: IterableJob | MapJob | None = None
+        if needs_job or checks or policy.retries or policy.on_error != "raise":
+            self._job = (IterableJob if self.iterable else MapJob)(
+                loader.dataset, loader.collate_fn, checks, self.batched, loader.drop_last
+            )
+            recovery = Recovery.REPLAY if self.iterable else Recovery.REISSUE
+            traits = Traits(0, 0, recovery, self.batched)
+            self._inline = Inline(self._job, traits, policy, ledger)
+            if isinstance(self._job, IterableJob):
+                self._job.adopt(self.fetcher)
+            self.wrap_sampler(lambda sampler: with_spares(sampler, self, policy, self.base_seed))
+
+    def _fetch(self, index: Any) -> Any:
+        if self._job is None:
+            return super()._fetch(index)
+        if self.iterable:
+            index = len(index) if self.batched else 1
+        elif self.batched and isinstance(index, Iterator):
+            index = list(index)
+        if (batch := self._inline.load(index)) is Signal.END:
+            raise StopIteration
+        return batch
+
+    def __next__(self) -> Any:
+        self._tally.begin()
+        batch = Signal.NOTHING
+        while batch is Signal.NOTHING:
+            batch = super().__next__()
+        self._tally.count()
+        return batch
+
+
+class WorkerIterator(torch_iterators.BaseIterator):
+    def __init__(self, loader: AnyLoader, policy: Policy, checks: Sequence[Check]) -> None:
+        super().__init__(loader)
+        if not loader.prefetch_factor:
+            raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
+        self._policy = policy
+        self._checks = checks
+        self._worker_count = loader.num_workers
+        self._window = loader.prefetch_factor * loader.num_workers
+        self._ordered: bool = getattr(loader, "in_order", True)
+        self._persistent = loader.persistent_workers
+        self._time_limit = loader.timeout
+        self._pool = self._open_pool(loader)
+        try:
+            self.first_epoch(loader)
+        except BaseException:
+            self._pool.close()
+            raise
+
+    def __next__(self) -> Any:
+        batch = super().__next__()
+        self._handover.result = None
+        return batch
+
+    def before_epoch(self, *, first: bool) -> None:
+        if not first and not self._pool.is_open:  # new workers must not repeat the old ones' draws
+            self.base_seed = rng.derive(self.base_seed)
+
+    def begin_epoch(self, loader: AnyLoader, *, first: bool) -> None:
+        if not first and not self._pool.is_open:
+            self._pool, first = self._open_pool(loader), True
+        self._pool.abandon_results()
+        self._handover = Handover()
+        self._open_tickets: dict[int, None] = {}  # in the order of submission
+        self._rota = Rota(self._worker_count, self._window, ordered=self._ordered)
+        self._start_epoch(loader, first=first)
+
+    def next_batch(self) -> Any:
+        handover = self._handover
+        handover.check()
+        while handover.result is None:
+            if not self._open_tickets:
+                if not self._persistent:
+                    self._pool.finish()
+                raise StopIteration
+            due = next(iter(self._open_tickets)) if self._ordered else None
+            handover.take(self._pool.peek(due, self._time_limit), self._advance)
+        return handover.value()
+
+    def close(self) -> None:
+        self._open_tickets.clear()
+        self._pool.close()
+
+    def _open_pool(self, loader: AnyLoader) -> Pool:
+        job = (IterableJob if self.iterable else MapJob)(
+            dataset=self.dataset,
+            collate_fn=loader.collate_fn,
+            checks=self._checks,
+            worker_init_fn=self.init_function(loader),
+            batched=self.batched,
+            drop_last=loader.drop_last,
+            workers=self._worker_count,
+            base_seed=self.base_seed,
+            shared_seed=self.shared_seed,
+        )
+        context = loader.multiprocessing_context
+        return engine_of(loader).open_pool(job, self._traits(), self._policy, context)
+
+    def _traits(self) -> Traits:
+        return Traits(
+            workers=self._worker_count,
+            in_flight=self._window,
+            recovery=Recovery.REPLAY if self.iterable else Recovery.REISSUE,
+            batched=self.batched,
+            may_wait_for_input=self.iterable,
+            caller_may_help=True,
+            pin=self.pin_function() if self.pins else None,
+        )
+
+    def _start_epoch(self, loader: AnyLoader, *, first: bool) -> None:
+        if self.iterable:  # a new worker has given its data pipe this epoch's seed already
+            self._begin_passes(range(self._worker_count), None if first else self.shared_seed)
+        self.wrap_sampler(self._wrap)
+        for _ in range(self._window):
+            self._submit_next()
+
+    def _begin_passes(self, workers: Iterable[int], seed: int | None) -> None:
+        for worker in workers:
+            self._pool.submit(NewPass(seed), worker, wanted=False)
+
+    def _wrap(self, sampler: Iterator[Any]) -> Iterator[Any]:
+        return with_spares(sampler, self, self._policy, self.base_seed)
+
+    def _advance(self, result: Result) -> Exception | None:
+        self._pool.remove(result)
+        del self._open_tickets[result.ticket]
+        self._rota.loads[result.worker] -= 1
+        if result.ends_pass:
+            if not self._rota.active[result.worker]:
+                return None  # only a worker's first end marker is replaced with a new task
+            self._rota.active[result.worker] = False
+        try:
+            index = self.next_index()
+        except StopIteration:
+            return None
+        except Exception as error:  # the sampler's own
+            return error
+        try:
+            self._assign(index)
+        except LoaderError as error:  # it cannot be sent. Any other error is a signal handler's
+            return error
+        return None
+
+    def _submit_next(self) -> None:
+        try:
+            index = self.next_index()
+        except StopIteration:
+            return
+        self._assign(index)
+
+    def _assign(self, index: Any) -> None:
+        if (worker := self._rota.pick()) is not None:
+            self._submit(index, worker)
+
+    def _submit(self, index: Any, worker: int) -> int:
+        drawn = index.index if isinstance(index, Draw) else index
+        size = 1 if not self.batched else len(drawn) if isinstance(drawn, Sized) else 0
+        if self.iterable:
+            ticket = self._pool.submit(size, worker)
+        else:
+            ticket = self._pool.submit(index, worker, samples=size)
+        self._open_tickets[ticket] = None
+        self._rota.loads[worker] += 1
+        return ticket

@@ -1,0 +1,54 @@
+"""`sturdyloader.DataLoader`."""
+
+import inspect
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch.utils.data
+
+from sturdyloader import policy as policies
+from sturdyloader.dataloader.iterators import iterator_for
+from sturdyloader.loading import checking
+from sturdyloader.loading.checking import Check
+from sturdyloader.loading.supervised import Supervised
+from sturdyloader.policy import Policy
+from sturdyloader.torch_private.iterators import require_known_behaviour
+
+_T_co = TypeVar("_T_co", covariant=True)
+
+
+class DataLoader(Supervised, torch.utils.data.DataLoader[_T_co]):
+    """torch's `DataLoader`, with supervised workers and a shared-memory ring.
+
+    It takes all of torch's arguments, and `policy` and `checks`.
+    """
+
+    __module__ = "sturdyloader"
+
+    def __init__(
+        self,
+        *args: Any,
+        policy: Policy | None = None,
+        checks: Iterable[Check] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        require_known_behaviour()
+        self.policy = policies.resolve(policy)
+        self.checks = checking.resolve(checks)
+        super().__init__(*args, **kwargs)
+
+    def _get_iterator(self) -> Any:
+        return iterator_for(self, self.policy, checking.resolve(self.checks))
+
+
+def _publish_signature() -> None:
+    # Frameworks rebuild a loader from its signature, and torch's differs from release to release.
+    stock = inspect.signature(torch.utils.data.DataLoader.__init__)
+    ours = inspect.signature(DataLoader.__init__).parameters
+    signature = stock.replace(
+        parameters=[*stock.parameters.values(), ours["policy"], ours["checks"]]
+    )
+    vars(DataLoader.__init__)["__signature__"] = signature
+
+
+_publish_signature()

@@ -1,0 +1,259 @@
+"""Iterators that keep a bookmark, and can begin at a saved one."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from sturdyloader import rng
+from sturdyloader.contract.messages import Checkpoint
+from sturdyloader.dataloader.iterable_job import IterableJob
+from sturdyloader.dataloader.iterators import InProcessIterator, WorkerIterator, with_spares
+from sturdyloader.dataloader.resuming.samplers import Cursor, Samplers, State
+from sturdyloader.dataloader.round_robin import Rota
+from sturdyloader.errors import LoaderError
+from sturdyloader.fingerprint import fingerprint
+from sturdyloader.loading import source_state
+from sturdyloader.loading.checking import Check
+from sturdyloader.policy import Policy
+from sturdyloader.pool.mailbox import Result
+from sturdyloader.pool.pool import Pool
+from sturdyloader.torch_private import iterators as torch_iterators
+from sturdyloader.torch_private.iterators import AnyLoader
+from sturdyloader.worker.checkpoint import export, restore
+from sturdyloader.worker.job import Traits
+
+
+@dataclass
+class Epoch:
+    """`undelivered` holds the number of each draw that is under way, and its worker."""
+
+    cursor: Cursor
+    spare_seed: int = 0
+    delivered: int = 0
+    undelivered: dict[int, tuple[int, int]] = field(default_factory=dict)
+    rota: Rota | None = None
+    answered: set[int] = field(default_factory=set)  # the workers that have, in this epoch
+    pass_seed: int | None = None
+    job: IterableJob | None = None  # for a stream without workers
+    dataset_at_start: Any = ()
+    checksum: int = 0
+
+    def save(self) -> State:
+        job = self.job
+        return {
+            "cursor": self.cursor.save(),
+            "spare seed": self.spare_seed,
+            "delivered": self.delivered,
+            "undelivered": list(self.undelivered.values()),
+            "rota": self.rota and (self.rota.turn, list(self.rota.active)),
+            "answered": sorted(self.answered),
+            "pass seed": self.pass_seed,
+            "stream": job
+            and {
+                "start": self.dataset_at_start,
+                "checksum": self.checksum,
+                "ended": job.has_ended,
+                "state": job.source_state(),
+            },
+        }
+
+
+@dataclass
+class Bookmark:
+    """Apart from the iterator, so that the loader can hold it without keeping workers alive."""
+
+    samplers: Samplers
+    epoch: Epoch | None = None  # None between epochs
+    seeds: tuple[int, int | None] | None = None  # that the workers were started with
+    checkpoints: list[Checkpoint] = field(default_factory=list)  # as of their delivered batches
+    results: int = 0  # from these workers and those whose work they continue
+
+    def save_workers(self) -> State:
+        exported = [export(checkpoint) for checkpoint in self.checkpoints]
+        return {"seeds": self.seeds, "results": self.results, "places": exported}
+
+
+class ResumableWorkers(WorkerIterator):
+    def __init__(
+        self,
+        loader: AnyLoader,
+        policy: Policy,
+        checks: Sequence[Check],
+        bookmark: Bookmark,
+        saved: State | None,
+    ) -> None:
+        self._bookmark = bookmark
+        self._saved = saved
+        self._again: list[int] = []  # the numbers of the draws that are being submitted again
+        super().__init__(loader, policy, checks)
+        self._saved = None
+
+    def before_epoch(self, *, first: bool) -> None:
+        if not first and self._pool.is_open:
+            with contextlib.suppress(LoaderError):
+                for ticket in self._open_tickets:  # the next epoch goes on from where these end
+                    self._note_checkpoint(self._pool.wait_for(ticket))
+        super().before_epoch(first=first)
+        if self._saved is not None and self._saved["epoch"] is None:
+            self._bookmark.samplers.restore(self._saved["samplers"])  # persistent: no new seed
+        self._epoch = self._bookmark.epoch = Epoch(Cursor(self._bookmark.samplers), self.base_seed)
+
+    def next_batch(self) -> Any:
+        try:
+            return super().next_batch()
+        except StopIteration:
+            self._bookmark.epoch = None
+            raise
+
+    def _open_pool(self, loader: AnyLoader) -> Pool:
+        bookmark, saved = self._bookmark, self._saved or {}
+        bookmark.checkpoints, bookmark.results = [{} for _ in range(self._worker_count)], 0
+        if workers := saved.get("workers"):
+            self.base_seed, self.shared_seed = workers["seeds"]
+            bookmark.checkpoints = [restore(place) for place in workers["places"]]
+            bookmark.results = workers["results"]
+        elif saved:  # other workers than then, which must not repeat those workers' numbers
+            self.base_seed = rng.derive(self.base_seed, saved["epoch"]["delivered"])
+        bookmark.seeds = self.base_seed, self.shared_seed
+        return super()._open_pool(loader)
+
+    def _traits(self) -> Traits:
+        # A generation that no worker has had, for the generators that a dataset owns.
+        generation = self._bookmark.results << 16
+        checkpoints = tuple(self._bookmark.checkpoints)
+        return replace(super()._traits(), checkpoints=checkpoints, generation=generation)
+
+    def _start_epoch(self, loader: AnyLoader, *, first: bool) -> None:
+        epoch, saved = self._epoch, self._saved
+        epoch.rota = self._rota
+        if saved is None or saved["epoch"] is None:
+            epoch.pass_seed = None if first and saved is None else self.shared_seed
+            super()._start_epoch(loader, first=first and saved is None)
+            return
+        then = saved["epoch"]
+        epoch.delivered, epoch.pass_seed = then["delivered"], then["pass seed"]
+        same_workers = saved["workers"] is not None
+        if same_workers:
+            self._rota.turn, self._rota.active[:] = then["rota"]
+            epoch.answered = set(then["answered"])
+        if self.iterable:
+            self._begin_passes(set(range(self._worker_count)) - epoch.answered, epoch.pass_seed)
+        draws = _seek(self, loader, self._policy, epoch, then)
+        self._again = [number for number, _ in then["undelivered"]]
+        for number, worker in then["undelivered"]:
+            self._submit(draws[number], worker if same_workers else self._rota.next_in_turn())
+        if not self.iterable:
+            for _ in range(self._window - len(draws)):
+                self._submit_next()
+
+    def _wrap(self, sampler: Iterator[Any]) -> Iterator[Any]:
+        return self._epoch.cursor.follow(super()._wrap(sampler))
+
+    def _submit(self, index: Any, worker: int) -> int:
+        number = self._again.pop(0) if self._again else self._epoch.cursor.drawn - 1
+        ticket = super()._submit(index, worker)
+        self._epoch.undelivered[ticket] = number, worker
+        return ticket
+
+    def _advance(self, result: Result) -> Exception | None:
+        epoch = self._epoch
+        del epoch.undelivered[result.ticket]
+        epoch.delivered += not result.ends_pass
+        epoch.answered.add(result.worker)
+        self._note_checkpoint(result)
+        return super()._advance(result)
+
+    def _note_checkpoint(self, result: Result) -> None:
+        self._bookmark.results += 1
+        if result.checkpoint is not None:
+            self._bookmark.checkpoints[result.worker] = result.checkpoint
+
+
+class ResumableInProcess(InProcessIterator):
+    def __init__(
+        self,
+        loader: AnyLoader,
+        policy: Policy,
+        checks: Sequence[Check],
+        bookmark: Bookmark,
+        saved: State | None,
+    ) -> None:
+        self._bookmark = bookmark
+        self._epoch = epoch = bookmark.epoch = Epoch(Cursor(bookmark.samplers))
+        then: Any = saved and saved["epoch"]
+        stream = then and then["stream"]
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        if stream:
+            source_state.restore(loader.dataset, stream["start"] if stream["state"] is None else ())
+            bookmark.samplers.restore(then["cursor"]["start"])
+        epoch.dataset_at_start = source_state.snapshot(loader.dataset) if is_stream else ()
+        super().__init__(loader, policy, checks, needs_job=is_stream)
+        self.wrap_sampler(epoch.cursor.follow)
+        epoch.spare_seed = self.base_seed
+        epoch.job = self._job if isinstance(self._job, IterableJob) else None
+        if saved and then:
+            draws = _seek(self, loader, policy, epoch, then)
+            epoch.delivered = then["delivered"]
+            # What workers had under way comes first.
+            epoch.undelivered = {number: (number, 0) for number, _ in then["undelivered"]}
+            again = [(number, draws[number]) for number in epoch.undelivered]
+            self.wrap_sampler(lambda rest: itertools.chain(map(self._reissue, again), rest))
+            if stream:
+                self._find_place(stream, saved["dataset"], loader)
+
+    def __next__(self) -> Any:
+        try:
+            return super().__next__()
+        except StopIteration:
+            self._bookmark.epoch = None
+            raise
+
+    def _reissue(self, draw: tuple[int, Any]) -> Any:
+        del self._epoch.undelivered[draw[0]]
+        return draw[1]
+
+    def _fetch(self, index: Any) -> Any:
+        batch = super()._fetch(index)
+        self._epoch.delivered += 1
+        if self.iterable:
+            self._epoch.checksum = fingerprint(batch, self._epoch.checksum)
+        return batch
+
+    def _find_place(self, stream: State, dataset: Any, loader: AnyLoader) -> None:
+        epoch = self._epoch
+        assert epoch.job is not None
+        epoch.dataset_at_start, delivered = stream["start"], epoch.delivered
+        if stream["ended"]:
+            source_state.restore(loader.dataset, dataset)
+            epoch.job.end()
+        elif stream["state"] is not None:
+            epoch.job.resume(stream["state"])
+        else:
+            index = [None] * (loader.batch_size or 1)
+            for _ in range(epoch.cursor.drawn):
+                with contextlib.suppress(Exception):  # as it was raised to the trainer then
+                    self._fetch(index)
+            if epoch.checksum != stream["checksum"]:
+                raise LoaderError(
+                    "the saved state cannot be resumed, because the dataset does not yield the "
+                    "batches that it did then. Give it state_dict() and load_state_dict(). Or, if "
+                    "it shares the global generators with the trainer, use num_workers=1."
+                )
+        epoch.delivered, epoch.checksum = delivered, stream["checksum"]
+
+
+def _seek(
+    iterator: Any, loader: AnyLoader, policy: Policy, epoch: Epoch, then: State
+) -> dict[int, Any]:
+    cursor, epoch.spare_seed = epoch.cursor, then["spare seed"]
+
+    def begin() -> Iterator[Any]:
+        return with_spares(torch_iterators.indices_of(loader), iterator, policy, epoch.spare_seed)
+
+    draws = cursor.seek(then["cursor"], begin, {number for number, _ in then["undelivered"]})
+    iterator.wrap_sampler(lambda _: cursor)
+    return draws

@@ -1,0 +1,181 @@
+"""`sturdyloader.StatefulDataLoader`."""
+
+import contextlib
+import copy
+import inspect
+import traceback
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from torch.utils.data import IterableDataset
+
+from sturdyloader import policy as policies
+from sturdyloader.dataloader.iterators import uses_threads
+from sturdyloader.dataloader.loader import DataLoader
+from sturdyloader.dataloader.resuming import layouts
+from sturdyloader.dataloader.resuming.iterators import (
+    Bookmark,
+    ResumableInProcess,
+    ResumableWorkers,
+)
+from sturdyloader.dataloader.resuming.samplers import (
+    Samplers,
+    State,
+    global_generators,
+    restore_global_generators,
+)
+from sturdyloader.dataloader.resuming.state_format import from_plain, to_plain
+from sturdyloader.errors import LoaderError
+from sturdyloader.fingerprint import fingerprint
+from sturdyloader.loading import checking, source_state
+from sturdyloader.torch_private import iterators as torch_iterators
+
+_T_co = TypeVar("_T_co", covariant=True)
+
+VERSION = 1
+
+_FORMAT = "sturdyloader.StatefulDataLoader"
+_FIELDS = ("layout", "samplers", "dataset", "workers", "epoch")
+
+_restored: set[int] = set()  # states of the global generators that some loader has gone back to
+
+
+class StatefulDataLoader(DataLoader[_T_co]):
+    """A `DataLoader` that another process can resume, from `state_dict()`, in mid-epoch.
+
+    Resuming also puts the global generators of Python, NumPy and torch back to where they were.
+    """
+
+    __module__ = "sturdyloader"
+
+    _bookmark: Bookmark | None = None
+    _pending: State | None = None
+    _beginning_at: State | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the place after the last batch that the latest iterator has delivered."""
+        state = self._pending or self._present_state()
+        return {"format": _FORMAT, "version": VERSION, **to_plain(copy.deepcopy(state))}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Have the next iteration go on from there. An empty state changes nothing."""
+        if isinstance(state_dict, Mapping) and not state_dict:
+            return
+        state = _opened(state_dict)
+        in_lightning = _is_called_by_lightning()
+        layouts.adapt(state, self, any_rank=in_lightning)
+        if in_lightning and state["epoch"]:
+            # It stops at len() rather than at the end, and resumes with the next epoch.
+            with contextlib.suppress(TypeError):
+                if state["epoch"]["delivered"] >= len(self):
+                    state["epoch"] = None
+        if state["epoch"] is None and not self.persistent_workers:
+            state["workers"] = None
+        torch_iterators.drop_persistent_iterator(self)
+        _restored.discard(_identity(state))
+        self._pending = state
+
+    def __iter__(self) -> Any:
+        return super().__iter__() if self._pending is None else _Deferred(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_bookmark"}
+
+    def _get_iterator(self) -> Any:
+        if self.num_workers and uses_threads(self):
+            raise ValueError("StatefulDataLoader cannot save thread workers. Use processes.")
+        self.check_worker_number_rationality()
+        kind = ResumableWorkers if self.num_workers else ResumableInProcess
+        bookmark, policy = Bookmark(Samplers(self)), policies.resolve(self.policy)
+        checks = checking.resolve(self.checks)
+        iterator = kind(self, policy, checks, bookmark, self._beginning_at)
+        self._bookmark = bookmark
+        return iterator
+
+    def _present_state(self) -> State:
+        bookmark = self._bookmark or Bookmark(Samplers(self))
+        has_workers = bookmark.seeds and (bookmark.epoch or self.persistent_workers)
+        owns_stream = isinstance(self.dataset, IterableDataset) and not self.num_workers
+        return {
+            "layout": layouts.of(self),
+            "samplers": bookmark.samplers.capture(),
+            "dataset": source_state.save(self.dataset) if owns_stream else (),
+            "workers": bookmark.save_workers() if has_workers else None,
+            "epoch": bookmark.epoch and bookmark.epoch.save(),
+        }
+
+    def _resume(self) -> Any:
+        if self._pending is None:  # another iterator has been first
+            return iter(self)
+        state, present = copy.deepcopy(self._pending), global_generators()
+        now = state["samplers"]
+        # Loaders that were saved together share one state, and only the first goes back to it.
+        if now["global"] is None or _identity(state) in _restored:
+            now["global"] = present
+        try:
+            if state["epoch"] is None:
+                now["epochs"] = _later_epochs(now["epochs"], Samplers(self).capture()["epochs"])
+                Samplers(self).restore(now)
+                source_state.restore(self.dataset, state["dataset"])
+            self._beginning_at = state if state["epoch"] or state["workers"] else None
+            iterator = super().__iter__()
+        except BaseException:
+            restore_global_generators(present)
+            raise
+        finally:
+            self._beginning_at = None
+        if state["epoch"] is not None:
+            restore_global_generators(now["global"])
+        _restored.add(_identity(self._pending))
+        self._pending = None
+        return iterator
+
+
+class _Deferred:
+    """Resumes at the first batch. Until then a framework may still seed, or call `set_epoch`."""
+
+    def __init__(self, loader: StatefulDataLoader[Any]) -> None:
+        self._loader = loader
+        self._iterator: Any = None
+
+    def __iter__(self) -> "_Deferred":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        if self._iterator is None:
+            self._iterator = self._loader._resume()
+        return next(self._iterator)
+
+
+def _opened(state_dict: Any) -> State:
+    if not isinstance(state_dict, Mapping) or state_dict.get("format") != _FORMAT:
+        raise LoaderError(
+            "this is not the state of a sturdyloader.StatefulDataLoader. Pass what its "
+            "state_dict() returned. torchdata's states have another format."
+        )
+    if state_dict.get("version") != VERSION:
+        raise LoaderError(
+            f"this state has format version {state_dict.get('version')!r}, and this sturdyloader "
+            f"reads version {VERSION}. Upgrade sturdyloader."
+        )
+    if missing := set(_FIELDS) - state_dict.keys():
+        raise LoaderError(f"this state is incomplete: it lacks {', '.join(sorted(missing))}.")
+    return {name: from_plain(copy.deepcopy(state_dict[name])) for name in _FIELDS}
+
+
+def _later_epochs(saved: dict[str, int], present: dict[str, int]) -> dict[str, int]:
+    """Between epochs, the trainer may already have called `set_epoch` for the next one."""
+    return {name: max(epoch, present.get(name, epoch)) for name, epoch in saved.items()}
+
+
+def _identity(state: State) -> int:
+    return fingerprint(state["samplers"]["global"], 0)
+
+
+def _is_called_by_lightning() -> bool:
+    loops = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_globals.get("__name__", "").startswith(loops) for frame, _ in frames)

@@ -1,0 +1,193 @@
+"""An augmenter's workers from `_start()` to `_finish()`, and the order of their batches."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from batchgenerators.dataloading import nondet_multi_threaded_augmenter
+
+from sturdyloader.integrations.batchgenerators.job import AugmenterJob, is_endless
+from sturdyloader.integrations.nnunet import source as nnunet_sources
+from sturdyloader.integrations.nnunet.trainer import calling_trainer, log_writer
+from sturdyloader.integrations.nnunet.validation import guard_final_validation
+from sturdyloader.loading.checking import Check
+from sturdyloader.loading.handover import Handover
+from sturdyloader.loading.inline import Inline, InlineTally
+from sturdyloader.platform import locks
+from sturdyloader.policy import Policy
+from sturdyloader.pool.mailbox import Result
+from sturdyloader.pool.pool import Pool
+from sturdyloader.pool.runtime import engine_of
+from sturdyloader.worker.job import Recovery, Signal, Traits
+
+
+@dataclass(frozen=True)
+class WorkerView:
+    """Stands in `_processes` for whichever process has this worker's seat."""
+
+    _pool: Pool
+    _worker: int
+
+    @property
+    def pid(self) -> int | None:
+        return self._pool.pid_of(self._worker)
+
+    def is_alive(self) -> bool:
+        return self._pool.is_open
+
+
+class Run:
+    """For the non-deterministic augmenter: whoever is idle loads, and the oldest batch is due."""
+
+    ordered = False
+
+    def __init__(self, augmenter: Any, policy: Policy, checks: Sequence[Check]) -> None:
+        self._workers = workers = int(augmenter.num_processes)
+        if workers < 0:
+            raise ValueError(f"num_processes must be 0 or more, not {workers}.")
+        in_flight = self._in_flight(augmenter)
+        job, traits = _describe(augmenter, augmenter.generator, policy, checks, self.ordered)
+        job.prepare_seeds(augmenter.seeds)
+        traits = replace(traits, workers=workers, in_flight=in_flight)
+        self.pool = engine_of(augmenter).open_pool(job, traits, policy)
+        self._handover = Handover()
+        self._worker_raised = False
+        self._lock = locks.RLock()  # the stock augmenters may be read from several threads
+        self._fill(in_flight)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._worker_raised or not self.pool.is_open
+
+    def views(self) -> list[WorkerView]:
+        return [WorkerView(self.pool, worker) for worker in range(self._workers)]
+
+    def next_batch(self) -> Any:
+        with self._lock:
+            handover = self._handover
+            handover.check()
+            while handover.result is None:
+                handover.take(self.pool.peek(self._due()), self._advance)
+            self._worker_raised = handover.result.error is not None
+            batch = handover.value()
+            handover.result = None
+            return batch
+
+    def abandon(self, grace: float) -> None:
+        self.pool.close(grace, wait=False)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("an augmenter cannot be pickled while it runs. Call _finish() first.")
+
+    def _in_flight(self, augmenter: Any) -> int:
+        return self._workers + max(int(augmenter.num_cached), 1)
+
+    def _fill(self, in_flight: int) -> None:
+        for _ in range(in_flight):
+            self.pool.submit(None, None)
+
+    def _due(self) -> int | None:
+        return None
+
+    def _advance(self, result: Result) -> Exception | None:
+        self.pool.remove(result)
+        self.pool.submit(None, None)
+        return None
+
+
+class OrderedRun(Run):
+    """Round robin. An epoch ends at the Nth end marker, from whichever of the N workers."""
+
+    ordered = True
+
+    def _in_flight(self, augmenter: Any) -> int:
+        return self._workers * (1 + max(int(augmenter.num_cached_per_queue), 1))
+
+    def _fill(self, in_flight: int) -> None:
+        self._tickets: list[deque[int]] = [deque() for _ in range(self._workers)]
+        self._turn = self._ends = 0
+        for count in range(in_flight):
+            worker = count % self._workers
+            self._tickets[worker].append(self.pool.submit(None, worker))
+
+    def _due(self) -> int:
+        return self._tickets[self._turn][0]
+
+    def _advance(self, result: Result) -> Exception | None:
+        self.pool.remove(result)
+        self._tickets[result.worker].popleft()
+        self._tickets[result.worker].append(self.pool.submit(None, result.worker))
+        self._turn = (self._turn + 1) % self._workers
+        self._ends += result.ends_pass
+        if self._ends == self._workers:
+            self._turn = self._ends = 0
+            return StopIteration()
+        return None
+
+
+class InlineRun:
+    """Without workers: the caller loads."""
+
+    has_failed = False
+
+    def __init__(
+        self, augmenter: Any, source: Any, policy: Policy, checks: Sequence[Check], *, ordered: bool
+    ) -> None:
+        self._job, traits = _describe(augmenter, source, policy, checks, ordered)
+        ledger = engine_of(augmenter).ledger
+        self._tally = InlineTally(engine_of(augmenter), policy)
+        self._inline = Inline(self._job, traits, policy, ledger)
+        self._pin = traits.pin
+
+    def serves(self, source: Any, transform: Any) -> bool:
+        return self._job.data_loader is source and self._job.transform is transform
+
+    def views(self) -> list[WorkerView]:
+        return []
+
+    def next_batch(self) -> Any:
+        self._tally.begin()
+        while (batch := self._inline.load(None)) is Signal.NOTHING:
+            pass
+        if batch is Signal.END:
+            raise StopIteration
+        self._tally.count()
+        return self._pin(batch) if self._pin else batch
+
+    def abandon(self, grace: float) -> None:
+        pass
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # a copy of the augmenter makes its own
+
+
+def _describe(
+    augmenter: Any, source: Any, policy: Policy, checks: Sequence[Check], ordered: bool
+) -> tuple[AugmenterJob, Traits]:
+    trainer = calling_trainer()
+    knowledge = nnunet_sources.study(source, trainer, checked=policy.nnunet_checks)
+    if trainer is not None:
+        ledger = engine_of(augmenter).ledger
+        ledger.echo = log_writer(trainer)
+        if knowledge is not None and policy.on_error != "raise":
+            guard_final_validation(trainer, source, knowledge, ledger.skips)
+    endless = not ordered or is_endless(source)
+    knowledge = knowledge if endless else None  # leaving out a case would upset a finite epoch
+    pins = getattr(augmenter, "pin_memory", False) and torch.cuda.is_available()
+    job = AugmenterJob(source, augmenter.transform, checks, knowledge, ordered, endless)
+    return job, Traits(
+        workers=0,
+        in_flight=0,
+        recovery=Recovery.RESEED if endless else Recovery.REPLAY,
+        may_wait_for_input=not endless,
+        pin=_pin if pins else None,
+        cases=knowledge.cases if knowledge else (),
+    )
+
+
+def _pin(batch: Any) -> Any:
+    if isinstance(batch, dict):
+        return nondet_multi_threaded_augmenter.pin_memory_of_all_eligible_items_in_dict(batch)
+    return batch

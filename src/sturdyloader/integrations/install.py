@@ -1,0 +1,194 @@
+"""`install()`: put the stock classes on this engine.
+
+`sturdyloader run` loads this module into every Python process, so it imports next to nothing until
+a loader is used.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+
+from sturdyloader.log import say
+
+TYPE_CHECKING = False  # importing typing would cost more than all the rest
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+    from sturdyloader.policy import Policy
+
+_policy: Policy | None = None
+_said: set[str] = set()
+
+
+def install(policy: Policy | None = None) -> None:
+    """Run torch's `DataLoader`, batchgenerators' augmenters and their subclasses on this engine.
+
+    It works before or after they are imported, and may be called again. Loaders that start from
+    now on use `policy`; without one, that of an earlier call, or else the environment's.
+    """
+    global _policy
+    if policy is not None:
+        from sturdyloader.policy import resolve
+
+        _policy = resolve(policy)
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())
+        for name, patch in _PATCHES.items():
+            if name in sys.modules:
+                patch(sys.modules[name])
+
+
+def _say_once(text: str) -> None:
+    if text not in _said:
+        _said.add(text)
+        say(text)
+
+
+def _confirm() -> None:
+    _say_once("sturdyloader: active. Data loading workers are supervised and replaced if they die.")
+
+
+def _refuse(loader: Any) -> None:
+    from sturdyloader.torch_private import unsupported
+
+    raise unsupported("the DataLoader makes its iterator in another way")
+
+
+def _patch_torch(module: ModuleType) -> None:
+    if not (hasattr(module, "_BaseDataLoaderIter") and hasattr(module.DataLoader, "_get_iterator")):
+        module.DataLoader.__iter__ = _refuse  # or it would go on unsupervised, and not say so
+        return
+    stock_init = module._BaseDataLoaderIter.__init__
+
+    def _get_iterator(self: Any) -> Any:
+        from sturdyloader.dataloader import iterators
+
+        if not iterators.uses_threads(self):
+            _confirm()
+        return iterators.iterator_for(self, _policy)
+
+    @functools.wraps(stock_init)
+    def __init__(self: Any, loader: Any) -> None:
+        if not hasattr(self, "runs_on_sturdyloader") and loader.num_workers:
+            name = f"{type(loader).__module__}.{type(loader).__qualname__}"
+            _say_once(f"sturdyloader: leaving {name} alone, as it brings its own workers.")
+        stock_init(self, loader)
+
+    module.DataLoader._get_iterator = _get_iterator
+    module._BaseDataLoaderIter.__init__ = __init__
+
+
+def _patch_augmenter(cls: Any) -> None:
+    stock_next, stock_finish, stock_del = cls.__next__, cls._finish, cls.__del__
+    is_finalizing = sys.is_finalizing
+
+    def _start(self: Any) -> None:
+        _methods().start(self, _policy)
+        _confirm()
+
+    def __next__(self: Any) -> Any:
+        return _methods().next_batch(self, functools.partial(stock_next, self))
+
+    def _finish(self: Any, timeout: float = 10, force: bool = False) -> None:
+        if "_sturdyloader_run" in vars(self):
+            _methods().finish(self, timeout, force)
+        elif getattr(self, "_processes", None):
+            stock_finish(self)
+
+    def __del__(self: Any) -> None:
+        if is_finalizing():  # multiprocessing's exit hook has run, and any module may be gone
+            return
+        if "_sturdyloader_run" in vars(self):
+            _methods().abandon(self)
+        stock_del(self)
+
+    @functools.cache
+    def _methods() -> Any:
+        from sturdyloader.integrations.batchgenerators import methods
+
+        return methods
+
+    cls._start, cls.__next__, cls._finish, cls.__del__ = _start, __next__, _finish, __del__
+
+
+def _patch_ordered(module: ModuleType) -> None:
+    cls = module.MultiThreadedAugmenter
+    stock_init = cls.__init__
+
+    @functools.wraps(stock_init)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        from sturdyloader.integrations.batchgenerators.methods import without_semaphores
+
+        if type(self)._start is not cls._start:  # it may hand the events to workers of its own
+            stock_init(self, *args, **kwargs)
+        else:
+            with without_semaphores():
+                stock_init(self, *args, **kwargs)
+
+    cls.__init__ = __init__
+    _patch_augmenter(cls)
+
+
+def _patch_unthreaded(module: ModuleType) -> None:
+    cls = module.SingleThreadedAugmenter
+    stock_next = cls.__next__
+
+    def __next__(self: Any) -> Any:
+        from sturdyloader.integrations.batchgenerators.methods import unthreaded_run
+
+        if (run := unthreaded_run(self, _policy)) is None:
+            return stock_next(self)
+        _confirm()
+        return run.next_batch()
+
+    cls.__next__ = __next__
+
+
+_PATCHES: dict[str, Callable[[ModuleType], None]] = {
+    "torch.utils.data.dataloader": _patch_torch,
+    "batchgenerators.dataloading.multi_threaded_augmenter": _patch_ordered,
+    "batchgenerators.dataloading.single_threaded_augmenter": _patch_unthreaded,
+    "batchgenerators.dataloading.nondet_multi_threaded_augmenter": (
+        lambda module: _patch_augmenter(module.NonDetMultiThreadedAugmenter)
+    ),
+}
+
+
+class _Finder:
+    """Has each module in `_PATCHES` patched as soon as it has been executed."""
+
+    def __init__(self) -> None:
+        self._asking: set[str] = set()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in _PATCHES or name in self._asking:
+            return None
+        import importlib.util
+
+        self._asking.add(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._asking.discard(name)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _PatchingLoader(spec.loader, _PATCHES[name])  # type: ignore[assignment]
+        return spec
+
+
+class _PatchingLoader:
+    def __init__(self, loader: Any, patch: Callable[[ModuleType], None]) -> None:
+        self._loader = loader
+        self._patch = patch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        self._patch(module)

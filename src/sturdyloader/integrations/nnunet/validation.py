@@ -1,0 +1,67 @@
+"""Keeping bad cases out of the prediction that ends a training, which uses no loader."""
+
+import logging
+import weakref
+from typing import Any
+
+from sturdyloader.integrations.nnunet.source import Knowledge, check_shapes
+from sturdyloader.integrations.nnunet.substitution import substituted
+from sturdyloader.integrations.nnunet.trainer import log_writer
+from sturdyloader.loading import checking
+from sturdyloader.pool.skip_budget import Skips
+from sturdyloader.worker.error_handler import headline
+
+_METHOD = "perform_actual_validation"
+
+
+def guard_final_validation(trainer: Any, source: Any, knowledge: Knowledge, skips: Skips) -> None:
+    """For a loader that carries on. Otherwise the run would still fail, at its very end."""
+    if hasattr(type(trainer), _METHOD) and hasattr(source._data, "load_case"):
+        guard = vars(trainer).setdefault(_METHOD, _Guard(trainer))
+        if isinstance(guard, _Guard):
+            guard.skips.add(skips)
+            for case in knowledge.cases:
+                guard.cases[case.sample] = source._data, knowledge
+
+
+class _Guard:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = weakref.ref(trainer)
+        self.cases: dict[str, tuple[Any, Knowledge]] = {}
+        self.skips: set[Skips] = set()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        trainer: Any = self._trainer()
+        training, validation = trainer.do_split()
+        # Each rank reads every case whole, so that all agree on which are left.
+        kept = [key for key in validation if self._is_good(key)]
+        if validation and not kept:
+            self._warn("no case is left for the final validation, so there is none.")
+            return None
+        with substituted(trainer, "do_split", lambda: (training, kept)):
+            return getattr(type(trainer), _METHOD)(trainer, *args, **kwargs)
+
+    def _is_good(self, key: str) -> bool:
+        if key not in self.cases:
+            return True
+        dataset, knowledge = self.cases[key]
+        problem: Any = next((each.poison[key] for each in self.skips if key in each.poison), None)
+        try:
+            if problem is None:
+                image, label, *_ = dataset.load_case(key)
+                crop = {"image": image[:], "label": label[:1], "previous stage": ()}
+                if knowledge.checks:
+                    check_shapes(knowledge.channels, image, label)
+                    checking.inspect(crop, knowledge.checks)
+                return True
+        except Exception as error:
+            problem = error
+        self._warn(
+            f"the final validation and its Dice leave out case {key!r}: {headline(problem)}."
+        )
+        return False
+
+    def _warn(self, text: str) -> None:
+        logging.getLogger("sturdyloader").warning("sturdyloader: %s", text)
+        if write := log_writer(self._trainer()):
+            write(f"sturdyloader: {text}")

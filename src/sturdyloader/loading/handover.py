@@ -1,0 +1,43 @@
+"""Handing a batch to the caller in a way that survives Ctrl-C."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sturdyloader.errors import interrupted
+from sturdyloader.pool.mailbox import Result
+
+
+class Handover:
+    """Holds a result from the moment it leaves the pool until the caller has it.
+
+    An interrupt while waiting or decoding loses nothing. One that lands in the few lines that
+    advance the sampler cannot be undone, and is turned into an error rather than a short epoch.
+    """
+
+    def __init__(self) -> None:
+        self.result: Result | None = None
+        self._torn = False
+
+    def check(self) -> None:
+        if self._torn:
+            raise interrupted()
+
+    def take(self, result: Result, advance: Callable[[Result], Exception | None]) -> None:
+        """`advance` does the books. It returns an exception of its own rather than raising it."""
+        self._torn = True
+        error = advance(result)
+        self.result = None if result.is_empty else result
+        self._torn = False
+        if error is not None:
+            try:
+                raise error
+            finally:
+                del error  # its traceback refers to this frame
+
+    def value(self) -> Any:
+        """Return the batch, which stays here until `result` is cleared, or raise its error."""
+        result = self.result
+        assert result is not None
+        if result.error is not None:
+            self.result = None
+        return result.unwrap()

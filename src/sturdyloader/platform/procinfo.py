@@ -1,0 +1,161 @@
+"""What the system can tell about a process: its children, activity, size, threads and files."""
+
+import contextlib
+import mmap
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from sturdyloader.platform import IS_LINUX
+
+if sys.platform != "win32":
+    import resource
+
+
+def children(pid: int) -> list[int]:
+    """List the direct children of `pid`, without scanning every process where possible."""
+    with contextlib.suppress(OSError):
+        if IS_LINUX and (lists := list(Path(f"/proc/{pid}/task").glob("*/children"))):
+            return [int(child) for path in lists for child in path.read_text().split()]
+    try:
+        return [child.pid for child in psutil.Process(pid).children()]
+    except psutil.Error:
+        return []
+
+
+def descendants(pid: int) -> list[int]:
+    return [found for child in children(pid) for found in (child, *descendants(child))]
+
+
+class Activity(NamedTuple):
+    """Running totals for a process and everything it started."""
+
+    cpu_seconds: float
+    io_bytes: int
+    memory: int
+    stopped: bool
+    debugged: bool
+
+
+def activity(pid: int) -> Activity | None:
+    """Return None if the system will not say."""
+    try:
+        status = psutil.Process(pid).status()
+    except psutil.Error:
+        return None
+    cpu_seconds, io_bytes, memory = 0.0, 0, 0
+    for member in (pid, *descendants(pid)):
+        with contextlib.suppress(psutil.Error, AttributeError, ValueError):
+            process = psutil.Process(member)
+            cpu_seconds += sum(process.cpu_times()[:4])
+            memory += process.memory_info().rss
+            io_bytes += sum(process.io_counters()[2:])
+    stopped, debugged = status == psutil.STATUS_STOPPED, status == psutil.STATUS_TRACING_STOP
+    return Activity(cpu_seconds, io_bytes, memory, stopped, debugged)
+
+
+def resident_memory(pid: int) -> int:
+    try:
+        return psutil.Process(pid).memory_info().rss
+    except psutil.Error:
+        return 0
+
+
+def private_memory(pid: int) -> int:
+    """Return the bytes that only this process holds. It takes about 10 ms for each GiB."""
+    # Clean pages of mapped files are left out, as the kernel can drop them.
+    if dirty := _proc(f"{pid}/smaps_rollup").partition("Private_Dirty:")[2]:
+        return 1024 * int(dirty.split()[0])
+    try:
+        if sys.platform == "win32":
+            return psutil.Process(pid).memory_info().private
+        return psutil.Process(pid).memory_full_info().uss  # macOS tells only our own
+    except psutil.Error:
+        return 0
+
+
+class OwnMemory:
+    """This process's private memory, with a quick way to rule out that it has grown much."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self.measure()
+
+    def measure(self) -> int:
+        self._reading = self._read()
+        self._size = private_memory(self._process.pid)
+        return self._size
+
+    def upper_bound(self) -> int:
+        # Copying a shared page shows only as a fault, and a huge page hardly shows as one.
+        return self._size + sum(
+            max(a - b, 0) for a, b in zip(self._read(), self._reading, strict=True)
+        )
+
+    def _read(self) -> tuple[int, int]:
+        memory = self._process.memory_info()
+        if sys.platform == "win32":
+            reading = 0, memory.private
+        else:
+            reading = resource.getrusage(resource.RUSAGE_SELF).ru_minflt * mmap.PAGESIZE, memory.rss
+        return reading
+
+
+class HiddenWork:
+    """Time that a thread spends off the CPU although it is the CPU that it lacks."""
+
+    def __init__(self) -> None:
+        self._last = self._read()
+
+    def since_last_time(self) -> tuple[float, float]:
+        """Return the seconds that finished children computed, and that all queued for a core."""
+        then, self._last = self._last, self._read()
+        children, queued = self._last[0] - then[0], self._last[1] - then[1]
+        # Their own queueing is not kept, so judge it by the crowd for the cores.
+        if children and len(load := _proc("loadavg").split()) > 3:
+            runnable = int(load[3].partition("/")[0])
+            queued += children * (runnable - 1) / (os.cpu_count() or 1)
+        return children, queued
+
+    def _read(self) -> tuple[float, float]:
+        times = _proc("thread-self/schedstat").split()
+        return sum(os.times()[2:4]), int(times[1]) / 1e9 if len(times) > 1 else 0.0
+
+
+def _proc(name: str) -> str:
+    if IS_LINUX:
+        with contextlib.suppress(OSError), open(f"/proc/{name}", "rb", 0) as file:
+            return file.read(4096).decode()
+    return ""
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def named_threads() -> list[str]:
+    """List this process's native threads that a library has given a name of their own."""
+    names = {}
+    for path in Path("/proc/self/task").glob("*/comm") if IS_LINUX else ():
+        with contextlib.suppress(OSError):
+            names[path.parent.name] = path.read_text(errors="replace").strip()
+    own = names.get(str(os.getpid()))
+    return [name for name in names.values() if name != own]
+
+
+def files_open_for_reading() -> set[str]:
+    """List the regular files whose read position a fork would share."""
+    try:
+        files = psutil.Process().open_files()
+    except psutil.Error:
+        return set()
+    return {
+        file.path
+        for file in files
+        if file.fd > 2
+        and getattr(file, "mode", "r") not in ("w", "a")
+        and not file.path.startswith("/dev/shm/")  # shared tensors and values are only mapped
+    }

@@ -1,0 +1,90 @@
+"""Deciding whether a process is stuck. Like the supervisor, this only decides."""
+
+import enum
+import math
+from collections.abc import Callable
+
+from sturdyloader.platform.procinfo import Activity
+from sturdyloader.policy import Policy
+from sturdyloader.processes.status import Phase, Place
+
+_IDLE_CPU_SHARE = 0.001  # what a sleeping poll loop or a heartbeat thread uses
+
+
+class Alarm(enum.Enum):
+    SLOW = enum.auto()  # worth a line in the log
+    OVERDUE = enum.auto()  # past `hang_timeout`
+    REPLAY_OVERDUE = enum.auto()  # past `replay_timeout` on a single step
+    STALLED = enum.auto()  # no CPU and no I/O
+    STOPPED = enum.auto()  # by a signal
+
+
+def tick_length(policy: Policy) -> float:
+    limits = policy.hang_timeout, policy.stall_warning, policy.stall_timeout
+    return max(0.01, min([1.0, *(limit for limit in limits if limit)]) / 4)
+
+
+class Vigil:
+    """Watches one process. Time counts only as it is passed in, so a suspended job loses none."""
+
+    def __init__(self, policy: Policy, may_wait_for_input: bool) -> None:
+        self._policy = policy
+        self._may_wait_for_input = may_wait_for_input
+        self._step: object = None
+        self.rest()
+
+    def rest(self) -> None:
+        """The process has moved on, or has nothing to do."""
+        self.stuck_for = self.idle_for = 0.0
+        self._unsampled = 0.0
+        self._baseline: Activity | None = None
+        self._warned = False
+
+    def observe(
+        self, elapsed: float, place: Place, answered: int, sample: Callable[[], Activity | None]
+    ) -> Alarm | None:
+        """Account for `elapsed` seconds in which the process had work."""
+        if (place.beat, answered) != self._step:
+            self._step = place.beat, answered
+            self.rest()
+            return None
+        self.stuck_for += elapsed
+        policy, starting = self._policy, place.phase <= Phase.START
+        allowed = (policy.hang_timeout or math.inf) * place.samples
+        if self.stuck_for > allowed and not starting:
+            return Alarm.OVERDUE
+        if place.phase is Phase.REPLAY and self.stuck_for > policy.replay_timeout:
+            return Alarm.REPLAY_OVERDUE
+        # Start-up is not a sample, so it may take longer as long as it shows signs of life.
+        limits = [policy.stall_timeout, policy.hang_timeout if starting else None]
+        limit = min(filter(None, limits), default=None)
+        if limit is not None and (alarm := self._check_signs_of_life(elapsed, limit, sample)):
+            exempt = self._may_wait_for_input and place.phase in (Phase.LOAD, Phase.REPLAY)
+            if alarm is Alarm.STOPPED or not exempt:
+                return alarm
+        if policy.stall_warning and self.stuck_for > policy.stall_warning and not self._warned:
+            self._warned = True
+            return Alarm.SLOW
+        return None
+
+    def _check_signs_of_life(
+        self, elapsed: float, limit: float, sample: Callable[[], Activity | None]
+    ) -> Alarm | None:
+        self._unsampled += elapsed
+        if self._unsampled < min(limit / 10, 5):
+            return None
+        self.idle_for += self._unsampled
+        self._unsampled = 0.0
+        now, then = sample(), self._baseline
+        if (
+            now is None
+            or then is None
+            or now.debugged
+            or abs(now.cpu_seconds - then.cpu_seconds) > limit * _IDLE_CPU_SHARE
+            or now.io_bytes != then.io_bytes
+            or now.memory > then.memory
+        ):
+            self._baseline, self.idle_for = now, 0.0
+        elif self.idle_for >= limit:
+            return Alarm.STOPPED if now.stopped else Alarm.STALLED
+        return None

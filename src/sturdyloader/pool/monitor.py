@@ -1,0 +1,174 @@
+"""The loop's rounds: look for stuck processes, fetch their stacks, and have them replaced."""
+
+import functools
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sturdyloader.platform import procinfo
+from sturdyloader.policy import Policy
+from sturdyloader.pool import failures
+from sturdyloader.pool.dispatcher import Traffic
+from sturdyloader.pool.growth import Growth
+from sturdyloader.pool.hangs import Alarm, Vigil, tick_length
+from sturdyloader.pool.link import Link
+from sturdyloader.pool.mailbox import StackRequest
+from sturdyloader.pool.metrics import Ledger
+from sturdyloader.pool.workers import Staff
+from sturdyloader.processes.status import Phase, Place
+
+_STACK_SECONDS = 1.0  # that a worker gets to write its stack
+_SETTLE_SECONDS = 0.02  # without growth, after which a dump counts as complete
+_CENSUS_SECONDS = 2.0
+_WEIGHING_SHARE = 0.005  # of the loop's time
+_CRASH = re.compile("^(Fatal Python error|Windows fatal exception)", re.MULTILINE)
+
+
+@dataclass(eq=False)
+class _Inquiry:
+    link: Link
+    then: Callable[[str], None]
+    deadline: float
+    dump: str = ""
+
+
+class Watch:
+    def __init__(self, policy: Policy, staff: Staff, traffic: Traffic, ledger: Ledger) -> None:
+        self._policy = policy
+        self._staff = staff
+        self._traffic = traffic
+        self._ledger = ledger
+        self._tick = tick_length(policy)
+        self._last_round = self._last_census = time.monotonic()
+        self._launcher_vigil = Vigil(policy, may_wait_for_input=False)
+        self._inquiries: list[_Inquiry] = []
+        self._next_weighing = self._last_round + _CENSUS_SECONDS
+
+    def next_round(self) -> float:
+        return self._last_round + (_SETTLE_SECONDS if self._inquiries else self._tick)
+
+    def make_round(self) -> None:
+        now = time.monotonic()
+        # After a long gap the job was suspended, or this thread starved: not the workers' fault.
+        elapsed, self._last_round = min(now - self._last_round, 2 * self._tick), now
+        self._follow_inquiries(now)
+        for link in list(self._staff.links.values()):
+            self._look_at(link, elapsed)
+        self._look_at_launcher(elapsed)
+        if now - self._last_census > _CENSUS_SECONDS:
+            self._last_census = now
+            self._staff.oom.age()
+            self._ledger.summarise()
+            for link in self._staff.links.values():
+                link.memory = (link.pid and procinfo.resident_memory(link.pid)) or link.memory
+            is_settled = self._policy.max_worker_memory or self._ledger.has_warned_of_growth
+            if now >= self._next_weighing and not is_settled:
+                self._look_for_growth()
+                self._next_weighing = now + (time.monotonic() - now) / _WEIGHING_SHARE
+
+    def _look_for_growth(self) -> None:
+        links = [link for link in self._staff.links.values() if link.pid and link.seat.answered]
+        for link in links:
+            assert link.pid is not None
+            if private := procinfo.private_memory(link.pid):
+                link.growth = link.growth or Growth(private, link.memory)
+                link.growth.observe(private, link.memory)
+        grown = sum(link.growth.grown for link in links if link.growth)
+        headroom = self._staff.oom.ledger.headroom()
+        for link in links:
+            if link.growth and (text := link.growth.warning(grown, headroom)):
+                self._ledger.has_warned_of_growth = True
+                self._ledger.write(f"{self._traffic.site.of(link.seat.index, link.pid)}, {text}")
+                return
+
+    def collect_stacks(self, request: StackRequest) -> None:
+        busy = [link for link in self._staff.links.values() if link.seat.running]
+        texts: list[str] = []
+
+        def add(heading: str, stack: str) -> None:
+            texts.append(f"\n{heading}{_indented(stack)}")
+            request.text = "".join(sorted(texts))
+            if len(texts) == len(busy):
+                request.answered.set()
+
+        for link in busy:
+            self._inquire(link, functools.partial(add, self._describe(link, link.board.place())))
+        if not busy:
+            request.answered.set()
+
+    def _look_at(self, link: Link, elapsed: float) -> None:
+        if link.pid is None or not link.seat.running or link.channel.ended or link.hang:
+            link.vigil.rest()
+            return
+        place = link.board.place()
+        sample = functools.partial(procinfo.activity, link.pid)
+        alarm = link.vigil.observe(elapsed, place, link.seat.answered, sample)
+        if alarm is Alarm.SLOW:
+            text = f"{self._describe(link, place)} for {link.vigil.stuck_for:.3g} s."
+            self._inquire(link, lambda stack: self._ledger.warn("slow", text + _indented(stack)))
+        elif alarm is not None:
+            link.hang = self._cause(alarm), place
+            if alarm is Alarm.REPLAY_OVERDUE:
+                self._staff.hung_replays.add(link.seat.index)
+            self._inquire(link, lambda _: self._staff.kill(link))
+
+    def _cause(self, alarm: Alarm) -> str:
+        if alarm is Alarm.OVERDUE:
+            return f"over hang_timeout={self._policy.hang_timeout:g} s"
+        if alarm is Alarm.REPLAY_OVERDUE:
+            return f"over replay_timeout={self._policy.replay_timeout:g} s"
+        return "stopped by a signal" if alarm is Alarm.STOPPED else "no CPU use or I/O"
+
+    def _look_at_launcher(self, elapsed: float) -> None:
+        pid = self._staff.crew.launcher_pid
+        unborn = [link.key for link in self._staff.links.values() if link.pid is None]
+        if pid is None or not unborn:
+            self._launcher_vigil.rest()
+            return
+        place = Place(Phase.START, None, 1, min(unborn))
+        sample = functools.partial(procinfo.activity, pid)
+        alarm = self._launcher_vigil.observe(elapsed, place, 0, sample)
+        if alarm is Alarm.SLOW:
+            seconds = self._launcher_vigil.stuck_for
+            where = self._traffic.site.of("the launcher of the workers", pid)
+            self._ledger.warn("slow", f"{where}, has not started a worker for {seconds:.3g} s.")
+        elif alarm is not None:
+            self._staff.launcher_lost(None, hung=True)
+
+    def _describe(self, link: Link, place: Place) -> str:
+        seat, subject = link.seat, None
+        if place.phase >= Phase.LOAD and seat.running:
+            task = seat.running[0]
+            position = place.position if task.probe is None else task.probe
+            subject = self._traffic.subject(seat, task, position, link.board.cases())
+        where = self._traffic.site.of(seat.index, link.pid)
+        return f"{where}, has made no progress {failures.activity(place.phase, subject)}"
+
+    def _inquire(self, link: Link, then: Callable[[str], None]) -> None:
+        if link.board.place().phase is Phase.BOOT:  # the request would kill it
+            then("")
+            return
+        if link.hang or not any(inquiry.link is link for inquiry in self._inquiries):
+            link.stacks.clear()
+            send_signal = functools.partial(self._staff.crew.signal, link.key)
+            link.stacks.request(send_signal, last=link.hang is not None)
+        self._inquiries.append(_Inquiry(link, then, time.monotonic() + _STACK_SECONDS))
+
+    def _follow_inquiries(self, now: float) -> None:
+        for inquiry in list(self._inquiries):
+            link = inquiry.link
+            present = self._staff.links.get(link.seat.index) is link
+            dump = link.stacks.read() if present else inquiry.dump
+            if present and now < inquiry.deadline and (not dump or dump != inquiry.dump):
+                inquiry.dump = dump
+                continue
+            self._inquiries.remove(inquiry)
+            inquiry.then(failures.tidy_stack(dump))
+            awaited = any(other.link is link for other in self._inquiries)
+            if present and not (awaited or link.hang or _CRASH.search(dump)):
+                link.stacks.clear()  # or a later death would be given this stack
+
+
+def _indented(stack: str) -> str:
+    return "".join(f"\n  {line}" for line in stack.splitlines())

@@ -1,0 +1,97 @@
+"""How a loader has kept up over the last minute or so in which it was being iterated."""
+
+import time
+from dataclasses import dataclass, field
+
+from sturdyloader.contract.samples import Subject
+from sturdyloader.platform.procinfo import usable_cpus
+from sturdyloader.stats import SlowSample
+from sturdyloader.worker.meter import Effort
+
+_SPAN = 30.0  # seconds; the figures cover the present span and the one before
+_TOLERABLE_WAIT = 0.1
+_FULL_USE = 0.75  # of the cores, above which more workers cannot help
+_SLOWEST = 5
+
+
+@dataclass
+class _Span:
+    seconds: float = 0
+    waited: float = 0
+    batches: int = 0
+    busy: float = 0
+    computing: float = 0  # or ready to
+    cpu: dict[int, float] = field(default_factory=dict)  # by worker
+
+
+class Pace:
+    """The caller's thread reports deliveries, and the loop's thread efforts."""
+
+    def __init__(self) -> None:
+        self._previous, self._present = _Span(), _Span()
+        self._mark: float | None = None  # the first batch is left out: it pays for the start
+        self.slowest: list[SlowSample] = []
+        self.slow_enough = 0.0
+
+    def resume(self) -> None:
+        """An epoch begins. The time since the last one was not the loader's."""
+        self._mark = self._mark and time.monotonic()
+
+    def note_wait(self, seconds: float) -> None:
+        if self._mark is not None:
+            self._present.waited += seconds
+
+    def note_delivery(self) -> float:
+        now, span = time.monotonic(), self._present
+        if self._mark is not None:
+            span.seconds += now - self._mark
+            span.batches += 1
+            if span.seconds > _SPAN:
+                self._previous, self._present = span, _Span()
+        self._mark = now
+        return now
+
+    def note_effort(self, worker: int, effort: Effort) -> None:
+        span, (busy, cpu, queued) = self._present, effort
+        span.busy += busy
+        span.computing += cpu + queued
+        span.cpu[worker] = span.cpu.get(worker, 0) + cpu
+
+    def note_slow(self, seconds: float, subject: Subject) -> None:
+        samples = [*self.slowest, SlowSample(subject.sample, subject.text, seconds)]
+        samples.sort(key=lambda sample: sample.seconds)
+        distinct = {sample.description: sample for sample in samples}.values()
+        self.slowest = sorted(distinct, key=lambda sample: -sample.seconds)[:_SLOWEST]
+        self.slow_enough = self.slowest[-1].seconds if len(self.slowest) == _SLOWEST else 0
+
+    @property
+    def wait_share(self) -> float:
+        return min(1.0, self._per_second(self._previous.waited + self._present.waited))
+
+    @property
+    def batches_per_second(self) -> float:
+        return self._per_second(self._previous.batches + self._present.batches)
+
+    def cpu_share(self, worker: int) -> float:
+        return self._per_second(
+            self._previous.cpu.get(worker, 0) + self._present.cpu.get(worker, 0)
+        )
+
+    @property
+    def verdict(self) -> str:
+        spans = self._previous, self._present
+        if not any(span.batches for span in spans):
+            return "too early to tell"
+        if self.wait_share < _TOLERABLE_WAIT:
+            return "keeping up"
+        busy = sum(span.busy for span in spans)
+        computes = sum(span.computing for span in spans) >= busy / 2
+        # Only Linux tells how long a thread queued for a core. Elsewhere that looks like storage.
+        cpu = sum(seconds for span in spans for seconds in span.cpu.values())
+        workers = len(self._previous.cpu | self._present.cpu)
+        fills_the_cores = cpu * workers >= _FULL_USE * usable_cpus() * busy
+        return "short of CPU" if computes or fills_the_cores else "waiting on storage"
+
+    def _per_second(self, amount: float) -> float:
+        seconds = self._previous.seconds + self._present.seconds
+        return amount / seconds if seconds else 0.0

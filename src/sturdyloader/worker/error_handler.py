@@ -1,0 +1,100 @@
+"""Where samples are loaded: deciding whether one that failed is retried, left out or raised."""
+
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from sturdyloader import rng
+from sturdyloader.contract.samples import Subject
+from sturdyloader.errors import BadBatch, LoaderError
+from sturdyloader.policy import Policy
+from sturdyloader.processes.status import Board, Phase
+from sturdyloader.transport.exceptions import PackedException
+
+MOST_IN_A_ROW = 1000
+"""Failures for one batch after which the source counts as broken, whatever `max_skipped` is."""
+
+_LONGEST_PAUSE = 30.0
+
+
+class Omission(NamedTuple):
+    """A sample that was left out, and why."""
+
+    subject: Subject
+    error: BaseException | PackedException
+
+
+class Triage:
+    """It covers one request at a time. The board says which sample an error belongs to."""
+
+    def __init__(self, policy: Policy, board: Board, notify: Callable[[str, str], None]) -> None:
+        self.policy = policy
+        self.carries_on = policy.on_error != "raise"
+        self.notify = notify
+        self._board = board
+        self.begin()
+
+    def begin(self, barred: Mapping[int, PackedException] | None = None) -> None:
+        """`barred` holds the positions of samples that are known to kill workers."""
+        self.barred = barred if barred and self.carries_on else {}
+        self.omissions: list[Omission] = []
+        self.retries_left = self.policy.retries
+        self._failures: dict[int | None, int] = {}
+
+    def excuses(self, error: Exception, *subjects: Subject) -> bool:
+        """Note that `subjects` are left out for `error`, or return False if it is to be raised."""
+        is_about_data = isinstance(error, BadBatch) or not isinstance(error, LoaderError)
+        if not (self.carries_on and is_about_data) or self._may_retry():
+            return False
+        self.omissions += [Omission(subject, error) for subject in subjects]
+        return True
+
+    def with_retries(self, load: Callable[[], Any], end: object) -> Any:
+        """Return `load()`. If that is `end` after a failure, the failure is raised."""
+        if not self.retries_left:
+            return load()
+        # A retry draws the same numbers, so it reads the same cases and gives the same bytes.
+        generators = rng.capture()
+        failures = self._failures = Counter()
+        latest: Exception | None = None
+        while True:
+            try:
+                batch = load()
+            except Exception as error:
+                if latest is not None and isinstance(error.__cause__, StopIteration):
+                    break
+                if not self._may_retry():
+                    raise
+                latest, position = error, self._board.place().position
+                failures[position] += 1
+                self.pause_before_retry(error, failures[position])
+                rng.restore(generators)
+            else:
+                if latest is None or batch is not end:
+                    return batch
+                break
+        raise latest  # it ended a generator, which no retry can bring back
+
+    def pause_before_retry(self, error: Exception, retry: int) -> None:
+        delay, retries = self.policy.retry_delay, self.policy.retries
+        pause = min(delay * 2 ** min(retry - 1, 16), max(_LONGEST_PAUSE, delay))
+        self.notify("retry", f"{headline(error)}. Retry {retry} of {retries} in {pause:g} s")
+        deadline = time.monotonic() + pause
+        while (left := deadline - time.monotonic()) > 0:
+            self._board.enter(Phase.IDLE)  # so that the pause is no hang, and close() ends it
+            time.sleep(min(left, 0.02))
+
+    def _may_retry(self) -> bool:
+        return self._failures.get(self._board.place().position, 0) < self.retries_left
+
+
+def headline(error: BaseException | PackedException) -> str:
+    """Return the error's type and the first line of its message."""
+    text = error.text if isinstance(error, PackedException) else _type_and_message(error)
+    return text.splitlines()[0].rstrip(".")
+
+
+def _type_and_message(error: BaseException) -> str:
+    return traceback.format_exception_only(error)[0].strip()

@@ -1,0 +1,38 @@
+"""Inside a worker: `max_worker_memory`."""
+
+from collections.abc import Callable
+
+from sturdyloader.contract.messages import Resignation
+from sturdyloader.platform import allocator
+from sturdyloader.platform.procinfo import OwnMemory
+from sturdyloader.units import size_text
+from sturdyloader.worker.recorders import Farewell
+
+
+class MemoryLimit:
+    """Make it once the worker has started."""
+
+    def __init__(self, limit: int, notify: Callable[[str, str], None]) -> None:
+        self._limit = limit
+        self._memory = OwnMemory()
+        size = self._excess()
+        self._is_hopeless = size is not None
+        if size is not None:
+            notify(
+                "over max_worker_memory",
+                f"it has {size_text(size)} before its first batch, so replacing it would not help, "
+                "and max_worker_memory is not enforced for it. Raise the limit or, for a stream "
+                "that leaks as it is replayed, give that a state_dict()",
+            )
+
+    def enforce(self) -> None:
+        """Call it between batches."""
+        if not self._is_hopeless and (size := self._excess()) is not None:
+            reason = f"has {size_text(size)}, over max_worker_memory={size_text(self._limit)}"
+            raise Farewell(Resignation({}, reason))
+
+    def _excess(self) -> int | None:
+        if self._memory.upper_bound() <= self._limit or self._memory.measure() <= self._limit:
+            return None
+        allocator.release_free_memory()
+        return size if (size := self._memory.measure()) > self._limit else None
