@@ -25,9 +25,9 @@ from sturdyloader import (
     Policy,
     WorkerCrashed,
 )
-from sturdyloader.contract.messages import Report
+from sturdyloader.contract.messages import ResultMessage
 from sturdyloader.platform.channel import Channel
-from sturdyloader.platform.oom import MemoryLedger
+from sturdyloader.platform.oom import MemoryCgroup
 from sturdyloader.transport import codec
 
 WAYS = {
@@ -60,7 +60,7 @@ def die_mid_message(monkeypatch, accident):
             os.write(channel.fileno(), (5000).to_bytes(8, "little") + b"half")
             way()
 
-        if type(message) is tuple and len(message) == len(Report._fields):
+        if type(message) is tuple and len(message) == len(ResultMessage._fields):
             reports.append(message)
             accident.action = begin_and_die
             accident(len(reports))
@@ -254,7 +254,7 @@ def test_memory_is_blamed_only_if_the_kernel_counted_a_kill(front, counted, tmp_
     counter, limit = tmp_path / "memory.events", tmp_path / "memory.max"
     counter.write_text("oom 4\noom_kill 4\n")
     limit.write_text(f"{8 << 30}\n")
-    monkeypatch.setattr(MemoryLedger, "find", lambda: MemoryLedger(counter, (limit,)))
+    monkeypatch.setattr(MemoryCgroup, "find", lambda: MemoryCgroup(counter, (limit,)))
 
     def run_out_of_memory():
         (tmp_path / "new").write_text(f"oom 5\noom_kill {4 + counted}\n")

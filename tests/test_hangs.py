@@ -15,8 +15,8 @@ from support import in_forked_trainer, is_running, take, wait_until, worker_pids
 from sturdyloader import DataLoader, Policy, WorkerHung
 from sturdyloader.platform.posix import lifetime
 from sturdyloader.platform.procinfo import Activity
-from sturdyloader.pool.hangs import Alarm, Vigil
-from sturdyloader.processes.status import Phase, Place
+from sturdyloader.pool.hangs import Alarm, HangDetector
+from sturdyloader.processes.status import Phase, Status
 
 # Limits are scaled down from minutes, but stay long enough for a busy machine to give a healthy
 # worker its turn.
@@ -146,9 +146,9 @@ def test_what_a_hung_worker_started_ends_with_it(tmp_path):
 
 def test_a_worker_that_cannot_be_killed_loses_its_slots_and_is_replaced(tmp_path, monkeypatch):
     # No test can park a process in the kernel, so here the launcher's first kill has no effect.
-    kill_family, spared = lifetime.kill_family, []
+    kill_tree, spared = lifetime.kill_tree, []
     monkeypatch.setattr(
-        lifetime, "kill_family", lambda pid: kill_family(pid) if spared else spared.append(pid)
+        lifetime, "kill_tree", lambda pid: kill_tree(pid) if spared else spared.append(pid)
     )
     monkeypatch.setattr("sturdyloader.pool.workers.KILL_SECONDS", 0.2)
     with MAP.make(Accident(tmp_path, block, {7}), hang_timeout=1.5) as loader:
@@ -193,7 +193,7 @@ def test_a_stack_that_was_logged_is_not_given_to_a_later_death(tmp_path):
 
 def alarms(phase, activity, seconds, waits_for_input=False):
     """What the default policy makes of a worker that stays on one step."""
-    vigil, place, raised = Vigil(Policy(), waits_for_input), Place(phase, 0, 1, 1), {}
+    vigil, place, raised = HangDetector(Policy(), waits_for_input), Status(phase, 0, 1, 1), {}
     for tick in range(4 * seconds):
         alarm = vigil.observe(0.25, place, 0, lambda tick=tick: activity(tick / 4))
         raised.setdefault(alarm, tick / 4)

@@ -10,7 +10,7 @@ from support import seed_everything
 
 from sturdyloader import DataLoader, Policy
 from sturdyloader.platform import IS_LINUX
-from sturdyloader.platform.oom import MemoryLedger
+from sturdyloader.platform.oom import MemoryCgroup
 from sturdyloader.platform.procinfo import private_memory
 from sturdyloader.pool.growth import Growth
 
@@ -57,10 +57,10 @@ def test_every_front_end_goes_on_through_it(front, warnings_logged, tmp_path):
 
 @pytest.mark.parametrize("cause", ["leak", "list"])
 def test_without_a_limit_one_warning_names_the_likely_cause(cause, monkeypatch, warnings_logged):
-    monkeypatch.setattr("sturdyloader.pool.monitor._CENSUS_SECONDS", 0)
-    monkeypatch.setattr("sturdyloader.pool.monitor._WEIGHING_SHARE", 1)
+    monkeypatch.setattr("sturdyloader.pool.monitor._RSS_CHECK_SECONDS", 0)
+    monkeypatch.setattr("sturdyloader.pool.monitor._GROWTH_CHECK_SHARE", 1)
     monkeypatch.setattr("sturdyloader.pool.monitor.tick_length", lambda policy: 0.01)
-    monkeypatch.setattr(MemoryLedger, "headroom", lambda self: 300 * MIB)
+    monkeypatch.setattr(MemoryCgroup, "headroom", lambda self: 300 * MIB)
     table = [random.randbytes(400) for _ in range(400_000)]
 
     def grow(index):
@@ -99,7 +99,7 @@ def test_only_growth_towards_the_limit_is_warned_of(sizes, headroom, warns):
 def test_the_page_cache_does_not_count_against_the_headroom(stat, tmp_path):
     (tmp_path / "limit").write_text("100\n")
     (tmp_path / "memory.stat").write_text(stat)
-    assert MemoryLedger(tmp_path / "events", (tmp_path / "limit",)).headroom() == 60
+    assert MemoryCgroup(tmp_path / "events", (tmp_path / "limit",)).headroom() == 60
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sturdyloader.platform.oom import MemoryLedger, OomWatch
+from sturdyloader.platform.oom import MemoryCgroup, OomWatch
 
 VMSTAT = {"proc/vmstat": "nr_free_pages 12\noom_kill 70\nnuma_hit 3\n"}
 V1_CONTROL = "oom_kill_disable 0\nunder_oom 0\noom_kill 2\n"
@@ -57,7 +57,7 @@ def lay_out(root, files):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
-    return MemoryLedger.find(root)
+    return MemoryCgroup.find(root)
 
 
 @pytest.mark.parametrize("name", MACHINES)
@@ -68,7 +68,7 @@ def test_kills_and_limit(name, tmp_path):
 
 
 def test_a_system_with_no_such_files(tmp_path):
-    assert not OomWatch(MemoryLedger.find(tmp_path)).claim_kill()
+    assert not OomWatch(MemoryCgroup.find(tmp_path)).claim_kill()
 
 
 def test_each_kill_is_credited_once_and_only_while_it_is_recent(tmp_path):

@@ -12,8 +12,8 @@ from sources import Accident, Calling, Filled, Noisy, Shards, block, firsts, kil
 from support import exact, in_forked_trainer, linux_only, seed_everything, take, wait_until
 
 from sturdyloader import DataLoader, LoaderError, Policy
-from sturdyloader.pool.dispatcher import Traffic
-from sturdyloader.pool.fast_path import Routine
+from sturdyloader.pool.dispatcher import Dispatcher
+from sturdyloader.pool.fast_path import FastPath
 
 COUNT = 30
 
@@ -37,7 +37,7 @@ def disturb(batches, kept, moment, action):
 
     def profile(frame, event, _):
         nonlocal depth
-        if frame.f_code is Routine._step.__code__:
+        if frame.f_code is FastPath._step.__code__:
             depth += {"call": 1, "return": -1}.get(event, 0)
         if depth and event in ("call", "c_return") and next(moments) == moment:
             sys.setprofile(None)
@@ -52,13 +52,13 @@ def disturb(batches, kept, moment, action):
 
 
 def test_the_caller_sends_the_orders(monkeypatch):
-    senders, send = [], Traffic.send
+    senders, send = [], Dispatcher.send
 
     def spy(*arguments):
         senders.append(threading.current_thread())
         return send(*arguments)
 
-    monkeypatch.setattr(Traffic, "send", spy)
+    monkeypatch.setattr(Dispatcher, "send", spy)
     batches, kept = in_the_callers_hands(DataLoader(Filled(400), num_workers=2))
     assert firsts(kept) + firsts(batches) == list(range(400))
     assert threading.current_thread() in senders
@@ -91,7 +91,7 @@ def test_a_hang_is_noticed_while_the_caller_waits(tmp_path):
 
 
 def test_close_from_another_thread_ends_the_wait(tmp_path, monkeypatch):
-    monkeypatch.setattr("sturdyloader.loading.supervised.PATIENT", 0.2)
+    monkeypatch.setattr("sturdyloader.loading.supervised.GRACE", 0.2)
     accident = Accident(tmp_path, block, {20})
     loader = DataLoader(Filled(COUNT, accident=accident), num_workers=2)
     batches, kept = in_the_callers_hands(loader)

@@ -7,8 +7,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from sturdyloader import Policy
 from sturdyloader.platform.memory import Segment
-from sturdyloader.pool.supervisor import Ruling, Supervisor, Task
-from sturdyloader.processes.status import Phase, Place
+from sturdyloader.pool.supervisor import Reason, Supervisor, Task
+from sturdyloader.processes.status import Phase, Status
 from sturdyloader.transport import codec, ring
 from sturdyloader.transport.arena import Arena, SlotWriter
 
@@ -115,17 +115,17 @@ class SupervisorMachine(RuleBasedStateMachine):
 
     @rule(worker=st.none() | workers, poison=st.sampled_from([None] * 6 + [0, 2]))
     def submit(self, worker, poison):
-        ticket = len(self.submitted)
-        self.submitted[ticket] = worker
+        task_id = len(self.submitted)
+        self.submitted[task_id] = worker
         if poison is not None and worker is not None:
-            self.poison[ticket] = poison
-        self.supervisor.submit(Task(ticket, b"", worker, samples=0 if worker is None else 3))
+            self.poison[task_id] = poison
+        self.supervisor.submit(Task(task_id, b"", worker, samples=0 if worker is None else 3))
 
     @rule(room=st.integers(0, 9))
     def dispatch(self, room):
         for seat in self.supervisor.seats:
             if not seat.occupied:
-                self.supervisor.occupy(seat)
+                self.supervisor.on_start(seat)
         offers = iter(range(room))
         self.supervisor.dispatch(lambda seat, task: next(offers, None) is not None)
 
@@ -135,39 +135,41 @@ class SupervisorMachine(RuleBasedStateMachine):
         if not seat.running:
             return
         task = seat.running[0]
-        poison = self.poison.get(task.ticket)
+        poison = self.poison.get(task.task_id)
         if poison is not None and task.probe in (None, poison):
             self.die(worker, Phase.LOAD, None)
         elif task.probe is not None:
             assert self.supervisor.finish(seat, {}) is task
         else:
-            self.checkpoints[worker] = {"last": bytes([task.ticket % 256])}
-            self.settled.append(self.supervisor.finish(seat, self.checkpoints[worker]).ticket)
+            self.checkpoints[worker] = {"last": bytes([task.task_id % 256])}
+            self.settled.append(self.supervisor.finish(seat, self.checkpoints[worker]).task_id)
 
     @rule(worker=workers, phase=st.sampled_from(Phase), position=st.none() | st.integers(0, 2))
     def die(self, worker, phase, position):
         seat = self.supervisor.seats[worker]
         if not seat.occupied:
             return
-        verdict = self.supervisor.judge(seat, Place(phase, position, 1, 0), 0, from_outside=True)
+        verdict = self.supervisor.on_death(
+            seat, Status(phase, position, 1, 0), 0, from_outside=True
+        )
         assert not seat.running
         if verdict.convicts:
             assert verdict.deaths >= 3
-            assert (verdict.ruling is Ruling.BAD_SAMPLE) == (verdict.task.probe is not None)
+            assert (verdict.reason is Reason.BAD_SAMPLE) == (verdict.task.probe is not None)
             if verdict.task.seat is not None:
-                task = self.supervisor.strike_off(seat, verdict.task.ticket)
+                task = self.supervisor.fail_task(seat, verdict.task.task_id)
                 assert task.wanted
-                self.settled.append(task.ticket)
+                self.settled.append(task.task_id)
 
     @invariant()
     def no_task_is_lost_or_doubled(self):
-        pending = [task.ticket for task in self.supervisor.tasks() if task.probe is None]
+        pending = [task.task_id for task in self.supervisor.tasks() if task.probe is None]
         assert sorted(pending + self.settled) == list(self.submitted)
 
     @invariant()
     def each_worker_keeps_its_order_and_checkpoint(self):
         for seat in self.supervisor.seats:
-            tickets = [ticket for ticket in self.settled if self.submitted[ticket] == seat.index]
+            tickets = [task_id for task_id in self.settled if self.submitted[task_id] == seat.index]
             assert tickets == sorted(tickets)
             assert seat.checkpoint == self.checkpoints[seat.index]
 
@@ -187,21 +189,21 @@ TestSupervisor.settings = settings(max_examples=150, stateful_step_count=80)
 
 def crash(supervisor, now=0.0, phase=Phase.IDLE):
     seat = supervisor.seats[0]
-    supervisor.occupy(seat)
+    supervisor.on_start(seat)
     supervisor.dispatch(lambda seat, task: True)
-    return supervisor.judge(seat, Place(phase, None, 1, 0), now, from_outside=False).ruling
+    return supervisor.on_death(seat, Status(phase, None, 1, 0), now, from_outside=False).reason
 
 
 def test_the_restart_budget_renews_with_time():
     supervisor = Supervisor(1, Policy())
-    assert {crash(supervisor, 61.0 * minute) for minute in range(1000)} == {Ruling.REPLACE}
+    assert {crash(supervisor, 61.0 * minute) for minute in range(1000)} == {Reason.REPLACE}
     supervisor = Supervisor(1, Policy())
     rulings = [crash(supervisor, second) for second in range(11)]
-    assert rulings == [Ruling.REPLACE] * 10 + [Ruling.OVER_BUDGET]
+    assert rulings == [Reason.REPLACE] * 10 + [Reason.OVER_BUDGET]
 
 
 def test_slow_deaths_that_never_yield_a_batch_end_too():
     supervisor = Supervisor(1, Policy())
     supervisor.submit(Task(0, b"", 0))
     rulings = [crash(supervisor, 1000.0 * count, Phase.REPLAY) for count in range(20)]
-    assert rulings == [Ruling.REPLACE] * 19 + [Ruling.NO_PROGRESS]
+    assert rulings == [Reason.REPLACE] * 19 + [Reason.NO_PROGRESS]

@@ -65,7 +65,7 @@ def test_the_verdict_on_four_cores_that_hide_their_queue(workers, cpu, verdict, 
     monkeypatch.setattr("sturdyloader.pool.pace.usable_cpus", lambda: 4)
     pace = Pace()
     for worker in range(workers):
-        pace.note_effort(worker, (1.0, cpu, 0.0))
+        pace.note_load_time(worker, (1.0, cpu, 0.0))
         pace.note_wait(1.0)
         pace.note_delivery()
     assert pace.verdict == verdict

@@ -21,12 +21,12 @@ stock_next = WorkerIterator.__next__
 
 def counting_next(self):
     batch = stock_next(self)
-    ledger = self._pool._ledger
+    metrics = self._pool._metrics
     served["batches"] += 1
     if served["batches"] == 3 and not spare:
         os.kill(self._pool.pid_of(0), signal.SIGKILL)
-        wait_until(lambda: ledger.restarts)
-    served.update(restarts=ledger.restarts, checks=len(self._checks), policy=vars(self._policy))
+        wait_until(lambda: metrics.restarts)
+    served.update(restarts=metrics.restarts, checks=len(self._checks), policy=vars(self._policy))
     return batch
 
 

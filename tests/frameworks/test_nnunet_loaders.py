@@ -26,7 +26,7 @@ from sturdyloader import (
     WorkerHung,
     install,
 )
-from sturdyloader.pool.runtime import engine_of
+from sturdyloader.pool.runtime import runtime_of
 
 PLAIN = {"background": 0, "middle": 1, "bright": 2}
 LABEL_SETS = {
@@ -216,7 +216,7 @@ def test_a_trainers_own_loaders_raise_no_false_alarm(folder, configuration, cls,
         trainer._set_batch_size_and_oversample()
         loaders = trainer.get_dataloaders()
         assert all(len(take(loader, 15)) == 15 for loader in loaders)
-        return [engine_of(loader).stats().batches for loader in loaders]
+        return [runtime_of(loader).stats().batches for loader in loaders]
 
     assert in_forked_trainer(main) == [16, 16]
 

@@ -72,12 +72,12 @@ def scan(
         raise click.BadParameter(f"cannot write in {Path(report).parent}.", param_hint="--json")
     allowed = [(_field(field), _numbers(values)) for field, values in labels]
     pair = (_field(same_shape[0]), _field(same_shape[1])) if same_shape else None
-    from sturdyloader.commands.scanning.findings import WrongCall
+    from sturdyloader.commands.scanning.findings import ScanUsageError
 
     try:
         opened = _open(target, bound, allowed, pair)
         result = _read_all(opened, workers or min(usable_cpus(), 8), timeout)
-    except (WrongCall, OSError, ValueError) as error:
+    except (ScanUsageError, OSError, ValueError) as error:
         raise click.UsageError(str(error)) from None
     samples, bad, findings, complete = result
     click.echo(f"{bad} of {counted(samples, 'sample')} {'is' if bad == 1 else 'are'} bad.")

@@ -14,21 +14,21 @@ _brief.maxstring = _brief.maxother = 200
 brief = _brief.repr
 
 
-class Draw(NamedTuple):
+class Indices(NamedTuple):
     """What a sampler yielded, and indices that may stand in for bad samples.
 
     A position counts through the samples first, and then through the spares.
     """
 
     index: Any
-    spares: Sequence[Any] = ()
+    replacements: Sequence[Any] = ()
 
     @classmethod
-    def of(cls, request: Any) -> "Draw":
-        return request if isinstance(request, Draw) else cls(request)
+    def of(cls, request: Any) -> "Indices":
+        return request if isinstance(request, Indices) else cls(request)
 
     @classmethod
-    def unpickled(cls, request: bytes) -> "Draw":
+    def unpickled(cls, request: bytes) -> "Indices":
         return cls.of(pickle.loads(request))
 
     def indices(self, batched: bool) -> list[Any]:
@@ -40,11 +40,11 @@ class Draw(NamedTuple):
 
     def candidates(self, batched: bool) -> list[Any]:
         """Return the index at each position."""
-        return [*self.indices(batched), *self.spares]
+        return [*self.indices(batched), *self.replacements]
 
 
 @dataclass(frozen=True)
-class Subject:
+class SampleRef:
     """`sample` and `batch` are dataset indices or the names of cases, where known."""
 
     text: str
@@ -63,11 +63,11 @@ class Subject:
         return f"sturdyloader: raised while loading {self.text} in {where}."
 
     @classmethod
-    def of_sample(cls, index: Any, batch: Any = None) -> "Subject":
+    def of_sample(cls, index: Any, batch: Any = None) -> "SampleRef":
         return cls(f"sample {brief(plain(index))}", plain(index), batch)
 
     @classmethod
-    def of_draw(cls, draw: Draw, batched: bool, position: int | None) -> "Subject":
+    def of_indices(cls, draw: Indices, batched: bool, position: int | None) -> "SampleRef":
         indices = [plain(index) for index in draw.indices(batched)]
         candidates = draw.candidates(batched)
         if position is not None and position < len(candidates):
@@ -79,7 +79,7 @@ class Subject:
         return cls(f"the batch of samples {brief(indices)}", None, indices)
 
     @classmethod
-    def of_cases(cls, cases: Sequence["Subject"]) -> "Subject":
+    def of_several(cls, cases: Sequence["SampleRef"]) -> "SampleRef":
         if len(cases) == 1:
             return cases[0]
         text = "the batch with " + " and ".join(case.text for case in cases)

@@ -12,11 +12,11 @@ import torch
 from sturdyloader import rng
 from sturdyloader.loading import checking
 from sturdyloader.loading.checking import Check
-from sturdyloader.processes.status import Board, Phase
+from sturdyloader.processes.status import Phase, StatusPage
 from sturdyloader.torch_private import workers as torch_workers
 from sturdyloader.transport import leaves
 from sturdyloader.transport.arena import Arena
-from sturdyloader.worker.error_handler import Triage
+from sturdyloader.worker.error_handler import ErrorHandler
 from sturdyloader.worker.job import Job
 
 
@@ -32,9 +32,9 @@ class DatasetJob(Job):
     base_seed: int = 0
     shared_seed: int | None = None
 
-    def attach(self, board: Board, triage: Triage) -> None:
-        super().attach(board, triage)
-        self._is_guarded = bool(self.checks) or triage.carries_on
+    def attach(self, page: StatusPage, errors: ErrorHandler) -> None:
+        super().attach(page, errors)
+        self._is_guarded = bool(self.checks) or errors.carries_on
         self._worker: int | None = None
         home = getattr(self.collate_fn, "__module__", None) or ""
         self._may_write_to_samples = not home.startswith(("torch.utils.data.", "monai.data."))
@@ -68,7 +68,7 @@ class DatasetJob(Job):
 
     def _finish(self, samples: Any, final: bool = True) -> Any:
         """Collate and check. A batch that is not `final` is only a trial."""
-        self._board.enter(Phase.COLLATE, samples=len(samples) if type(samples) is list else 1)
+        self._page.enter(Phase.COLLATE, samples=len(samples) if type(samples) is list else 1)
         # Any other collate_fn might keep what it makes, and see it change with the next loan.
         if final and self._collates_in_slot:
             self._collating_into = self._arena
@@ -81,7 +81,7 @@ class DatasetJob(Job):
             checking.inspect(batch, self.checks)
         return batch
 
-    def _spare_copy(self, sample: Any) -> Any:
+    def _backup(self, sample: Any) -> Any:
         """Return `sample` as it is before collation, in case it has to be collated again."""
         return checking.snapshot(sample, with_arrays=self._may_write_to_samples)
 

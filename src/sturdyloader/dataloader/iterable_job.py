@@ -8,10 +8,10 @@ from torch.utils.data import IterDataPipe
 
 from sturdyloader import rng
 from sturdyloader.dataloader.dataset_job import DatasetJob
-from sturdyloader.dataloader.stream_batches import StreamMending
+from sturdyloader.dataloader.stream_batches import StreamBatchBuilder
 from sturdyloader.loading import source_state
-from sturdyloader.loading.skipping import Sieve
-from sturdyloader.processes.status import Board, Phase
+from sturdyloader.loading.skipping import SkippingReader
+from sturdyloader.processes.status import Phase, StatusPage
 from sturdyloader.torch_private import iterators as torch_iterators
 from sturdyloader.torch_private import workers as torch_workers
 from sturdyloader.transport.arena import Arena
@@ -25,50 +25,50 @@ class IterableJob(DatasetJob):
 
     _fetcher: Any = None
     _failure: Exception | None = None
-    _mending: StreamMending | None = None
+    _builder: StreamBatchBuilder | None = None
 
     def adopt(self, fetcher: Any) -> None:
         """Go on with a pass that torch has begun."""
         self._fetcher, self._iterator = fetcher, torch_iterators.iterator_of(fetcher)
         if self._is_guarded:
-            self._mending = StreamMending(
-                Sieve(self._iterator, self._triage, finite=True),
+            self._builder = StreamBatchBuilder(
+                SkippingReader(self._iterator, self._errors, finite=True),
                 lambda items, final: self._finish(items if self.batched else items[0], final),
-                self._spare_copy,
-                self._board,
-                self._triage,
+                self._backup,
+                self._page,
+                self._errors,
                 "the stream" if self._worker is None else f"worker {self._worker}'s stream",
                 self.drop_last,
             )
 
     @property
     def has_ended(self) -> bool:
-        mending = self._mending
-        return self._fetcher is None or self._fetcher.ended or bool(mending and mending.has_ended)
+        builder = self._builder
+        return self._fetcher is None or self._fetcher.ended or bool(builder and builder.has_ended)
 
     def end(self) -> None:
         self._fetcher = None
 
     def source_state(self) -> Any:
-        mending = self._mending
+        builder = self._builder
         if self.has_ended or isinstance(self.dataset, IterDataPipe):
             return None
-        if mending is not None and not mending.sieve.is_level:
+        if builder is not None and not builder.reader.is_level:
             return None
         states = source_state.save(self.dataset), source_state.save(self._distinct_iterator())
-        return (*states, mending.sieve.taken if mending else 0) if any(states) else None
+        return (*states, builder.reader.taken if builder else 0) if any(states) else None
 
     def resume(self, state: Any) -> None:
         source_state.restore(self.dataset, state[0])
         self._begin()
         source_state.restore(self._distinct_iterator(), state[1])
-        if self._mending is not None:
-            self._mending.sieve.taken = state[2]
+        if self._builder is not None:
+            self._builder.reader.taken = state[2]
 
     def load(self, request: Any, arena: Arena) -> Any:
         self._arena = arena
         if isinstance(request, NewPass):
-            self._board.enter(_LOAD)
+            self._page.enter(_LOAD)
             torch_workers.seed_data_pipe(self.dataset, request.seed)
             self._begin()
             return None
@@ -76,11 +76,11 @@ class IterableJob(DatasetJob):
             failure, self._failure = self._failure, None
             raise failure
         if self._fetcher is not None:
-            self._board.enter(_LOAD)
+            self._page.enter(_LOAD)
             try:
-                if self._mending is not None:
-                    return self._mending.batch(request)
-                return self._fetcher.fetch(_Positions(request, self._board))
+                if self._builder is not None:
+                    return self._builder.batch(request)
+                return self._fetcher.fetch(_Positions(request, self._page))
             except StopIteration:
                 self._fetcher = None
         return Signal.END
@@ -89,7 +89,7 @@ class IterableJob(DatasetJob):
         return rng.derive(self.base_seed, salt) if salt else self.base_seed
 
     def _begin(self) -> None:
-        self._fetcher = self._failure = self._iterator = self._mending = None
+        self._fetcher = self._failure = self._iterator = self._builder = None
         arguments = self.dataset, self.batched, self._finish, self.drop_last
         try:
             self.adopt(torch_iterators.iterable_fetcher(*arguments))
@@ -105,12 +105,12 @@ class _Positions:
     """Stands for a batch's indices, and notes each step as torch's fetcher takes it."""
 
     count: int
-    board: Board
+    page: StatusPage
 
     def __len__(self) -> int:
         return self.count
 
     def __iter__(self) -> Iterator[None]:
         for position in range(self.count):
-            self.board.enter(_LOAD, position)
+            self.page.enter(_LOAD, position)
             yield None

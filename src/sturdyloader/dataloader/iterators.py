@@ -6,22 +6,22 @@ from typing import Any
 
 from sturdyloader import policy as policies
 from sturdyloader import rng
-from sturdyloader.contract.samples import Draw
+from sturdyloader.contract.samples import Indices
 from sturdyloader.dataloader.iterable_job import IterableJob
 from sturdyloader.dataloader.map_job import MapJob
-from sturdyloader.dataloader.replacements import Spares
-from sturdyloader.dataloader.round_robin import Rota
+from sturdyloader.dataloader.replacements import Replacements
+from sturdyloader.dataloader.round_robin import RoundRobin
 from sturdyloader.errors import LoaderError
 from sturdyloader.loading.checking import Check
 from sturdyloader.loading.handover import Handover
-from sturdyloader.loading.inline import Inline, InlineTally
+from sturdyloader.loading.inline import Inline, InlineMetrics
 from sturdyloader.policy import Policy
 from sturdyloader.pool.mailbox import Result
-from sturdyloader.pool.pool import Pool
-from sturdyloader.pool.runtime import engine_of
+from sturdyloader.pool.pool import WorkerPool
+from sturdyloader.pool.runtime import runtime_of
 from sturdyloader.torch_private import iterators as torch_iterators
 from sturdyloader.torch_private.iterators import AnyLoader
-from sturdyloader.worker.job import NewPass, Recovery, Signal, Traits
+from sturdyloader.worker.job import JobSpec, NewPass, Recovery, Signal
 
 
 def iterator_for(loader: AnyLoader, policy: Policy | None, checks: Sequence[Check] = ()) -> Any:
@@ -43,10 +43,12 @@ def uses_threads(loader: AnyLoader) -> bool:
     return isinstance(process, type) and issubclass(process, threading.Thread)
 
 
-def with_spares(sampler: Iterator[Any], iterator: Any, policy: Policy, seed: int) -> Iterator[Any]:
+def with_replacements(
+    sampler: Iterator[Any], iterator: Any, policy: Policy, seed: int
+) -> Iterator[Any]:
     if policy.on_error != "replace" or iterator.iterable:
         return sampler
-    return Spares(sampler, iterator.batched, seed)
+    return Replacements(sampler, iterator.batched, seed)
 
 
 class InProcessIterator(torch_iterators.InProcessIterator):
@@ -56,19 +58,21 @@ class InProcessIterator(torch_iterators.InProcessIterator):
         self, loader: AnyLoader, policy: Policy, checks: Sequence[Check], *, needs_job: bool = False
     ) -> None:
         super().__init__(loader)
-        ledger = engine_of(loader).ledger
-        self._tally = InlineTally(engine_of(loader), policy)
+        metrics = runtime_of(loader).metrics
+        self._metrics = InlineMetrics(runtime_of(loader), policy)
         self._job: IterableJob | MapJob | None = None
         if needs_job or checks or policy.retries or policy.on_error != "raise":
             self._job = (IterableJob if self.iterable else MapJob)(
                 loader.dataset, loader.collate_fn, checks, self.batched, loader.drop_last
             )
             recovery = Recovery.REPLAY if self.iterable else Recovery.REISSUE
-            traits = Traits(0, 0, recovery, self.batched)
-            self._inline = Inline(self._job, traits, policy, ledger)
+            spec = JobSpec(0, 0, recovery, self.batched)
+            self._inline = Inline(self._job, spec, policy, metrics)
             if isinstance(self._job, IterableJob):
                 self._job.adopt(self.fetcher)
-            self.wrap_sampler(lambda sampler: with_spares(sampler, self, policy, self.base_seed))
+            self.wrap_sampler(
+                lambda sampler: with_replacements(sampler, self, policy, self.base_seed)
+            )
 
     def _fetch(self, index: Any) -> Any:
         if self._job is None:
@@ -82,11 +86,11 @@ class InProcessIterator(torch_iterators.InProcessIterator):
         return batch
 
     def __next__(self) -> Any:
-        self._tally.begin()
+        self._metrics.begin()
         batch = Signal.NOTHING
         while batch is Signal.NOTHING:
             batch = super().__next__()
-        self._tally.count()
+        self._metrics.count()
         return batch
 
 
@@ -123,27 +127,27 @@ class WorkerIterator(torch_iterators.BaseIterator):
             self._pool, first = self._open_pool(loader), True
         self._pool.abandon_results()
         self._handover = Handover()
-        self._open_tickets: dict[int, None] = {}  # in the order of submission
-        self._rota = Rota(self._worker_count, self._window, ordered=self._ordered)
+        self._open_tasks: dict[int, None] = {}  # in the order of submission
+        self._round_robin = RoundRobin(self._worker_count, self._window, ordered=self._ordered)
         self._start_epoch(loader, first=first)
 
     def next_batch(self) -> Any:
         handover = self._handover
         handover.check()
         while handover.result is None:
-            if not self._open_tickets:
+            if not self._open_tasks:
                 if not self._persistent:
                     self._pool.finish()
                 raise StopIteration
-            due = next(iter(self._open_tickets)) if self._ordered else None
+            due = next(iter(self._open_tasks)) if self._ordered else None
             handover.take(self._pool.peek(due, self._time_limit), self._advance)
         return handover.value()
 
     def close(self) -> None:
-        self._open_tickets.clear()
+        self._open_tasks.clear()
         self._pool.close()
 
-    def _open_pool(self, loader: AnyLoader) -> Pool:
+    def _open_pool(self, loader: AnyLoader) -> WorkerPool:
         job = (IterableJob if self.iterable else MapJob)(
             dataset=self.dataset,
             collate_fn=loader.collate_fn,
@@ -156,10 +160,10 @@ class WorkerIterator(torch_iterators.BaseIterator):
             shared_seed=self.shared_seed,
         )
         context = loader.multiprocessing_context
-        return engine_of(loader).open_pool(job, self._traits(), self._policy, context)
+        return runtime_of(loader).open_pool(job, self._spec(), self._policy, context)
 
-    def _traits(self) -> Traits:
-        return Traits(
+    def _spec(self) -> JobSpec:
+        return JobSpec(
             workers=self._worker_count,
             in_flight=self._window,
             recovery=Recovery.REPLAY if self.iterable else Recovery.REISSUE,
@@ -181,16 +185,16 @@ class WorkerIterator(torch_iterators.BaseIterator):
             self._pool.submit(NewPass(seed), worker, wanted=False)
 
     def _wrap(self, sampler: Iterator[Any]) -> Iterator[Any]:
-        return with_spares(sampler, self, self._policy, self.base_seed)
+        return with_replacements(sampler, self, self._policy, self.base_seed)
 
     def _advance(self, result: Result) -> Exception | None:
         self._pool.remove(result)
-        del self._open_tickets[result.ticket]
-        self._rota.loads[result.worker] -= 1
+        del self._open_tasks[result.task_id]
+        self._round_robin.loads[result.worker] -= 1
         if result.ends_pass:
-            if not self._rota.active[result.worker]:
+            if not self._round_robin.active[result.worker]:
                 return None  # only a worker's first end marker is replaced with a new task
-            self._rota.active[result.worker] = False
+            self._round_robin.active[result.worker] = False
         try:
             index = self.next_index()
         except StopIteration:
@@ -211,16 +215,16 @@ class WorkerIterator(torch_iterators.BaseIterator):
         self._assign(index)
 
     def _assign(self, index: Any) -> None:
-        if (worker := self._rota.pick()) is not None:
+        if (worker := self._round_robin.pick()) is not None:
             self._submit(index, worker)
 
     def _submit(self, index: Any, worker: int) -> int:
-        drawn = index.index if isinstance(index, Draw) else index
+        drawn = index.index if isinstance(index, Indices) else index
         size = 1 if not self.batched else len(drawn) if isinstance(drawn, Sized) else 0
         if self.iterable:
-            ticket = self._pool.submit(size, worker)
+            task_id = self._pool.submit(size, worker)
         else:
-            ticket = self._pool.submit(index, worker, samples=size)
-        self._open_tickets[ticket] = None
-        self._rota.loads[worker] += 1
-        return ticket
+            task_id = self._pool.submit(index, worker, samples=size)
+        self._open_tasks[task_id] = None
+        self._round_robin.loads[worker] += 1
+        return task_id

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from sturdyloader.contract.samples import Draw, Subject
+from sturdyloader.contract.samples import Indices, SampleRef
 from sturdyloader.errors import BadBatch, LoaderError
 from sturdyloader.loading import checking
-from sturdyloader.processes.status import Board, Phase
+from sturdyloader.processes.status import Phase, StatusPage
 from sturdyloader.transport.exceptions import add_note
-from sturdyloader.worker.error_handler import Omission, Triage
+from sturdyloader.worker.error_handler import ErrorHandler, Skip
 from sturdyloader.worker.job import Signal
 
 
-class Mending:
-    """Samples are known by their positions in `draw`. Each is loaded once, where that is possible.
+class MapBatchBuilder:
+    """Samples are known by their positions in `request`. Each is loaded once, where that is possible.
 
     `fetch` loads the samples at some indices, all at once if `together`. `finish` collates and
     checks them; its second argument says whether the result is meant for the trainer.
@@ -24,37 +24,37 @@ class Mending:
 
     def __init__(
         self,
-        draw: Draw,
+        request: Indices,
         fetch: Callable[[Any], Any],
         finish: Callable[[Any, bool], Any],
-        spare_copy: Callable[[Any], Any],
-        board: Board,
-        triage: Triage,
+        backup: Callable[[Any], Any],
+        page: StatusPage,
+        errors: ErrorHandler,
         *,
         batched: bool,
         together: bool,
     ) -> None:
-        self._draw = draw
+        self._request = request
         self._fetch = fetch
         self._finish = finish
-        self._spare_copy = spare_copy
-        self._board = board
-        self._triage = triage
+        self._backup = backup
+        self._page = page
+        self._errors = errors
         self._batched = batched
         self._together = together
-        self._indices = draw.candidates(batched)
-        self._size = len(self._indices) - len(draw.spares)
+        self._indices = request.candidates(batched)
+        self._size = len(self._indices) - len(request.replacements)
         self._loaded: dict[int, Any] = {}
-        self._bad: set[int] = set(triage.barred)
+        self._bad: set[int] = set(errors.excluded)
 
     def batch(self) -> Any:
-        triage = self._triage
-        triage.omissions[:] = [
-            Omission(self._subject(position), error)
-            for position, error in triage.barred.items()
+        errors = self._errors
+        errors.skips[:] = [
+            Skip(self._ref(position), error)
+            for position, error in errors.excluded.items()
             if position < self._size
         ]
-        while positions := self._line_up():
+        while positions := self._choose_positions():
             try:
                 return self._build(positions, final=True)
             except Exception as error:
@@ -62,14 +62,14 @@ class Mending:
             # Outside the handler, so that one error does not become the next one's context.
             for position, fault in self._faults(positions, failure).items():
                 self._leave_out(position, fault)
-        if triage.policy.on_error == "skip":
+        if errors.policy.on_error == "skip":
             return Signal.NOTHING
         raise self._without_replacement()
 
-    def _line_up(self) -> list[int]:
+    def _choose_positions(self) -> list[int]:
         good = [position for position in range(len(self._indices)) if position not in self._bad]
         own = [position for position in good if position < self._size]
-        if self._triage.policy.on_error != "replace" or not good:
+        if self._errors.policy.on_error != "replace" or not good:
             return own
         stand_ins = good[len(own) :] + own
         gaps = [position for position in range(self._size) if position in self._bad]
@@ -78,24 +78,26 @@ class Mending:
 
     def _build(self, positions: list[int], *, final: bool) -> Any:
         if self._together and not self._loaded.keys() >= {*positions}:
-            for spare in positions[1:] and positions:  # alone first, so that a crash is its own
-                if spare >= self._size and spare not in self._loaded:
-                    self._fetch_together([spare])
+            for replacement in (
+                positions[1:] and positions
+            ):  # alone first, so that a crash is its own
+                if replacement >= self._size and replacement not in self._loaded:
+                    self._fetch_together([replacement])
             samples = self._fetch_together(positions)
             if not self._loaded.keys() >= {*positions}:
                 return self._finish(samples, final)
         samples = []
         for position in positions:
             if position not in self._loaded:
-                self._board.enter(Phase.LOAD, position)
+                self._page.enter(Phase.LOAD, position)
                 (self._loaded[position],) = self._fetch([self._indices[position]])
             samples.append(self._loaded[position])
-            self._loaded[position] = self._spare_copy(samples[-1])
+            self._loaded[position] = self._backup(samples[-1])
         return self._finish(samples if self._batched else samples[0], final)
 
     def _fetch_together(self, positions: list[int]) -> Any:
-        self._board.enter(Phase.LOAD, -1 if positions[1:] else positions[0], len(positions))
-        given, indices = self._draw.index, [self._indices[position] for position in positions]
+        self._page.enter(Phase.LOAD, -1 if positions[1:] else positions[0], len(positions))
+        given, indices = self._request.index, [self._indices[position] for position in positions]
         # The dataset gets the kind of object that the sampler makes.
         if positions == list(range(self._size)):
             samples = self._fetch(given)
@@ -109,39 +111,43 @@ class Mending:
 
     def _faults(self, positions: list[int], error: Exception) -> dict[int, Exception]:
         """Find the samples behind `error`, or raise it."""
-        place, distinct = self._board.place(), list(dict.fromkeys(positions))
+        place, distinct = self._page.read(), list(dict.fromkeys(positions))
         if place.position is not None or len(distinct) == 1:
             return {distinct[0] if place.position is None else place.position: error}
         is_check = isinstance(error, BadBatch)
-        if not is_check and (isinstance(error, LoaderError) or not self._triage.carries_on):
+        if not is_check and (isinstance(error, LoaderError) or not self._errors.carries_on):
             raise error
-        if faults := self._unfit_spares(distinct):
+        if faults := self._unfit_replacements(distinct):
             return faults
         for position in distinct:
             if isinstance(fault := self._failure_of([position]), type(error)):
                 faults[position] = fault
-                if not self._triage.carries_on:
+                if not self._errors.carries_on:
                     break
         if not faults and place.phase is Phase.COLLATE and not is_check:
             faults = dict.fromkeys(self._misfits(distinct), error)
         if faults:
             return faults
-        self._board.enter(place.phase)
+        self._page.enter(place.phase)
         if isinstance(error, BadBatch):
-            checking.blame(error, self._subject(None))
-        if self._triage.carries_on:
+            checking.attach_sample(error, self._ref(None))
+        if self._errors.carries_on:
             add_note(
                 error, "sturdyloader: no sample fails alone, so on_error cannot leave one out."
             )
         raise error
 
-    def _unfit_spares(self, positions: list[int]) -> dict[int, Exception]:
+    def _unfit_replacements(self, positions: list[int]) -> dict[int, Exception]:
         """A spare may be good and still not belong here, as when batches are grouped by shape."""
         first, *others = sorted(positions)
-        spares = [position for position in others if position >= self._size]
-        if not spares or self._failure_of([first]):
+        replacements = [position for position in others if position >= self._size]
+        if not replacements or self._failure_of([first]):
             return {}
-        return {spare: fault for spare in spares if (fault := self._failure_of([first, spare]))}
+        return {
+            replacement: fault
+            for replacement in replacements
+            if (fault := self._failure_of([first, replacement]))
+        }
 
     def _misfits(self, positions: list[int]) -> list[int]:
         """Return the samples that do not collate with the majority, as for their shape."""
@@ -164,22 +170,22 @@ class Mending:
         return None
 
     def _leave_out(self, position: int, error: Exception) -> None:
-        self._board.enter(Phase.LOAD, position)
-        subject = self._subject(position)
+        self._page.enter(Phase.LOAD, position)
+        ref = self._ref(position)
         if isinstance(error, BadBatch):
-            checking.blame(error, subject)
+            checking.attach_sample(error, ref)
         # A bad spare is on record from its own batch.
-        if position < self._size and not self._triage.excuses(error, subject):
+        if position < self._size and not self._errors.try_skip(error, ref):
             raise error
         self._bad.add(position)
 
     def _without_replacement(self) -> BaseException:
-        subject, cause = self._triage.omissions[0]
-        self._triage.omissions.clear()
+        ref, cause = self._errors.skips[0]
+        self._errors.skips.clear()
         error = cause if isinstance(cause, BaseException) else cause.rebuild()
-        add_note(error, f"sturdyloader: every sample tried in place of {subject.text} is bad too.")
-        self._board.enter(Phase.LOAD)
+        add_note(error, f"sturdyloader: every sample tried in place of {ref.text} is bad too.")
+        self._page.enter(Phase.LOAD)
         return error
 
-    def _subject(self, position: int | None) -> Subject:
-        return Subject.of_draw(self._draw, self._batched, position)
+    def _ref(self, position: int | None) -> SampleRef:
+        return SampleRef.of_indices(self._request, self._batched, position)

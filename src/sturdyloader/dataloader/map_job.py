@@ -4,9 +4,9 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from sturdyloader.contract.samples import Draw
+from sturdyloader.contract.samples import Indices
 from sturdyloader.dataloader.dataset_job import DatasetJob
-from sturdyloader.dataloader.map_batches import Mending
+from sturdyloader.dataloader.map_batches import MapBatchBuilder
 from sturdyloader.processes.status import Phase
 from sturdyloader.transport.arena import Arena
 
@@ -14,24 +14,26 @@ _LOAD = Phase.LOAD
 
 
 class MapJob(DatasetJob):
-    """A request is what the sampler yielded, or a `Draw`."""
+    """A request is what the sampler yielded, or a `Indices`."""
 
-    def narrow(self, request: Any, position: int) -> Any:
-        index = Draw.of(request).candidates(self.batched)[position]
+    def single_sample(self, request: Any, position: int) -> Any:
+        index = Indices.of(request).candidates(self.batched)[position]
         return [index] if self.batched else index
 
     def load(self, request: Any, arena: Arena) -> Any:
         self._arena = arena
         if self._is_guarded:
-            draw = Draw.of(request)
+            draw = Indices.of(request)
             if draw.indices(self.batched):
                 together = self.batched and _loads_together(self.dataset)
-                parts = self._fetch, self._finish, self._spare_copy, self._board, self._triage
-                return Mending(draw, *parts, batched=self.batched, together=together).batch()
+                parts = self._fetch, self._finish, self._backup, self._page, self._errors
+                return MapBatchBuilder(
+                    draw, *parts, batched=self.batched, together=together
+                ).batch()
             request = draw.index
         if self.batched:
             return self._finish(self._samples(request))
-        self._board.enter(_LOAD, 0)
+        self._page.enter(_LOAD, 0)
         return self._finish(self.dataset[request])
 
     def _fetch(self, indices: Any) -> Any:
@@ -42,10 +44,10 @@ class MapJob(DatasetJob):
     def _samples(self, indices: Any) -> Any:
         dataset = self.dataset
         if _loads_together(dataset):
-            self._board.enter(_LOAD, samples=len(indices) if hasattr(indices, "__len__") else 1)
+            self._page.enter(_LOAD, samples=len(indices) if hasattr(indices, "__len__") else 1)
             return dataset.__getitems__(indices)
         is_subset = getattr(dataset, "__getitems__", None)
-        return self._board.load_each(_OneByOne(dataset) if is_subset else dataset, indices)
+        return self._page.load_each(_OneByOne(dataset) if is_subset else dataset, indices)
 
 
 class _OneByOne:

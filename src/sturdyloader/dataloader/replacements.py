@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from sturdyloader.contract.samples import Draw
+from sturdyloader.contract.samples import Indices
 
 _PER_BATCH = 16
 _REMEMBERED = 4096  # indices
 
 
-class Spares:
+class Replacements:
     """Wraps a sampler's iterator, and adds to each batch some indices from its other batches.
 
     No index is made up: one that the sampler has not yielded might belong to another split or rank.
@@ -23,13 +23,13 @@ class Spares:
         self._batched = batched
         self._random = random.Random(seed)
         self._seen: deque[Any] = deque(maxlen=_REMEMBERED)
-        self._ahead: deque[Draw | Exception] = deque()
+        self._ahead: deque[Indices | Exception] = deque()
         self._has_begun = False
 
-    def __iter__(self) -> "Spares":
+    def __iter__(self) -> "Replacements":
         return self
 
-    def __next__(self) -> Draw:
+    def __next__(self) -> Indices:
         if not self._has_begun:
             self._has_begun = True
             self._read_ahead()
@@ -38,11 +38,11 @@ class Spares:
             raise draw
         own = draw.indices(self._batched)
         earlier = self._random.sample(range(len(self._seen)), min(len(self._seen), _PER_BATCH))
-        spares = [self._seen[place] for place in earlier]
+        replacements = [self._seen[place] for place in earlier]
         # A sample twice in one batch is the last resort.
         taken = {index for index in own if isinstance(index, int | str)}
-        spares.sort(key=lambda index: isinstance(index, int | str) and index in taken)
-        return Draw(draw.index, spares)
+        replacements.sort(key=lambda index: isinstance(index, int | str) and index in taken)
+        return Indices(draw.index, replacements)
 
     def _read_ahead(self) -> None:
         try:
@@ -51,9 +51,9 @@ class Spares:
         except Exception as error:  # the end, or the sampler's own error, which keeps its turn
             self._ahead.append(error)
 
-    def _read(self) -> Draw:
+    def _read(self) -> Indices:
         index = next(self._sampler)
         is_fleeting = self._batched and (type(index) is list or isinstance(index, Iterator))
-        draw = Draw(list(index) if is_fleeting else index)
+        draw = Indices(list(index) if is_fleeting else index)
         self._seen.extend(draw.indices(self._batched))
         return draw

@@ -1,7 +1,7 @@
 """Which of a DataLoader's workers gets the next task: the one that torch would pick."""
 
 
-class Rota:
+class RoundRobin:
     def __init__(self, workers: int, window: int, *, ordered: bool) -> None:
         self.active = [True] * workers  # those whose stream has not ended
         self.loads = [0] * workers

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from sturdyloader.contract.samples import Subject
+from sturdyloader.contract.samples import SampleRef
 from sturdyloader.errors import BadBatch, LoaderError
 from sturdyloader.pool.failures import CARRY_ON
-from sturdyloader.worker.error_handler import headline
+from sturdyloader.worker.error_handler import first_line
 
 Check = Callable[[Any], Any]
 
@@ -38,16 +38,16 @@ def inspect(batch: Any, checks: Sequence[Check]) -> None:
         except (LoaderError, MemoryError):
             raise
         except Exception as error:
-            raise BadBatch(f"{_name(check)} raised {headline(error)}") from error
+            raise BadBatch(f"{_name(check)} raised {first_line(error)}") from error
         if verdict is not None and (complaint := _complaint(check, verdict)):
             raise BadBatch(complaint)
 
 
-def blame(error: BadBatch, subject: Subject, advice: str = "") -> BadBatch:
+def attach_sample(error: BadBatch, ref: SampleRef, advice: str = "") -> BadBatch:
     """Put the sample's name into `error`."""
-    error.sample = subject.sample
-    advice = "" if subject.sample is None else f"\n{advice}{CARRY_ON}"
-    error.args = (f"{subject.text} failed a check: {error.problem.rstrip('.')}.{advice}",)
+    error.sample = ref.sample
+    advice = "" if ref.sample is None else f"\n{advice}{CARRY_ON}"
+    error.args = (f"{ref.text} failed a check: {error.problem.rstrip('.')}.{advice}",)
     return error
 
 

@@ -16,18 +16,18 @@ class Handover:
 
     def __init__(self) -> None:
         self.result: Result | None = None
-        self._torn = False
+        self._interrupted = False
 
     def check(self) -> None:
-        if self._torn:
+        if self._interrupted:
             raise interrupted()
 
     def take(self, result: Result, advance: Callable[[Result], Exception | None]) -> None:
         """`advance` does the books. It returns an exception of its own rather than raising it."""
-        self._torn = True
+        self._interrupted = True
         error = advance(result)
         self.result = None if result.is_empty else result
-        self._torn = False
+        self._interrupted = False
         if error is not None:
             try:
                 raise error

@@ -5,10 +5,10 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sturdyloader.contract.samples import Subject
+from sturdyloader.contract.samples import SampleRef
 from sturdyloader.loading.checking import snapshot
 from sturdyloader.transport.exceptions import add_note
-from sturdyloader.worker.error_handler import MOST_IN_A_ROW, Triage
+from sturdyloader.worker.error_handler import MOST_IN_A_ROW, ErrorHandler
 
 HOLE: Any = object()
 """Stands for an item that was left out."""
@@ -16,26 +16,26 @@ HOLE: Any = object()
 _PLAIN: tuple[Any, ...] = [], (), range(0), {}, {0: 0}.items(), {0: 0}.values()
 _PLAIN_ITERATORS = {type(iter(each)) for each in _PLAIN}
 
-_DERAILED = (
+_CANNOT_CONTINUE = (
     "sturdyloader: on_error cannot go on after this, because a generator that has raised is "
     "finished, and zip() and its like lose their place. Catch the error inside the dataset, or "
     "use an iterator class."
 )
 
 
-class Sieve:
+class SkippingReader:
     """Takes items from `source`, and keeps the books for those that are left out.
 
     To keep the count of a finite stream, the last good item fills a hole. Holes that come before
     any good item are made up for at the end.
     """
 
-    def __init__(self, source: Iterator[Any], triage: Triage, *, finite: bool) -> None:
+    def __init__(self, source: Iterator[Any], errors: ErrorHandler, *, finite: bool) -> None:
         self.taken = 0  # from the source, good or bad
-        self.fills_holes = finite and triage.policy.on_error == "replace"
+        self.fills_holes = finite and errors.policy.on_error == "replace"
         self._source = source
-        self._triage = triage
-        self._spare = HOLE
+        self._errors = errors
+        self._last_good = HOLE
         self._owed = self._in_a_row = 0
         self._has_ended = False
         self._latest: Exception | None = None
@@ -45,7 +45,7 @@ class Sieve:
         """Whether the source's own place is also the stream's."""
         return not self._owed and not self._has_ended
 
-    def take(self, name: Callable[[Exception], Subject]) -> Any:
+    def take(self, name: Callable[[Exception], SampleRef]) -> Any:
         """Return the next item or `HOLE`, or raise `StopIteration`."""
         if not self._has_ended:
             self.taken += 1
@@ -54,8 +54,8 @@ class Sieve:
             except StopIteration:
                 self.taken -= 1
             except Exception as error:
-                if self._triage.carries_on and is_derailed(self._source, error):
-                    add_note(error, _DERAILED)
+                if self._errors.carries_on and cannot_continue(self._source, error):
+                    add_note(error, _CANNOT_CONTINUE)
                     raise
                 self.leave_out(error, name(error))
                 return HOLE
@@ -65,23 +65,23 @@ class Sieve:
         self._owed -= 1
         return HOLE
 
-    def leave_out(self, error: Exception, *subjects: Subject) -> None:
+    def leave_out(self, error: Exception, *refs: SampleRef) -> None:
         """Or raise `error`, if that is not allowed."""
         self._in_a_row += 1
-        if self._in_a_row >= MOST_IN_A_ROW or not self._triage.excuses(error, *subjects):
+        if self._in_a_row >= MOST_IN_A_ROW or not self._errors.try_skip(error, *refs):
             self._in_a_row = 0
             raise error
-        self._latest = error if self._spare is HOLE and self.fills_holes else None
+        self._latest = error if self._last_good is HOLE and self.fills_holes else None
 
     def note_good(self, item: Any) -> None:
         self._in_a_row = 0
         if self.fills_holes:
-            self._spare = snapshot(item)
+            self._last_good = snapshot(item)
 
     def filling(self) -> Any:
         """Return an item for a hole, or `HOLE` if the next one has to move up."""
-        if self._spare is not HOLE:
-            return snapshot(self._spare)
+        if self._last_good is not HOLE:
+            return snapshot(self._last_good)
         if self._has_ended and self._latest is not None:  # nothing in the stream was good
             self._owed = 0
             raise self._latest
@@ -89,7 +89,7 @@ class Sieve:
         return HOLE
 
 
-def is_derailed(source: Iterator[Any], error: Exception) -> bool:
+def cannot_continue(source: Iterator[Any], error: Exception) -> bool:
     """Whether `source` may have lost items, or its place, when it raised `error` to the caller."""
     frames = list(traceback.walk_tb(error.__traceback__))[1:]
     seen, link = {id(error)}, error.__cause__ or error.__context__

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from sturdyloader.loading.checking import Check
 from sturdyloader.policy import Policy
-from sturdyloader.pool.loop import HASTY, PATIENT
-from sturdyloader.pool.runtime import engine_of
+from sturdyloader.pool.loop import GRACE, SHORT_GRACE
+from sturdyloader.pool.runtime import runtime_of
 from sturdyloader.stats import Stats
 
 _Self = TypeVar("_Self", bound="Supervised")
@@ -19,11 +19,11 @@ class Supervised:
 
     def stats(self) -> Stats:
         """Return the totals so far, and the workers and ring as they are now."""
-        return engine_of(self).stats()
+        return runtime_of(self).stats()
 
     def close(self) -> None:
         """End the workers and free the ring. Kept batches stay valid, and iterating starts anew."""
-        self._close(PATIENT)
+        self._close(GRACE)
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -34,7 +34,7 @@ class Supervised:
         error: BaseException | None,
         frames: TracebackType | None,
     ) -> None:
-        self._close(PATIENT if error is None else HASTY)
+        self._close(GRACE if error is None else SHORT_GRACE)
 
     def _close(self, grace: float) -> None:
-        engine_of(self).close(grace)
+        runtime_of(self).close(grace)

@@ -4,25 +4,25 @@ import sys
 
 if sys.platform == "win32":
     from sturdyloader.platform.windows.lifetime import (
-        Family,
-        become,
+        ProcessTree,
         die_with_parent,
+        exec_command,
         prepare_start,
         start_python,
     )
 else:
     from sturdyloader.platform.posix.lifetime import (
-        Family,
-        become,
+        ProcessTree,
         die_with_parent,
+        exec_command,
         prepare_start,
         start_python,
     )
 
 __all__ = [
-    "Family",
-    "become",
+    "ProcessTree",
     "die_with_parent",
+    "exec_command",
     "prepare_start",
     "start_python",
 ]

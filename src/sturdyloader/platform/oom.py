@@ -13,14 +13,14 @@ _UNLIMITED = 1 << 60  # cgroup v1 spells "no limit" as a number near 2**63
 
 
 @dataclass(frozen=True)
-class MemoryLedger:
+class MemoryCgroup:
     """Where kills are counted for this process, and where its memory limits stand."""
 
     counter: Path
     limits: tuple[Path, ...] = ()
 
     @classmethod
-    def find(cls, root: Path = _ROOT) -> "MemoryLedger":
+    def find(cls, root: Path = _ROOT) -> "MemoryCgroup":
         """Prefer this job's cgroup (v1, then v2) to the counter of the whole machine."""
         groups = {}
         for line in _read(root / "proc/self/cgroup").splitlines():
@@ -64,17 +64,17 @@ class MemoryLedger:
 class OomWatch:
     """Tells whether a kill for memory was counted just now, and credits each count once."""
 
-    def __init__(self, ledger: MemoryLedger) -> None:
-        self.ledger = ledger
-        self._accounted = self._latest = ledger.kills()
+    def __init__(self, cgroup: MemoryCgroup) -> None:
+        self.cgroup = cgroup
+        self._accounted = self._latest = cgroup.kills()
 
     def age(self) -> None:
         """Forget the kills seen at the previous call: they hit some other process."""
         self._accounted = max(self._accounted, self._latest)
-        self._latest = self.ledger.kills()
+        self._latest = self.cgroup.kills()
 
     def claim_kill(self) -> bool:
-        if self.ledger.kills() <= self._accounted:
+        if self.cgroup.kills() <= self._accounted:
             return False
         self._accounted += 1
         return True

@@ -7,7 +7,7 @@ import sys
 from sturdyloader.platform import IS_LINUX
 
 
-class Manners:
+class WakePolicy:
     """The calling thread's. They change neither its share of the CPU nor a user's own choice."""
 
     def __init__(self) -> None:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import torch.distributed
 
-from sturdyloader.contract.messages import Unrecoverable
-from sturdyloader.contract.samples import Subject, brief
+from sturdyloader.contract.messages import ReplayFailed
+from sturdyloader.contract.samples import SampleRef, brief
 from sturdyloader.errors import LoaderError, WorkerCrashed, WorkerHung
 from sturdyloader.platform.signals import explain_ending, signal_name
 from sturdyloader.policy import Policy
-from sturdyloader.pool.supervisor import Ruling, Verdict
+from sturdyloader.pool.supervisor import Decision, Reason
 from sturdyloader.processes.status import Phase
 from sturdyloader.units import counted, size_text
 
@@ -72,7 +72,7 @@ class Death:
     pid: int | None
     code: int | None
     phase: Phase
-    subject: Subject | None
+    ref: SampleRef | None
     stack: str
     hang: str | None = None  # why we killed it
     memory_kill: MemoryKill | None = None
@@ -86,7 +86,7 @@ class Death:
     @property
     def summary(self) -> str:
         verb = "hung" if self.hang else "died"
-        return f"{verb} ({self.cause}) {activity(self.phase, self.subject)}"
+        return f"{verb} ({self.cause}) {activity(self.phase, self.ref)}"
 
     def details(self) -> str:
         """The indented stack and any explanation of the cause, each after a line break."""
@@ -99,16 +99,16 @@ class Death:
             text += f"\n{hint}"
         return text
 
-    def error(self, headline: str, advice: str) -> LoaderError:
+    def error(self, first_line: str, advice: str) -> LoaderError:
         where = self.site.of(self.worker, self.pid)
         return (WorkerHung if self.hang else WorkerCrashed)(
-            f"{headline}\n  {where}{self.details()}\n{advice}",
+            f"{first_line}\n  {where}{self.details()}\n{advice}",
             worker=self.worker,
             pid=self.pid,
             host=self.site.host,
             rank=self.site.rank,
-            sample=self.subject.sample if self.subject else None,
-            batch=self.subject.batch if self.subject else None,
+            sample=self.ref.sample if self.ref else None,
+            batch=self.ref.batch if self.ref else None,
             stack=self.stack,
             signal=None if self.hang else signal_name(self.code),
             exit_code=self.code if self.code is not None and self.code >= 0 else None,
@@ -120,32 +120,32 @@ def exit_text(code: int | None) -> str:
     return signal_name(code) or ("exit status unknown" if code is None else f"exit code {code}")
 
 
-def activity(phase: Phase, subject: Subject | None) -> str:
-    if subject is not None:
+def activity(phase: Phase, ref: SampleRef | None) -> str:
+    if ref is not None:
         verb = {Phase.COLLATE: "collating", Phase.WRITE: "writing"}.get(phase, "loading")
-        return f"while {verb} {subject.text}"
+        return f"while {verb} {ref.text}"
     if phase is Phase.REPLAY:
         return "while replaying its stream"
     return "while starting" if phase <= Phase.START else "between batches"
 
 
-def verdict_error(verdict: Verdict, death: Death, policy: Policy, *, is_case: bool) -> LoaderError:
-    workers, subject = counted(verdict.deaths, "worker"), death.subject
+def verdict_error(verdict: Decision, death: Death, policy: Policy, *, is_case: bool) -> LoaderError:
+    workers, ref = counted(verdict.deaths, "worker"), death.ref
     verb = "hung" if death.hang else "crashed"
     slow = (
         " If it is only slow, raise Policy's hang_timeout or stall_timeout." if death.hang else ""
     )
-    if verdict.ruling is Ruling.BAD_SAMPLE and subject:
+    if verdict.reason is Reason.BAD_SAMPLE and ref:
         remedy = (
             "Preprocess that case again, or remove it."
             if is_case
-            else f"To reproduce it, load dataset[{brief(subject.sample)}] in a debugger."
+            else f"To reproduce it, load dataset[{brief(ref.sample)}] in a debugger."
         )
         return death.error(
-            f"{subject.text} {verb} {workers} in a row, loaded alone ({death.cause}).",
+            f"{ref.text} {verb} {workers} in a row, loaded alone ({death.cause}).",
             f"{remedy}{slow} {CARRY_ON}",
         )
-    if verdict.ruling is Ruling.BAD_TASK:
+    if verdict.reason is Reason.BAD_TASK:
         probed = verdict.task is not None and verdict.task.samples > 0
         return death.error(
             f"{workers} in a row {verb}. The last {death.summary}.",
@@ -157,13 +157,13 @@ def verdict_error(verdict: Verdict, death: Death, policy: Policy, *, is_case: bo
             )
             + slow,
         )
-    if verdict.ruling is Ruling.CANNOT_START:
+    if verdict.reason is Reason.CANNOT_START:
         return death.error(
             f"{workers} in a row {verb} while starting ({death.cause}).",
             "Look at worker_init_fn, and at what the dataset does when it is imported or "
             f"unpickled. {MAIN_GUARD}",
         )
-    if verdict.ruling is Ruling.NO_PROGRESS:
+    if verdict.reason is Reason.NO_PROGRESS:
         return death.error(
             f"{workers} in a row ended without a batch. The last {death.summary}.",
             "Replacing them does not help, so remove the cause above.",
@@ -187,7 +187,7 @@ def fork_server_error() -> LoaderError:
     )
 
 
-def replay_error(message: Unrecoverable, death: Death | None) -> LoaderError:
+def replay_error(message: ReplayFailed, death: Death | None) -> LoaderError:
     problem = f"its stream cannot be restored: {message.reason}."
     advice = (
         "Give the source state_dict() and load_state_dict(), or set "

@@ -17,22 +17,22 @@ from sturdyloader.errors import LoaderError, interrupted
 from sturdyloader.platform import channel, locks
 from sturdyloader.platform.channel import Channel
 from sturdyloader.platform.memory import error_number
-from sturdyloader.pool.dispatcher import Traffic
-from sturdyloader.pool.link import Link
+from sturdyloader.pool.dispatcher import Dispatcher
+from sturdyloader.pool.link import WorkerHandle
 from sturdyloader.pool.mailbox import Mailbox
 from sturdyloader.pool.supervisor import Seat, Supervisor, Task
-from sturdyloader.pool.workers import Staff
+from sturdyloader.pool.workers import WorkerManager
 from sturdyloader.transport.ring import Ring
 from sturdyloader.worker.meter import QUICK
 
 
-class Routine:
+class FastPath:
     def __init__(
         self,
         mailbox: Mailbox,
         supervisor: Supervisor,
-        staff: Staff,
-        traffic: Traffic,
+        staff: WorkerManager,
+        traffic: Dispatcher,
         ring: Ring,
         *,
         is_shared: bool,
@@ -44,7 +44,7 @@ class Routine:
         self._ring = ring
         self._is_shared = is_shared and Channel.SERVES_ANY_THREAD
         self.lock = locks.Lock()  # on all of the pool's state
-        self._lines: dict[Channel, Link] = {}
+        self._lines: dict[Channel, WorkerHandle] = {}
         self._last_submission = 0.0
         self._claimed_until = 0.0
         self._loop_stands_back = False
@@ -96,7 +96,7 @@ class Routine:
 
     def idle(self, until: float) -> list[Channel]:
         """Wait for the loop's next event, and return the channels that are ready."""
-        mailbox, control = self._mailbox, self._staff.crew.control
+        mailbox, control = self._mailbox, self._staff.spawner.control
         lines = [control] if control else []
         if not self._loop_stands_back:
             return channel.wait([*self._lines, *lines], mailbox.waker, until - time.monotonic())

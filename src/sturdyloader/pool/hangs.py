@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from sturdyloader.platform.procinfo import Activity
 from sturdyloader.policy import Policy
-from sturdyloader.processes.status import Phase, Place
+from sturdyloader.processes.status import Phase, Status
 
 _IDLE_CPU_SHARE = 0.001  # what a sleeping poll loop or a heartbeat thread uses
 
@@ -24,7 +24,7 @@ def tick_length(policy: Policy) -> float:
     return max(0.01, min([1.0, *(limit for limit in limits if limit)]) / 4)
 
 
-class Vigil:
+class HangDetector:
     """Watches one process. Time counts only as it is passed in, so a suspended job loses none."""
 
     def __init__(self, policy: Policy, may_wait_for_input: bool) -> None:
@@ -41,7 +41,7 @@ class Vigil:
         self._warned = False
 
     def observe(
-        self, elapsed: float, place: Place, answered: int, sample: Callable[[], Activity | None]
+        self, elapsed: float, place: Status, answered: int, sample: Callable[[], Activity | None]
     ) -> Alarm | None:
         """Account for `elapsed` seconds in which the process had work."""
         if (place.beat, answered) != self._step:

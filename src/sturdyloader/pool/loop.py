@@ -8,26 +8,26 @@ from collections.abc import Callable
 from sturdyloader.errors import LoaderError
 from sturdyloader.platform.channel import Channel
 from sturdyloader.platform.memory import error_number, explain_shortage
-from sturdyloader.platform.scheduling import Manners
+from sturdyloader.platform.scheduling import WakePolicy
 from sturdyloader.policy import Policy
-from sturdyloader.pool.dispatcher import Traffic
-from sturdyloader.pool.fast_path import Routine
+from sturdyloader.pool.dispatcher import Dispatcher
+from sturdyloader.pool.fast_path import FastPath
 from sturdyloader.pool.mailbox import Mailbox
-from sturdyloader.pool.metrics import Ledger
-from sturdyloader.pool.monitor import Watch
+from sturdyloader.pool.metrics import Metrics
+from sturdyloader.pool.monitor import Monitor
 from sturdyloader.pool.pinning import Pinner
-from sturdyloader.pool.start_method import Starter
+from sturdyloader.pool.start_method import StartMethodChooser
 from sturdyloader.pool.supervisor import Supervisor
-from sturdyloader.pool.workers import Staff
+from sturdyloader.pool.workers import WorkerManager
 from sturdyloader.processes import children
-from sturdyloader.processes.spawners import LauncherCrew
+from sturdyloader.processes.spawners import LauncherSpawner
 from sturdyloader.transport.ring import Ring
-from sturdyloader.worker.job import Traits
+from sturdyloader.worker.job import JobSpec
 
-PATIENT = 5.0
+GRACE = 5.0
 """Seconds that a busy worker gets to finish its sample, as it would from the stock loader."""
 
-HASTY = 0.05
+SHORT_GRACE = 0.05
 """The same, when the trainer is failing or exiting."""
 
 _REAP_SECONDS = 0.5
@@ -38,32 +38,34 @@ _POLL_SECONDS = 0.005
 class Loop:
     def __init__(
         self,
-        traits: Traits,
+        spec: JobSpec,
         policy: Policy,
-        ledger: Ledger,
-        starter: Starter,
+        metrics: Metrics,
+        starter: StartMethodChooser,
         ring: Ring,
-        kept_launcher: LauncherCrew | None,
-        on_end: Callable[["Loop", LauncherCrew | None], None],
+        kept_launcher: LauncherSpawner | None,
+        on_end: Callable[["Loop", LauncherSpawner | None], None],
     ) -> None:
         self.ring = ring
-        self._in_flight = traits.in_flight
+        self._in_flight = spec.in_flight
         self.mailbox = Mailbox()
-        self._ledger = ledger
+        self._metrics = metrics
         self._starter = starter
         self._on_end = on_end
-        self._pinner = Pinner(traits.pin, self.mailbox) if traits.pin else None
-        self._supervisor = Supervisor(traits.workers, policy, names_cases=bool(traits.cases))
-        for seat, checkpoint in zip(self._supervisor.seats, traits.checkpoints, strict=False):
-            seat.checkpoint, seat.generation = dict(checkpoint), traits.generation
+        self._pinner = Pinner(spec.pin, self.mailbox) if spec.pin else None
+        self._supervisor = Supervisor(spec.workers, policy, names_cases=bool(spec.cases))
+        for seat, checkpoint in zip(self._supervisor.seats, spec.checkpoints, strict=False):
+            seat.checkpoint, seat.generation = dict(checkpoint), spec.generation
         post = self._pinner.post if self._pinner else self.mailbox.post
-        self._traffic = Traffic(traits, self._supervisor, ring, ledger, post)
-        crew = starter.first_crew(kept_launcher)
-        self.staff = Staff(traits, policy, self._supervisor, self._traffic, ledger, starter, crew)
-        self._watch = Watch(policy, self.staff, self._traffic, ledger)
-        self.routine = Routine(
+        self._traffic = Dispatcher(spec, self._supervisor, ring, metrics, post)
+        spawner = starter.first_spawner(kept_launcher)
+        self.staff = WorkerManager(
+            spec, policy, self._supervisor, self._traffic, metrics, starter, spawner
+        )
+        self._watch = Monitor(policy, self.staff, self._traffic, metrics)
+        self.routine = FastPath(
             *(self.mailbox, self._supervisor, self.staff, self._traffic, ring),
-            is_shared=traits.caller_may_help and not traits.pin,
+            is_shared=spec.caller_may_help and not spec.pin,
         )
         self._thread = threading.Thread(target=self._run, name="sturdyloader", daemon=True)
         self._retired = threading.Event()  # the workers are gone, and the ring is handed back
@@ -108,14 +110,14 @@ class Loop:
 
     def _stop_at_exit(self) -> None:
         self.mailbox.exiting = True
-        self.ask_to_stop(HASTY)
+        self.ask_to_stop(SHORT_GRACE)
         with contextlib.suppress(KeyboardInterrupt):  # the processes end with us anyway
             self.join()
 
     def _run(self) -> None:
         if not self._ownership.acquire(blocking=False):
             return
-        Manners().defer(True)  # it would only interrupt the caller to wait for the caller's GIL
+        WakePolicy().defer(True)  # it would only interrupt the caller to wait for the caller's GIL
         failure = None
         try:
             ready: list[Channel] = []
@@ -132,7 +134,7 @@ class Loop:
                 self._pinner.finish(1)
             if failure is not None:
                 self.mailbox.fail(failure)
-                self.ask_to_stop(HASTY)
+                self.ask_to_stop(SHORT_GRACE)
         finally:
             self._shut_down()
 
@@ -159,11 +161,11 @@ class Loop:
     def _hear(self, ready: list[Channel]) -> None:
         staff = self.staff
         # The crew first: it tells a worker's pid, which that worker's reports are marked with.
-        if staff.crew.control in ready or staff.awaits_pids or not staff.is_settled:
+        if staff.spawner.control in ready or staff.awaits_pids or not staff.is_settled:
             staff.hear_crew()
         self.routine.read(ready)
         if self._supervisor.has_produced:
-            self._starter.settle()
+            self._starter.keep_method()
         if time.monotonic() >= self._watch.next_round() and self.mailbox.stop_by is None:
             staff.hear_crew()
             self._watch.make_round()
@@ -177,13 +179,13 @@ class Loop:
             if staff.crew_is_ready:
                 self._dismiss_workers()
             in_order = staff.crew_is_ready and not staff.links
-            if in_order and self._starter.is_clean and isinstance(staff.crew, LauncherCrew):
-                kept = staff.crew
+            if in_order and self._starter.is_clean and isinstance(staff.spawner, LauncherSpawner):
+                kept = staff.spawner
             if not in_order:
-                staff.crew.close(grace=0)
+                staff.spawner.close(grace=0)
             staff.part_with_all()
             if not mailbox.exiting:
-                self._ledger.summarise(now=True)
+                self._metrics.summarise(now=True)
         finally:
             mailbox.waker = None
             if self.routine.is_torn:
@@ -191,7 +193,7 @@ class Loop:
             self._on_end(self, kept)
             self._retired.set()
             if in_order and kept is None:
-                staff.crew.close(grace=1)
+                staff.spawner.close(grace=1)
             self._cancel_exit_hook()
 
     def _dismiss_workers(self) -> None:

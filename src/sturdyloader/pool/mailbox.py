@@ -18,7 +18,7 @@ from sturdyloader.platform.channel import Waker
 from sturdyloader.pool.supervisor import Task
 from sturdyloader.transport import codec, exceptions
 from sturdyloader.transport.ring import Lease
-from sturdyloader.worker.error_handler import Omission
+from sturdyloader.worker.error_handler import Skip
 from sturdyloader.worker.job import Signal
 
 
@@ -26,7 +26,7 @@ from sturdyloader.worker.job import Signal
 class Result:
     """A finished task. Dropping it, and all that was decoded from it, frees its slot."""
 
-    ticket: int
+    task_id: int
     worker: int
     encoded: codec.Encoded | None = None
     lease: Lease | None = None
@@ -34,7 +34,7 @@ class Result:
     error: BaseException | exceptions.PackedException | None = None
     note: str = ""
     checkpoint: Checkpoint | None = None  # of its worker, just after it
-    omissions: Sequence[Omission] = ()
+    skips: Sequence[Skip] = ()
     where: str = ""  # the worker that made the omissions
     shortens_epoch: bool = False  # if they are skipped
 
@@ -104,8 +104,8 @@ class Mailbox:
     def post(self, result: Result) -> None:
         """Call `announce` soon."""
         with self._lock:
-            if result.ticket >= self._first_wanted:
-                self.results[result.ticket] = result
+            if result.task_id >= self._first_wanted:
+                self.results[result.task_id] = result
             self.arrivals += 1
 
     def announce(self) -> None:
@@ -124,11 +124,11 @@ class Mailbox:
 
     def remove(self, result: Result) -> None:
         with self._lock:
-            self.results.pop(result.ticket, None)
+            self.results.pop(result.task_id, None)
 
-    def abandon_before(self, ticket: int) -> None:
+    def abandon_before(self, task_id: int) -> None:
         with self._lock:
-            self._first_wanted = ticket
+            self._first_wanted = task_id
             self.results.clear()
         self.wake_loop()
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from sturdyloader.log import say
 from sturdyloader.pool.failures import Death
 from sturdyloader.pool.pace import Pace
-from sturdyloader.pool.skip_budget import Skips
+from sturdyloader.pool.skip_budget import SkipBudget
 from sturdyloader.stats import Fault
 from sturdyloader.units import counted
 
@@ -21,20 +21,20 @@ _QUIET_SPELL = 600.0  # after which warnings are written in full again
 _announced: set[str] = set()
 
 
-def announce_once(text: str) -> None:
+def warn_once(text: str) -> None:
     if text not in _announced:
         _announced.add(text)
         logger.warning("sturdyloader: %s", text)
 
 
-class Ledger:
+class Metrics:
     def __init__(self, describe: Callable[[], str]) -> None:
         self._describe = describe
         self._described_at: float | None = None
         self.pace = Pace()
         self.has_warned_of_growth = False
         self.echo: Callable[[str], None] | None = None  # gets each warning too
-        self.skips = Skips(self.write, lambda: self.batches)
+        self.skips = SkipBudget(self.write, lambda: self.batches)
         self.batches = 0
         self.restarts = 0
         self.restarts_by_worker: Counter[int] = Counter()
@@ -64,7 +64,7 @@ class Ledger:
         self.restarts += 1
 
     def record(self, death: Death) -> None:
-        sample = death.subject.sample if death.subject else None
+        sample = death.ref.sample if death.ref else None
         fault = Fault(time.time(), death.worker, death.pid, death.cause, sample, death.stack)
         self.faults.append(fault)
 

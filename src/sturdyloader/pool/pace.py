@@ -3,10 +3,10 @@
 import time
 from dataclasses import dataclass, field
 
-from sturdyloader.contract.samples import Subject
+from sturdyloader.contract.samples import SampleRef
 from sturdyloader.platform.procinfo import usable_cpus
 from sturdyloader.stats import SlowSample
-from sturdyloader.worker.meter import Effort
+from sturdyloader.worker.meter import LoadTime
 
 _SPAN = 30.0  # seconds; the figures cover the present span and the one before
 _TOLERABLE_WAIT = 0.1
@@ -51,14 +51,14 @@ class Pace:
         self._mark = now
         return now
 
-    def note_effort(self, worker: int, effort: Effort) -> None:
-        span, (busy, cpu, queued) = self._present, effort
+    def note_load_time(self, worker: int, load_time: LoadTime) -> None:
+        span, (busy, cpu, queued) = self._present, load_time
         span.busy += busy
         span.computing += cpu + queued
         span.cpu[worker] = span.cpu.get(worker, 0) + cpu
 
-    def note_slow(self, seconds: float, subject: Subject) -> None:
-        samples = [*self.slowest, SlowSample(subject.sample, subject.text, seconds)]
+    def note_slow(self, seconds: float, ref: SampleRef) -> None:
+        samples = [*self.slowest, SlowSample(ref.sample, ref.text, seconds)]
         samples.sort(key=lambda sample: sample.seconds)
         distinct = {sample.description: sample for sample in samples}.values()
         self.slowest = sorted(distinct, key=lambda sample: -sample.seconds)[:_SLOWEST]

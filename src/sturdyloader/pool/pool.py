@@ -9,9 +9,9 @@ from typing import Any
 from sturdyloader.errors import LoaderError, WorkerHung
 from sturdyloader.policy import Policy
 from sturdyloader.pool.failures import Site
-from sturdyloader.pool.loop import PATIENT, Loop
+from sturdyloader.pool.loop import GRACE, Loop
 from sturdyloader.pool.mailbox import Result, StackRequest
-from sturdyloader.pool.metrics import Ledger
+from sturdyloader.pool.metrics import Metrics
 from sturdyloader.pool.supervisor import Task
 from sturdyloader.transport import codec
 from sturdyloader.worker.job import Job
@@ -19,16 +19,16 @@ from sturdyloader.worker.job import Job
 _NAP = 1.0  # a wait ends at least this often, so that nothing depends on one wake-up
 
 
-class Pool:
+class WorkerPool:
     """Use it from one thread at a time; `close` may come from any. Dropping it ends the workers."""
 
-    def __init__(self, job: Job, loop: Loop, policy: Policy, ledger: Ledger) -> None:
+    def __init__(self, job: Job, loop: Loop, policy: Policy, metrics: Metrics) -> None:
         self._job = job  # the loop holds it only weakly
         self._loop = loop
         self._mailbox = loop.mailbox
         self._routine = loop.routine
         self._policy = policy
-        self._ledger = ledger
+        self._metrics = metrics
         self._owner = os.getpid()
         self._next_ticket = 0
         weakref.finalize(self, _abandon, loop, self._owner).atexit = False
@@ -53,11 +53,11 @@ class Pool:
             data = codec.dumps(request)
         except Exception as error:
             raise codec.unsendable(request, "the sampler's index", error) from error
-        ticket, self._next_ticket = self._next_ticket, self._next_ticket + 1
-        self._routine.submit(Task(ticket, data, worker, samples, wanted))
-        return ticket
+        task_id, self._next_ticket = self._next_ticket, self._next_ticket + 1
+        self._routine.submit(Task(task_id, data, worker, samples, wanted))
+        return task_id
 
-    def peek(self, ticket: int | None, timeout: float = 0) -> Result:
+    def peek(self, task_id: int | None, timeout: float = 0) -> Result:
         """Wait for that result, or for any, and return it decoded. It stays until `remove`.
 
         As in torch, `timeout` limits the time between arrivals, and 0 means no limit.
@@ -69,15 +69,15 @@ class Pool:
             )
         if len(self._mailbox.inbox) > 1 and self._mailbox.results:
             self._mailbox.yield_to_loop()
-        result = self._look(ticket) or self._wait(ticket, timeout)
+        result = self._look(task_id) or self._wait(task_id, timeout)
         result.decode()
-        if result.omissions:
+        if result.skips:
             self._admit_omissions(result)
         return result
 
-    def wait_for(self, ticket: int) -> Result:
+    def wait_for(self, task_id: int) -> Result:
         """Return a result that is not going to be delivered."""
-        result = self._look(ticket) or self._wait(ticket, 0)
+        result = self._look(task_id) or self._wait(task_id, 0)
         result.encoded = result.lease = None
         self._mailbox.remove(result)
         self._routine.offer_slots()
@@ -87,11 +87,11 @@ class Pool:
         self._mailbox.remove(result)
         self._routine.offer_slots()
         if result.error is None and not result.is_empty:
-            self._ledger.count_batch(self._policy.stats_interval)
+            self._metrics.count_batch(self._policy.stats_interval)
 
     def abandon_results(self) -> None:
         """Discard the results of all requests so far. Those that are under way still run."""
-        self._ledger.pace.resume()
+        self._metrics.pace.resume()
         self._mailbox.abandon_before(self._next_ticket)
 
     def finish(self) -> None:
@@ -99,29 +99,29 @@ class Pool:
         if _abandon(self._loop, self._owner):
             self._loop.join(launcher_too=False)
 
-    def close(self, grace: float = PATIENT, *, wait: bool = True) -> None:
+    def close(self, grace: float = GRACE, *, wait: bool = True) -> None:
         if _abandon(self._loop, self._owner, grace) and wait:
             self._loop.join()
 
     def _admit_omissions(self, result: Result) -> None:
-        refused = self._ledger.skips.admit(
-            result.omissions, self._policy, result.where, shortens_epoch=result.shortens_epoch
+        refused = self._metrics.skips.charge(
+            result.skips, self._policy, result.where, shortens_epoch=result.shortens_epoch
         )
         if refused is not None and result.error is None:
             result.batch, result.error = None, refused
-        result.omissions = ()
+        result.skips = ()
 
-    def _look(self, ticket: int | None) -> Result | None:
-        return self._mailbox.oldest() if ticket is None else self._mailbox.results.get(ticket)
+    def _look(self, task_id: int | None) -> Result | None:
+        return self._mailbox.oldest() if task_id is None else self._mailbox.results.get(task_id)
 
-    def _wait(self, ticket: int | None, timeout: float) -> Result:
+    def _wait(self, task_id: int | None, timeout: float) -> Result:
         mailbox = self._mailbox
         began = last_arrival = time.monotonic()
         arrivals = mailbox.arrivals
         try:
             while True:
                 failure = mailbox.failure  # read first: results are posted before it
-                if result := self._look(ticket):
+                if result := self._look(task_id):
                     return result
                 if failure is not None:
                     raise _fresh_copy(failure)
@@ -132,7 +132,7 @@ class Pool:
                     raise self._timed_out(timeout)
                 self._routine.wait(min(left, _NAP))
         finally:
-            self._ledger.count_wait(time.monotonic() - began)
+            self._metrics.count_wait(time.monotonic() - began)
 
     def _timed_out(self, timeout: float) -> WorkerHung:
         request, site = StackRequest(), Site.here()
@@ -147,7 +147,7 @@ class Pool:
         )
 
 
-def _abandon(loop: Loop, owner: int, grace: float = PATIENT) -> bool:
+def _abandon(loop: Loop, owner: int, grace: float = GRACE) -> bool:
     if os.getpid() != owner:
         return False
     loop.ask_to_stop(grace)

@@ -15,15 +15,15 @@ from sturdyloader.platform import procinfo
 from sturdyloader.platform.handles import on_fork
 from sturdyloader.platform.memory import error_number, explain_shortage
 from sturdyloader.policy import Policy
-from sturdyloader.pool.loop import PATIENT, Loop
-from sturdyloader.pool.metrics import Ledger
-from sturdyloader.pool.pool import Pool
-from sturdyloader.pool.start_method import Lessons, Starter
+from sturdyloader.pool.loop import GRACE, Loop
+from sturdyloader.pool.metrics import Metrics
+from sturdyloader.pool.pool import WorkerPool
+from sturdyloader.pool.start_method import StartHistory, StartMethodChooser
 from sturdyloader.processes import children
-from sturdyloader.processes.spawners import LauncherCrew
+from sturdyloader.processes.spawners import LauncherSpawner
 from sturdyloader.stats import Stats, WorkerStats
 from sturdyloader.transport.ring import Ring
-from sturdyloader.worker.job import Job, Traits
+from sturdyloader.worker.job import Job, JobSpec
 
 _MOST_IDLE = 4  # loaders that stay warm while unused; a program may have hundreds
 
@@ -31,7 +31,7 @@ _MOST_IDLE = 4  # loaders that stay warm while unused; a program may have hundre
 @dataclass(eq=False)
 class _Idle:
     ring: Ring
-    launcher: LauncherCrew | None
+    launcher: LauncherSpawner | None
 
     def close(self) -> None:
         self.ring.close()
@@ -40,38 +40,38 @@ class _Idle:
 
 
 # Finalizers and several threads use these, so every change is one atomic dictionary operation.
-_engines: dict[int, "Engine"] = {}  # by the id of the loader
-_idle: dict["Engine", _Idle] = {}  # oldest first
+_runtimes: dict[int, "Runtime"] = {}  # by the id of the loader
+_idle: dict["Runtime", _Idle] = {}  # oldest first
 _numbers = itertools.count(1)
 _exit_hooks: set[int] = set()
 
 
-def engine_of(loader: object) -> "Engine":
+def runtime_of(loader: object) -> "Runtime":
     """Kept outside the loader, which thus pickles, copies and prints as it always did."""
-    engine = _engines.get(id(loader))
-    if engine is None:
-        engine = _engines[id(loader)] = Engine(f"{type(loader).__name__} {next(_numbers)}")
+    runtime = _runtimes.get(id(loader))
+    if runtime is None:
+        runtime = _runtimes[id(loader)] = Runtime(f"{type(loader).__name__} {next(_numbers)}")
         weakref.finalize(loader, _forget, id(loader)).atexit = False
-    return engine
+    return runtime
 
 
 def _forget(loader_id: int) -> None:
     # A finalizer may run inside any lock. A bare thread can be started without taking one.
-    if (engine := _engines.pop(loader_id, None)) is not None:
-        engine.stays_warm = False
-        if engine in _idle:
+    if (runtime := _runtimes.pop(loader_id, None)) is not None:
+        runtime.stays_warm = False
+        if runtime in _idle:
             with contextlib.suppress(RuntimeError):
-                _thread.start_new_thread(engine.cool_down, ())
+                _thread.start_new_thread(runtime.release, ())
 
 
-def _cool_down_all() -> None:
-    for engine in list(_engines.values()):
-        engine.cool_down()
+def _release_all() -> None:
+    for runtime in list(_runtimes.values()):
+        runtime.release()
 
 
 def _disown_all() -> None:
-    _inherited.append((dict(_engines), dict(_idle)))
-    _engines.clear()
+    _inherited.append((dict(_runtimes), dict(_idle)))
+    _runtimes.clear()
     _idle.clear()
 
 
@@ -79,29 +79,31 @@ _inherited: list[object] = []  # a forked child must not finalise what belongs t
 on_fork(after_in_child=_disown_all)
 
 
-class Engine:
+class Runtime:
     def __init__(self, name: str) -> None:
-        engine = weakref.proxy(self)
-        self.ledger = Ledger(lambda: f"{name}: {engine.stats()}")
-        self._lessons = Lessons()
+        runtime = weakref.proxy(self)
+        self.metrics = Metrics(lambda: f"{name}: {runtime.stats()}")
+        self._history = StartHistory()
         self._loops: set[Loop] = set()
         self._leaving: deque[weakref.ref[Loop]] = deque(maxlen=4)  # their launchers may still run
         self.stays_warm = True
 
     def open_pool(
-        self, job: Job, traits: Traits, policy: Policy, context: BaseContext | None = None
-    ) -> Pool:
+        self, job: Job, spec: JobSpec, policy: Policy, context: BaseContext | None = None
+    ) -> WorkerPool:
         for loop in list(self._loops):
             if loop.mailbox.stop_by is not None:
                 # For its ring, and so as not to run two sets of workers.
                 loop.join(launcher_too=False)
         if os.getpid() not in _exit_hooks:
             _exit_hooks.add(os.getpid())
-            children.call_at_exit(_cool_down_all)
+            children.call_at_exit(_release_all)
         self.stays_warm = True
-        self.ledger.pace.resume()
+        self.metrics.pace.resume()
         try:
-            return self._start(job, traits, policy, Starter(job, policy, context, self._lessons))
+            return self._start(
+                job, spec, policy, StartMethodChooser(job, policy, context, self._history)
+            )
         except OSError as error:
             raise _cannot_start(error_number(error)) from error
         except RuntimeError as error:
@@ -109,49 +111,51 @@ class Engine:
                 raise
             raise _cannot_start(errno.EAGAIN) from error
 
-    def _start(self, job: Job, traits: Traits, policy: Policy, starter: Starter) -> Pool:
-        idle = _idle.pop(self, None) or _Idle(Ring(traits.in_flight), None)
+    def _start(
+        self, job: Job, spec: JobSpec, policy: Policy, starter: StartMethodChooser
+    ) -> WorkerPool:
+        idle = _idle.pop(self, None) or _Idle(Ring(spec.in_flight), None)
         try:
-            idle.ring.configure(traits.in_flight, policy.ring_memory)
-            loop = Loop(traits, policy, self.ledger, starter, idle.ring, idle.launcher, self._ended)
+            idle.ring.configure(spec.in_flight, policy.ring_memory)
+            loop = Loop(spec, policy, self.metrics, starter, idle.ring, idle.launcher, self._ended)
         except BaseException:
             idle.close()
             raise
-        pool = Pool(job, loop, policy, self.ledger)
+        pool = WorkerPool(job, loop, policy, self.metrics)
         self._loops.add(loop)
         loop.start()
         return pool
 
-    def close(self, grace: float = PATIENT) -> None:
+    def close(self, grace: float = GRACE) -> None:
         """End every set of workers, and give back all memory that no kept batch needs."""
         loops = list(self._loops)
         for loop in loops:
             loop.ask_to_stop(grace)
-        self.cool_down()
+        self.release()
         for loop in (*loops, *filter(None, (each() for each in self._leaving.copy()))):
             loop.join()
 
-    def cool_down(self) -> None:
+    def release(self) -> None:
         self.stays_warm = False
         if (idle := _idle.pop(self, None)) is not None:
             idle.close()
 
     def stats(self) -> Stats:
-        loops, idle, ledger = list(self._loops), _idle.get(self), self.ledger
+        loops, idle, metrics = list(self._loops), _idle.get(self), self.metrics
         rings = {loop.ring for loop in loops} | ({idle.ring} if idle else set())
         links = [link for loop in loops for _, link in sorted(loop.staff.links.copy().items())]
-        skipped = tuple(ledger.skips.samples.copy().values())
-        pace = ledger.pace
+        skipped = tuple(metrics.skips.samples.copy().values())
+        pace = metrics.pace
         return Stats(
             verdict=pace.verdict,
             wait_share=pace.wait_share,
             batches_per_second=pace.batches_per_second,
             ring_fill=max((loop.fill for loop in loops), default=0.0),
             slowest_samples=tuple(pace.slowest),
-            batches=ledger.batches,
-            restarts=ledger.restarts,
+            batches=metrics.batches,
+            restarts=metrics.restarts,
             skipped=len(skipped),
-            wait_time=ledger.wait_time,
+            wait_time=metrics.wait_time,
             ring_memory=sum(ring.memory for ring in rings),
             ring_slots=sum(len(ring.slots) for ring in rings),
             workers=tuple(
@@ -160,23 +164,23 @@ class Engine:
                     link.pid,
                     procinfo.resident_memory(link.pid),
                     pace.cpu_share(link.seat.index),
-                    ledger.restarts_by_worker[link.seat.index],
+                    metrics.restarts_by_worker[link.seat.index],
                 )
                 for link in links
                 if link.pid is not None
             ),
-            faults=tuple(ledger.faults.copy()),
+            faults=tuple(metrics.faults.copy()),
             skipped_samples=skipped,
         )
 
-    def _ended(self, loop: Loop, launcher: LauncherCrew | None) -> None:
+    def _ended(self, loop: Loop, launcher: LauncherSpawner | None) -> None:
         idle = _Idle(loop.ring, launcher)
         if _idle.setdefault(self, idle) is not idle:
             idle.close()
         if not self.stays_warm or loop.mailbox.exiting:  # checked last, against a racing close()
-            self.cool_down()
-        for engine in list(_idle)[:-_MOST_IDLE]:
-            if (evicted := _idle.pop(engine, None)) is not None:
+            self.release()
+        for runtime in list(_idle)[:-_MOST_IDLE]:
+            if (evicted := _idle.pop(runtime, None)) is not None:
                 evicted.close()
         self._leaving.append(weakref.ref(loop))
         self._loops.discard(loop)

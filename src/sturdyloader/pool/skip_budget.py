@@ -9,10 +9,10 @@ from sturdyloader.policy import Policy
 from sturdyloader.stats import Skipped
 from sturdyloader.transport.exceptions import PackedException, add_note
 from sturdyloader.units import counted
-from sturdyloader.worker.error_handler import MOST_IN_A_ROW, Omission, headline
+from sturdyloader.worker.error_handler import MOST_IN_A_ROW, Skip, first_line
 
 
-class Skips:
+class SkipBudget:
     """Samples count when their batch is delivered, so prefetching plays no part."""
 
     def __init__(self, log: Callable[[str], None], delivered: Callable[[], int]) -> None:
@@ -22,14 +22,14 @@ class Skips:
         self.samples: dict[Hashable, Skipped] = {}
         self.poison: dict[Hashable, PackedException] = {}  # never given to a worker again
 
-    def admit(
-        self, omissions: Sequence[Omission], policy: Policy, where: str, *, shortens_epoch: bool
+    def charge(
+        self, skips: Sequence[Skip], policy: Policy, where: str, *, shortens_epoch: bool
     ) -> BaseException | None:
         """Record what a batch lacks. Return the error to raise in its place, if there is one."""
         delivered, streak = self._streak
         streak = streak + 1 if delivered == self._delivered() else 0
         self._streak = self._delivered(), streak
-        for subject, error in omissions:
+        for ref, error in skips:
             refusal = None
             if shortens_epoch and policy.on_error == "skip" and _is_one_rank_of_many():
                 refusal = (
@@ -38,7 +38,7 @@ class Skips:
                 )
             elif streak > MOST_IN_A_ROW + 2 * len(self.samples):
                 refusal = "The sampler yields nothing but bad samples."
-            elif subject.key in self.samples:
+            elif ref.key in self.samples:
                 continue
             elif policy.max_skipped is not None and len(self.samples) >= policy.max_skipped:
                 refusal = (
@@ -47,13 +47,13 @@ class Skips:
                 )
             if refusal:
                 real = error.rebuild() if isinstance(error, PackedException) else error
-                add_note(real, subject.note(where))
+                add_note(real, ref.note(where))
                 add_note(real, f"sturdyloader: {refusal}")
                 return real
             if not self.samples:
                 self._log(_CONSEQUENCES[policy.on_error])
-            self._log(f"leaving out {subject.text} in {where}: {headline(error)}.")
-            self.samples[subject.key] = Skipped(subject.sample, subject.text, headline(error))
+            self._log(f"leaving out {ref.text} in {where}: {first_line(error)}.")
+            self.samples[ref.key] = Skipped(ref.sample, ref.text, first_line(error))
         return None
 
 

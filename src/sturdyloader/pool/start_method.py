@@ -9,10 +9,10 @@ from sturdyloader.errors import LoaderError
 from sturdyloader.platform import CAN_FORK_AFTER_IMPORTS
 from sturdyloader.policy import Policy
 from sturdyloader.pool import failures
-from sturdyloader.pool.metrics import announce_once
+from sturdyloader.pool.metrics import warn_once
 from sturdyloader.processes import hazards, serialized_job
-from sturdyloader.processes.protocol import Load
-from sturdyloader.processes.spawners import Crew, FreshCrew, LauncherCrew, Shipment
+from sturdyloader.processes.protocol import LoadJob
+from sturdyloader.processes.spawners import FreshSpawner, JobPayload, LauncherSpawner, Spawner
 from sturdyloader.worker import main as worker
 from sturdyloader.worker.job import Job
 
@@ -21,21 +21,21 @@ _HAZARDOUS_LAUNCHES = 10
 
 
 @dataclass
-class Lessons:
+class StartHistory:
     """What a loader has learnt from its earlier sets of workers."""
 
     forks_fail: bool = False
     needs_fresh_workers: bool = False
 
 
-class Starter:
+class StartMethodChooser:
     def __init__(
-        self, job: Job, policy: Policy, context: BaseContext | None, lessons: Lessons
+        self, job: Job, policy: Policy, context: BaseContext | None, history: StartHistory
     ) -> None:
         self._job = weakref.ref(job)  # the loop's thread must not keep a dropped loader alive
-        self._lessons = lessons
+        self._history = history
         self._automatic = policy.start_method == "auto"
-        self._fresh = policy.fresh_workers or lessons.needs_fresh_workers
+        self._fresh = policy.fresh_workers or history.needs_fresh_workers
         self._context: BaseContext | None = None  # None stands for a clean start
         if self._automatic:
             self._context = context or multiprocessing.get_context()
@@ -46,9 +46,9 @@ class Starter:
                 f"Policy(start_method={policy.start_method!r}) is not available on this system. "
                 'Use "auto", "spawn" or "clean".'
             )
-        self._shipment: Shipment | None = None
+        self._payload: JobPayload | None = None
         self._launches_left = _LAUNCHES
-        self._fled_from_fork = False
+        self._fell_back = False
         self.obstacle = ""  # why a clean start was not possible
 
     @property
@@ -59,56 +59,56 @@ class Starter:
     def is_clean(self) -> bool:
         return self._context is None
 
-    def first_crew(self, kept: LauncherCrew | None) -> Crew:
+    def first_spawner(self, kept: LauncherSpawner | None) -> Spawner:
         """Start from the job as it is now. `kept` is an earlier epoch's clean launcher."""
         try:
             if self.forks and self._automatic:
-                if self._fresh or self._lessons.forks_fail:
+                if self._fresh or self._history.forks_fail:
                     self._context = None
                 elif (hazard := hazards.in_trainer()) and not self._go_clean(hazard):
                     self._launches_left = _HAZARDOUS_LAUNCHES
-            if not self.forks and self._shipment is None:
+            if not self.forks and self._payload is None:
                 self._pack()
-            if kept and kept.usable and self._shipment and self.is_clean and not self._fresh:
-                crew, kept = kept, None
-                crew.load(self._shipment)
-                return crew
+            if kept and kept.usable and self._payload and self.is_clean and not self._fresh:
+                spawner, kept = kept, None
+                spawner.load(self._payload)
+                return spawner
         finally:
             if kept is not None:
                 kept.close()
-        return self.new_crew()
+        return self.new_spawner()
 
-    def settle(self) -> None:
+    def keep_method(self) -> None:
         """The present way has produced a batch, so the serialised job need not be kept."""
-        self._shipment = None
-        self._lessons.forks_fail |= self._fled_from_fork
+        self._payload = None
+        self._history.forks_fail |= self._fell_back
 
-    def after_unforkable(self, reason: str) -> Crew:
-        announce_once(
+    def after_unforkable(self, reason: str) -> Spawner:
+        warn_once(
             f"each worker starts in a new interpreter, which is slower, because importing the "
             f"dataset's modules {reason}."
         )
-        self._fresh = self._lessons.needs_fresh_workers = True
-        return self.new_crew()
+        self._fresh = self._history.needs_fresh_workers = True
+        return self.new_spawner()
 
-    def after_lost_launcher(self, code: int | None) -> Crew | None:
+    def after_lost_launcher(self, code: int | None) -> Spawner | None:
         """Try again, if that may help. Only valid before the first batch."""
         self._launches_left -= 1
         if not self.forks and code is not None and 0 <= code < 255:
             return None  # an error, which would happen again
         if self._launches_left > 0:
-            return self.new_crew()
-        return self.new_crew() if self.flee_from_fork() else None
+            return self.new_spawner()
+        return self.new_spawner() if self.fall_back_to_clean() else None
 
-    def flee_from_fork(self) -> bool:
+    def fall_back_to_clean(self) -> bool:
         """Switch to a clean start because forks keep dying, if that is allowed and possible."""
-        self._fled_from_fork = (
+        self._fell_back = (
             self.forks
             and self._automatic
             and not self.obstacle
             and self._go_clean("forked workers keep dying before their first batch")
         )
-        return self._fled_from_fork
+        return self._fell_back
 
     def _go_clean(self, reason: str) -> bool:
         forking, self._context = self._context, None
@@ -116,9 +116,9 @@ class Starter:
             self._pack()
         except LoaderError as error:
             self._context, self.obstacle = forking, f"A clean start is not possible: {error}"
-            announce_once(f"{reason}, but workers have to be forked. {self.obstacle}")
+            warn_once(f"{reason}, but workers have to be forked. {self.obstacle}")
             return False
-        announce_once(
+        warn_once(
             f"{reason}, so workers start in a clean interpreter. They import modules afresh and do "
             "not see module globals that were changed after import. "
             'Policy(start_method="fork") turns this off.'
@@ -127,24 +127,24 @@ class Starter:
 
     def _pack(self) -> None:
         packed, handles = serialized_job.pack(self._live_job(), clean=self.is_clean)
-        self._shipment = Shipment(Load.here(worker.main, packed), handles)
+        self._payload = JobPayload(LoadJob.here(worker.main, packed), handles)
 
     def _live_job(self) -> Job:
         if (job := self._job()) is None:
             raise LoaderError("the loader is gone")
         return job
 
-    def new_crew(self) -> Crew:
+    def new_spawner(self) -> Spawner:
         if self._context is not None and self.forks:
-            return LauncherCrew.forked(self._context, worker.main, self._live_job())
-        assert self._shipment is not None
+            return LauncherSpawner.forked(self._context, worker.main, self._live_job())
+        assert self._payload is not None
         if self._fresh or not CAN_FORK_AFTER_IMPORTS:
             # Never the fork server: a fresh worker must be our own child to end with us.
             spawn = None if self.is_clean else multiprocessing.get_context("spawn")
-            return FreshCrew(spawn, self._shipment)
+            return FreshSpawner(spawn, self._payload)
         try:
-            crew = LauncherCrew.unforked(self._context)
+            spawner = LauncherSpawner.unforked(self._context)
         except (ConnectionError, EOFError) as error:  # newer fork servers import the script first
             raise failures.fork_server_error() from error
-        crew.load(self._shipment)
-        return crew
+        spawner.load(self._payload)
+        return spawner

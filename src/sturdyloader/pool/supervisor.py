@@ -22,7 +22,7 @@ from typing import Any
 
 from sturdyloader.contract.messages import Checkpoint
 from sturdyloader.policy import Policy
-from sturdyloader.processes.status import Phase, Place
+from sturdyloader.processes.status import Phase, Status
 
 DEATHS_TO_SUSPECT = 2
 DEATHS_TO_CONVICT_SAMPLE = 3
@@ -34,7 +34,7 @@ DEATHS_WITHOUT_PROGRESS = 20
 
 @dataclass(eq=False)
 class Task:
-    ticket: int
+    task_id: int
     request: bytes
     seat: int | None  # None lets the first idle worker take it
     samples: int = 0  # how many could be loaded alone
@@ -42,7 +42,7 @@ class Task:
     probe: int | None = None
     deaths: list[int | None] = field(default_factory=list)  # the position at each
     slot: Any = None
-    barred: dict[int, Any] = field(default_factory=dict)  # by position: the reason
+    excluded: dict[int, Any] = field(default_factory=dict)  # by position: the reason
 
 
 @dataclass(eq=False)
@@ -59,7 +59,7 @@ class Seat:
     deaths_without_progress: int = 0
 
 
-class Ruling(enum.Enum):
+class Reason(enum.Enum):
     REPLACE = enum.auto()
     BAD_SAMPLE = enum.auto()
     BAD_TASK = enum.auto()
@@ -69,15 +69,15 @@ class Ruling(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Verdict:
-    ruling: Ruling
+class Decision:
+    reason: Reason
     deaths: int  # that the ruling rests on
     task: Task | None  # that the worker was busy with
     position: int | None
 
     @property
     def convicts(self) -> bool:
-        return self.ruling in (Ruling.BAD_SAMPLE, Ruling.BAD_TASK)
+        return self.reason in (Reason.BAD_SAMPLE, Reason.BAD_TASK)
 
 
 class Supervisor:
@@ -97,7 +97,7 @@ class Supervisor:
             yield from seat.running
             yield from seat.waiting
 
-    def occupy(self, seat: Seat) -> None:
+    def on_start(self, seat: Seat) -> None:
         seat.occupied, seat.answered = True, 0
 
     def dispatch(self, send: Callable[[Seat, Task], bool]) -> bool:
@@ -124,7 +124,7 @@ class Supervisor:
             self.has_produced = True
         return task
 
-    def vacate(self, seat: Seat) -> None:
+    def requeue(self, seat: Seat) -> None:
         """The worker is gone. Whatever it had not answered waits for the next one."""
         seat.occupied = False
         while seat.running:
@@ -132,17 +132,17 @@ class Supervisor:
         if seat.waiting and seat.waiting[0].seat is None:
             self._unassigned.appendleft(seat.waiting.popleft())
 
-    def accept_resignation(self, seat: Seat) -> None:
-        self.vacate(seat)
+    def on_retire(self, seat: Seat) -> None:
+        self.requeue(seat)
         seat.generation += 1
 
-    def judge(self, seat: Seat, place: Place, now: float, *, from_outside: bool) -> Verdict:
+    def on_death(self, seat: Seat, place: Status, now: float, *, from_outside: bool) -> Decision:
         """Vacate the seat of a worker that died at `place`, and say what follows."""
         busy = place.phase >= Phase.LOAD and bool(seat.running)
         task = seat.running[0] if busy else None
         position = place.position if task is None or task.probe is None else task.probe
         fresh = seat.answered == 0
-        self.vacate(seat)
+        self.requeue(seat)
         seat.generation += place.phase > Phase.START
 
         seat.deaths_at_start = seat.deaths_at_start + 1 if place.phase <= Phase.START else 0
@@ -154,37 +154,37 @@ class Supervisor:
         if task is not None and (not at_case if task.probe is None else fresh):
             task.deaths.append(position)
 
-        ruling, deaths = self._rule(seat, task, from_outside)
-        if task is not None and ruling is Ruling.REPLACE:
+        reason, deaths = self._rule(seat, task, from_outside)
+        if task is not None and reason is Reason.REPLACE:
             if not at_case:
                 self._probe_if_suspect(seat, task)
             elif task.probe is None and not from_outside:
                 seat.waiting.appendleft(_probe(task, seat, position))
-        return Verdict(ruling, deaths, task, position if task else None)
+        return Decision(reason, deaths, task, position if task else None)
 
-    def _rule(self, seat: Seat, task: Task | None, from_outside: bool) -> tuple[Ruling, int]:
+    def _rule(self, seat: Seat, task: Task | None, from_outside: bool) -> tuple[Reason, int]:
         if seat.deaths_at_start >= (KILLS_AT_START if from_outside else DEATHS_AT_START):
-            return Ruling.CANNOT_START, seat.deaths_at_start
+            return Reason.CANNOT_START, seat.deaths_at_start
         if task is not None:
             if task.probe is not None and len(task.deaths) >= DEATHS_TO_CONVICT_SAMPLE:
-                return Ruling.BAD_SAMPLE, len(task.deaths)
+                return Reason.BAD_SAMPLE, len(task.deaths)
             if len(task.deaths) >= DEATHS_TO_CONVICT_TASK:
-                return Ruling.BAD_TASK, len(task.deaths)
+                return Reason.BAD_TASK, len(task.deaths)
         if len(seat.restarts) > self._policy.max_restarts:
-            return Ruling.OVER_BUDGET, len(seat.restarts)
+            return Reason.OVER_BUDGET, len(seat.restarts)
         if seat.deaths_without_progress >= DEATHS_WITHOUT_PROGRESS:
-            return Ruling.NO_PROGRESS, seat.deaths_without_progress
-        return Ruling.REPLACE, 1
+            return Reason.NO_PROGRESS, seat.deaths_without_progress
+        return Reason.REPLACE, 1
 
     def _probe_if_suspect(self, seat: Seat, task: Task) -> None:
         if task.probe is not None or len(task.deaths) != DEATHS_TO_SUSPECT or not task.samples:
             return
         # The sample that was being loaded goes first, but an earlier one may have done the harm.
-        suspects = {*range(task.samples), *task.deaths} - {None, *task.barred}
+        suspects = {*range(task.samples), *task.deaths} - {None, *task.excluded}
         order = sorted(suspects, key=lambda position: (position not in task.deaths, position))
         seat.waiting.extendleft(_probe(task, seat, position) for position in reversed(order))
 
-    def bar(self, seat: Seat, probe: Task, reason: Any) -> None:
+    def exclude(self, seat: Seat, probe: Task, reason: Any) -> None:
         """Have a convicted probe's task run without that sample. Its deaths use no budget."""
         assert probe.probe is not None
         deaths = len(probe.deaths) + (1 if self._names_cases else DEATHS_TO_SUSPECT)
@@ -193,21 +193,21 @@ class Supervisor:
         seat.deaths_without_progress = 0
         seat.waiting = deque(task for task in seat.waiting if task.probe is None)
         for task in self.tasks():
-            if task.ticket == probe.ticket:
+            if task.task_id == probe.task_id:
                 task.deaths.clear()
-                task.barred[probe.probe] = reason
+                task.excluded[probe.probe] = reason
 
-    def strike_off(self, seat: Seat, ticket: int) -> Task:
+    def fail_task(self, seat: Seat, task_id: int) -> Task:
         """Remove a convicted task and its probes, and return the task."""
-        convicted = [task for task in seat.waiting if task.ticket == ticket]
-        seat.waiting = deque(task for task in seat.waiting if task.ticket != ticket)
+        convicted = [task for task in seat.waiting if task.task_id == task_id]
+        seat.waiting = deque(task for task in seat.waiting if task.task_id != task_id)
         seat.deaths_without_progress = 0
         return convicted[-1]
 
-    def pardon(self) -> None:
+    def reset_deaths(self) -> None:
         """Forget all deaths, because workers will start in a different way from now on."""
         for seat in self.seats:
-            self.vacate(seat)
+            self.requeue(seat)
             seat.waiting = deque(task for task in seat.waiting if task.probe is None)
             seat.restarts.clear()
             seat.generation = seat.deaths_at_start = seat.deaths_without_progress = 0
@@ -216,4 +216,4 @@ class Supervisor:
 
 
 def _probe(task: Task, seat: Seat, position: int | None) -> Task:
-    return Task(task.ticket, task.request, seat.index, wanted=False, probe=position)
+    return Task(task.task_id, task.request, seat.index, wanted=False, probe=position)

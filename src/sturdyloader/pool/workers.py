@@ -4,27 +4,33 @@ import errno
 import itertools
 import time
 
-from sturdyloader.contract.messages import Notice, Report, Resignation, Unrecoverable, Welcome
+from sturdyloader.contract.messages import (
+    ReplayFailed,
+    ResultMessage,
+    RetireRequest,
+    WorkerConfig,
+    WorkerWarning,
+)
 from sturdyloader.errors import LoaderError, WorkerCrashed, WorkerHung
 from sturdyloader.platform import channel, signals
 from sturdyloader.platform.memory import error_number, explain_shortage
-from sturdyloader.platform.oom import MemoryLedger, OomWatch
+from sturdyloader.platform.oom import MemoryCgroup, OomWatch
 from sturdyloader.platform.stacks import StackLog
 from sturdyloader.policy import Policy
 from sturdyloader.pool import failures
-from sturdyloader.pool.dispatcher import Traffic
+from sturdyloader.pool.dispatcher import Dispatcher
 from sturdyloader.pool.failures import Death, MemoryKill
-from sturdyloader.pool.hangs import Vigil
-from sturdyloader.pool.link import Link
+from sturdyloader.pool.hangs import HangDetector
+from sturdyloader.pool.link import WorkerHandle
 from sturdyloader.pool.mailbox import Result
-from sturdyloader.pool.metrics import Ledger
-from sturdyloader.pool.start_method import Starter
-from sturdyloader.pool.supervisor import Ruling, Seat, Supervisor, Verdict
+from sturdyloader.pool.metrics import Metrics
+from sturdyloader.pool.start_method import StartMethodChooser
+from sturdyloader.pool.supervisor import Decision, Reason, Seat, Supervisor
 from sturdyloader.processes.protocol import Exited, Ready, Refused, Started, Unforkable
-from sturdyloader.processes.spawners import Crew, LauncherLost
-from sturdyloader.processes.status import Board, Phase
+from sturdyloader.processes.spawners import LauncherLost, Spawner
+from sturdyloader.processes.status import Phase, StatusPage
 from sturdyloader.transport import exceptions
-from sturdyloader.worker.job import Recovery, Traits
+from sturdyloader.worker.job import JobSpec, Recovery
 
 EXIT_SECONDS = 1.0  # for a worker that has closed its channel to end
 KILL_SECONDS = 5.0  # for SIGKILL to work; longer means that the worker is stuck in the kernel
@@ -33,30 +39,30 @@ _RETRY_DELAYS = (0.05, 0.1, 0.25, 0.5, 1.0, 2.0)  # after the system refused a n
 _keys = itertools.count()
 
 
-class Staff:
+class WorkerManager:
     """A fault that ends the pool is raised, as a `LoaderError`."""
 
     def __init__(
         self,
-        traits: Traits,
+        spec: JobSpec,
         policy: Policy,
         supervisor: Supervisor,
-        traffic: Traffic,
-        ledger: Ledger,
-        starter: Starter,
-        crew: Crew,
+        traffic: Dispatcher,
+        metrics: Metrics,
+        starter: StartMethodChooser,
+        spawner: Spawner,
     ) -> None:
-        self._traits = traits
+        self._spec = spec
         self._policy = policy
         self._supervisor = supervisor
         self._traffic = traffic
-        self._ledger = ledger
+        self._metrics = metrics
         self._starter = starter
-        self.crew = crew
+        self.spawner = spawner
         self.crew_is_ready = False
-        self.links: dict[int, Link] = {}  # by seat
+        self.links: dict[int, WorkerHandle] = {}  # by seat
         self.hung_replays: set[int] = set()  # seats
-        self.oom = OomWatch(MemoryLedger.find())
+        self.oom = OomWatch(MemoryCgroup.find())
         self._refusals: dict[int, tuple[int, float]] = {}  # by seat: how many, when to try again
         self._last_deaths: dict[int, Death] = {}
 
@@ -72,7 +78,7 @@ class Staff:
         return bool([link for link in self.links.values() if not link.pid])
 
     def fill_seats(self) -> None:
-        if len(self.links) == self._traits.workers:
+        if len(self.links) == self._spec.workers:
             return
         for seat in self._supervisor.seats:
             if not seat.occupied and self._refusals.get(seat.index, (0, 0))[1] <= time.monotonic():
@@ -81,59 +87,59 @@ class Staff:
                 except OSError as error:
                     self._refused(seat, error_number(error))
 
-    def read(self, link: Link, *, to_the_end: bool = False) -> None:
+    def read(self, link: WorkerHandle, *, to_the_end: bool = False) -> None:
         if link.channel.has_unsent:
             link.channel.flush()
         for message, _ in link.channel.take_arrived(to_the_end=to_the_end):
             if type(message) is tuple:
-                self._traffic.receive(link, Report._make(message))
-            elif isinstance(message, Resignation):
+                self._traffic.receive(link, ResultMessage._make(message))
+            elif isinstance(message, RetireRequest):
                 link.resigned = True
                 link.seat.checkpoint.update(message.checkpoint)
                 if message.reason:
                     self._last_deaths.pop(link.seat.index, None)
-                    self._ledger.count_restart(link.seat.index)
+                    self._metrics.count_restart(link.seat.index)
                     where = self._traffic.site.of(link.seat.index, link.pid)
                     text = f"{where}, {message.reason}. It is being replaced."
-                    self._ledger.warn("over max_worker_memory", text)
-            elif isinstance(message, Notice):
+                    self._metrics.warn("over max_worker_memory", text)
+            elif isinstance(message, WorkerWarning):
                 self._traffic.log(link, message)
-            elif isinstance(message, Unrecoverable):
+            elif isinstance(message, ReplayFailed):
                 raise failures.replay_error(message, self._last_deaths.get(link.seat.index))
         if link.channel.ended and link.kill_at is None:
             link.kill_at = time.monotonic() + EXIT_SECONDS
 
     def hear_crew(self) -> None:
-        crew = self.crew
-        for event in crew.events():
-            if self.crew is not crew:
+        spawner = self.spawner
+        for event in spawner.messages():
+            if self.spawner is not spawner:
                 return
             if isinstance(event, Ready):
                 self.crew_is_ready = True
             elif isinstance(event, Unforkable):
                 self._dismiss_crew()
-                self.crew = self._starter.after_unforkable(event.reason)
+                self.spawner = self._starter.after_unforkable(event.reason)
             elif isinstance(event, LauncherLost):
                 self.launcher_lost(event.code)
             elif link := self._link_for(event.key):
                 self._hear_of(link, event)
 
-    def _hear_of(self, link: Link, event: Started | Refused | Exited) -> None:
+    def _hear_of(self, link: WorkerHandle, event: Started | Refused | Exited) -> None:
         if isinstance(event, Started):
             link.pid = event.pid
             self._refusals.pop(link.seat.index, None)
         elif isinstance(event, Refused):
             self._part_with(link, is_dead=True)
-            self._supervisor.vacate(link.seat)
+            self._supervisor.requeue(link.seat)
             self._refused(link.seat, event.error_number)
         else:
             link.memory = max(link.memory, event.peak_memory)
             self._bury(link, event.code, is_dead=True)
 
-    def kill(self, link: Link) -> None:
+    def kill(self, link: WorkerHandle) -> None:
         if link.abandon_at is None:
             link.abandon_at = time.monotonic() + KILL_SECONDS
-            self.crew.signal(link.key, signals.KILL)
+            self.spawner.signal(link.key, signals.KILL)
 
     def enforce_deadlines(self) -> None:
         now = time.monotonic()
@@ -146,17 +152,19 @@ class Staff:
                 self.kill(link)
 
     def launcher_lost(self, code: int | None, *, hung: bool = False) -> None:
-        pid, site = self.crew.launcher_pid, self._traffic.site
+        pid, site = self.spawner.launcher_pid, self._traffic.site
         memory_kill = self._memory_kill(code, 0)
         for link in list(self.links.values()):
             self.read(link, to_the_end=True)
-        self.crew.close(grace=0)
+        self.spawner.close(grace=0)
         self._dismiss_crew()
         cause = "no CPU use or I/O" if hung else failures.exit_text(code)
         what = f"{site.of('the launcher of the workers', pid)}, {'hung' if hung else 'died'}"
-        if not self._supervisor.has_produced and (crew := self._starter.after_lost_launcher(code)):
-            self._ledger.warn("launcher lost", f"{what} ({cause}). Starting it again.")
-            self.crew = crew
+        if not self._supervisor.has_produced and (
+            spawner := self._starter.after_lost_launcher(code)
+        ):
+            self._metrics.warn("launcher lost", f"{what} ({cause}). Starting it again.")
+            self.spawner = spawner
             return
         advice = "Iterate again to start new workers."
         if not hung and signals.signal_name(code) is None:
@@ -175,21 +183,21 @@ class Staff:
     def ask_all_to_leave(self) -> None:
         """Workers end after their current sample. One that has not begun is simply killed."""
         for link in self.links.values():
-            link.board.ask_to_stop()
+            link.page.ask_to_stop()
             link.channel.hang_up()
-            if link.board.place().phase is Phase.BOOT:
+            if link.page.read().phase is Phase.BOOT:
                 self.kill(link)
 
     def see_off(self, seconds: float) -> None:
         """Wait up to `seconds` for news of departures. Nobody is replaced."""
-        control = self.crew.control
+        control = self.spawner.control
         channel.wait([control] if control else [], None, min(seconds, 1 if control else 0.002))
-        for event in self.crew.events():
+        for event in self.spawner.messages():
             if isinstance(event, LauncherLost):
                 self.part_with_all()
             elif isinstance(event, Exited | Refused) and (link := self._link_for(event.key)):
                 self._part_with(link, is_dead=True)
-        for link in [link for link in self.links.values() if link.board.has_left]:
+        for link in [link for link in self.links.values() if link.page.has_exited]:
             self._part_with(link, is_dead=True)
 
     def part_with_all(self) -> None:
@@ -197,52 +205,52 @@ class Staff:
             self._part_with(link, is_dead=False)
 
     def _start(self, seat: Seat) -> None:
-        key, stacks, (board, handles) = next(_keys), StackLog(), Board.create()
-        line = self.crew.start(key, f"sturdyloader-worker-{seat.index}")
+        key, stacks, (page, handles) = next(_keys), StackLog(), StatusPage.create()
+        line = self.spawner.start(key, f"sturdyloader-worker-{seat.index}")
         hung = seat.index in self.hung_replays
         self.hung_replays.discard(seat.index)
-        recovery, policy = self._traits.recovery, self._policy
-        welcome = Welcome(
+        recovery, policy = self._spec.recovery, self._policy
+        config = WorkerConfig(
             seat.index, seat.generation, recovery, seat.checkpoint, policy, len(handles), hung
         )
-        line.send(welcome, [*handles, *stacks.handles])
-        self._supervisor.occupy(seat)
-        vigil = Vigil(self._policy, self._traits.may_wait_for_input)
-        self.links[seat.index] = Link(key, seat, line, board, stacks, vigil)
+        line.send(config, [*handles, *stacks.handles])
+        self._supervisor.on_start(seat)
+        vigil = HangDetector(self._policy, self._spec.may_wait_for_input)
+        self.links[seat.index] = WorkerHandle(key, seat, line, page, stacks, vigil)
 
     def _refused(self, seat: Seat, code: int | None) -> None:
         count = self._refusals.get(seat.index, (0, 0))[0]
         delay = _RETRY_DELAYS[min(count, len(_RETRY_DELAYS) - 1)]
         self._refusals[seat.index] = count + 1, time.monotonic() + delay
-        text = f"worker {seat.index} of {self._traits.workers} cannot be started. "
+        text = f"worker {seat.index} of {self._spec.workers} cannot be started. "
         text += explain_shortage(code or errno.EAGAIN)
         if count >= len(_RETRY_DELAYS) and (seat.waiting or not self.links):
             raise LoaderError(text)
         if count == len(_RETRY_DELAYS):
-            self._ledger.warn("start refused", f"{text} The others carry on meanwhile.")
+            self._metrics.warn("start refused", f"{text} The others carry on meanwhile.")
 
-    def _link_for(self, key: int) -> Link | None:
+    def _link_for(self, key: int) -> WorkerHandle | None:
         return next((link for link in self.links.values() if link.key == key), None)
 
-    def _part_with(self, link: Link, *, is_dead: bool) -> None:
+    def _part_with(self, link: WorkerHandle, *, is_dead: bool) -> None:
         self._traffic.recall_slots(link.seat, writer_is_dead=is_dead)
         del self.links[link.seat.index]
         link.close()
 
     def _dismiss_crew(self) -> None:
-        self.crew.close()
+        self.spawner.close()
         self.crew_is_ready = False
         self.part_with_all()
-        self._supervisor.pardon()
+        self._supervisor.reset_deaths()
 
     def _memory_kill(self, code: int | None, size: int) -> MemoryKill | None:
         if code == -signals.KILL and self.oom.claim_kill():
-            return MemoryKill(self.oom.ledger.limit(), size)
+            return MemoryKill(self.oom.cgroup.limit(), size)
         return None
 
-    def _bury(self, link: Link, code: int | None, *, is_dead: bool) -> None:
+    def _bury(self, link: WorkerHandle, code: int | None, *, is_dead: bool) -> None:
         self.read(link, to_the_end=True)  # what it finished counts
-        seat, place = link.seat, link.board.place()
+        seat, place = link.seat, link.page.read()
         hang, stack = None, failures.tidy_stack(link.stacks.read())
         if link.hang is not None:
             hang, hung_at = link.hang
@@ -250,44 +258,42 @@ class Staff:
                 place = place._replace(phase=min(place.phase, Phase.IDLE))
         self._part_with(link, is_dead=is_dead)
         if link.resigned:
-            self._supervisor.accept_resignation(seat)
+            self._supervisor.on_retire(seat)
             return
         memory_kill = None if hang else self._memory_kill(code, link.memory)
         from_outside = code == -signals.KILL and not hang and not memory_kill
-        verdict = self._supervisor.judge(seat, place, time.monotonic(), from_outside=from_outside)
-        task = verdict.task
-        among = link.board.cases()
-        subject = self._traffic.subject(seat, task, verdict.position, among) if task else None
-        site = self._traffic.site
-        death = Death(
-            site, seat.index, link.pid, code, place.phase, subject, stack, hang, memory_kill
+        verdict = self._supervisor.on_death(
+            seat, place, time.monotonic(), from_outside=from_outside
         )
+        task = verdict.task
+        suspects = link.page.suspects()
+        ref = self._traffic.ref(seat, task, verdict.position, suspects) if task else None
+        site = self._traffic.site
+        death = Death(site, seat.index, link.pid, code, place.phase, ref, stack, hang, memory_kill)
         self._last_deaths[seat.index] = death
-        self._ledger.record(death)
+        self._metrics.record(death)
         self._act(seat, verdict, death)
-        self._ledger.count_restart(seat.index)
+        self._metrics.count_restart(seat.index)
 
-    def _act(self, seat: Seat, verdict: Verdict, death: Death) -> None:
-        if verdict.ruling is Ruling.REPLACE:
+    def _act(self, seat: Seat, verdict: Decision, death: Death) -> None:
+        if verdict.reason is Reason.REPLACE:
             where = death.site.of(death.worker, death.pid)
             text = f"{where}, {death.summary}. It is being replaced.{death.details()}"
-            self._ledger.warn(death.cause, text)
+            self._metrics.warn(death.cause, text)
             return
         never_worked = not self._supervisor.has_produced and self._policy.max_restarts > 0
-        if never_worked and not death.memory_kill and self._starter.flee_from_fork():
+        if never_worked and not death.memory_kill and self._starter.fall_back_to_clean():
             self._dismiss_crew()
-            self.crew = self._starter.new_crew()
+            self.spawner = self._starter.new_spawner()
             return
-        error = failures.verdict_error(
-            verdict, death, self._policy, is_case=bool(self._traits.cases)
-        )
-        probe, subject = verdict.task, death.subject
-        carries_on = verdict.ruling is Ruling.BAD_SAMPLE and self._policy.on_error != "raise"
-        if carries_on and probe and subject:
-            packed = self._ledger.skips.poison[subject.key] = exceptions.pack(error)
-            self._supervisor.bar(seat, probe, packed)
-        elif verdict.task and verdict.convicts and self._traits.recovery is Recovery.REISSUE:
-            task = self._supervisor.strike_off(seat, verdict.task.ticket)
-            self._traffic.post(Result(task.ticket, seat.index, error=error))
+        error = failures.verdict_error(verdict, death, self._policy, is_case=bool(self._spec.cases))
+        probe, ref = verdict.task, death.ref
+        carries_on = verdict.reason is Reason.BAD_SAMPLE and self._policy.on_error != "raise"
+        if carries_on and probe and ref:
+            packed = self._metrics.skips.poison[ref.key] = exceptions.pack(error)
+            self._supervisor.exclude(seat, probe, packed)
+        elif verdict.task and verdict.convicts and self._spec.recovery is Recovery.REISSUE:
+            task = self._supervisor.fail_task(seat, verdict.task.task_id)
+            self._traffic.post(Result(task.task_id, seat.index, error=error))
         else:
             raise error

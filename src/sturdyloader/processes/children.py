@@ -27,7 +27,7 @@ class Child:
     def __init__(self, popen: Any) -> None:
         self._popen = popen
         self.pid: int = popen.pid
-        self._family = lifetime.Family(self.pid)
+        self._tree = lifetime.ProcessTree(self.pid)
         self._ended = False
 
     def exit_code(self) -> int | None:
@@ -37,12 +37,12 @@ class Child:
         if not self._ended:
             # No exit code comes if SIGCHLD is ignored, and a false one if the fork server dies.
             code = self.exit_code()
-            self._ended = (code is not None and code != 255) or not self._family.exists()
+            self._ended = (code is not None and code != 255) or not self._tree.exists()
         return self._ended
 
     def send_signal(self, number: int) -> None:
         if not self.has_ended():
-            self._family.send_signal(number)
+            self._tree.send_signal(number)
 
     def wait(self, seconds: float) -> int | None:
         # Polled, because the child's own children inherit multiprocessing's sentinel.
@@ -59,7 +59,7 @@ class Child:
         if code is not None and hasattr(self._popen, "close"):
             self._popen.close()
         self._ended = True
-        self._family.close()
+        self._tree.close()
         return code
 
 

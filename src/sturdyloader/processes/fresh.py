@@ -24,10 +24,10 @@ def run_worker(descriptor: int) -> None:
     if (received := channel.receive()) is not None:
         load, handles = received
         lifetime.die_with_parent(load.trainer)
-        load.move_in()
+        load.apply_environment()
         use_one_thread()
         descriptors = [handle.detach() for handle in handles]
-        load.entry(channel, functools.partial(load.parcel.open, descriptors))
+        load.entry(channel, functools.partial(load.job.open, descriptors))
     children.exit_quickly(run_exit_hooks=True)
 
 

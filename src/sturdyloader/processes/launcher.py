@@ -23,10 +23,10 @@ from sturdyloader.processes.fresh import use_one_thread
 from sturdyloader.processes.protocol import (
     Entry,
     Exited,
-    Load,
+    LoadJob,
     Ready,
     Refused,
-    Signal,
+    SendSignal,
     Start,
     Started,
     Unforkable,
@@ -87,12 +87,12 @@ class _Launcher:
                 self._control.flush()
                 self._reap()
                 for message, handles in self._control.take_arrived():
-                    self._obey(message, handles)
+                    self._handle(message, handles)
                 if not self._control.ended:
                     self._keep_a_spare()
         finally:
             for pid in self._workers.values():
-                lifetime.kill_family(pid)
+                lifetime.kill_tree(pid)
             for _ in range(100):
                 self._reap()
                 if not self._workers:
@@ -105,21 +105,21 @@ class _Launcher:
         # The channel alone is not proof: a fork made outside Python may hold its other end.
         return self._trainer is None or lifetime.exists(self._trainer)
 
-    def _obey(self, message: Any, handles: list[Handle]) -> None:
-        if isinstance(message, Load):
+    def _handle(self, message: Any, handles: list[Handle]) -> None:
+        if isinstance(message, LoadJob):
             self._load(message, handles)
         elif isinstance(message, Start) and not self._control.ended:
             self._start(message, handles[0])
-        elif isinstance(message, Signal) and message.key in self._workers:
-            lifetime.Family(self._workers[message.key]).send_signal(message.number)
+        elif isinstance(message, SendSignal) and message.key in self._workers:
+            lifetime.ProcessTree(self._workers[message.key]).send_signal(message.number)
 
-    def _load(self, load: Load, handles: list[Handle]) -> None:
+    def _load(self, load: LoadJob, handles: list[Handle]) -> None:
         if _SPARE in self._workers:  # it holds the previous job; it will be reaped as an orphan
-            lifetime.kill_family(self._workers.pop(_SPARE))
+            lifetime.kill_tree(self._workers.pop(_SPARE))
         first, self._trainer = self._trainer is None, load.trainer
-        load.move_in()
+        load.apply_environment()
         with self._ending_with_trainer():
-            for module in load.parcel.modules:
+            for module in load.job.modules:
                 with contextlib.suppress(Exception):  # a worker will meet the error and report it
                     importlib.import_module(module)
         if first:
@@ -128,7 +128,7 @@ class _Launcher:
             self._control.send(Unforkable(reason))
             self._control.ended = True
         else:
-            self.hold(load.entry, load.parcel.open, handles, load.trainer)
+            self.hold(load.entry, load.job.open, handles, load.trainer)
 
     @contextlib.contextmanager
     def _ending_with_trainer(self) -> Iterator[None]:
@@ -177,13 +177,13 @@ class _Launcher:
         try:
             pid = signals.fork_without_wakeups(self._waker)
             if pid == 0:
-                self._stand_by(launcher, descriptors)
+                self._wait_as_spare(launcher, descriptors)
             self._workers[_SPARE] = pid
         finally:
             os.close(descriptors[0])
             self._job_handles = list(map(Handle, descriptors[1:]))
 
-    def _stand_by(self, launcher: int, descriptors: list[int]) -> NoReturn:
+    def _wait_as_spare(self, launcher: int, descriptors: list[int]) -> NoReturn:
         try:
             signals.set_up_worker()
             lifetime.die_with_parent(launcher)

@@ -9,18 +9,18 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sturdyloader.platform.channel import Channel
-from sturdyloader.processes.serialized_job import Parcel
+from sturdyloader.processes.serialized_job import SerializedJob
 
 Entry = Callable[[Channel, Callable[[], Any]], None]
 """A worker's main function. It gets its channel, and a function that returns the job."""
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadJob:
     """Trainer to a process that is not its fork: the job, and the trainer's surroundings now."""
 
     entry: Entry
-    parcel: Parcel
+    job: SerializedJob
     trainer: int
     environment: dict[str, str]
     folder: str
@@ -29,12 +29,12 @@ class Load:
     authkey: bytes
 
     @classmethod
-    def here(cls, entry: Entry, parcel: Parcel) -> "Load":
+    def here(cls, entry: Entry, job: SerializedJob) -> "LoadJob":
         key = bytes(multiprocessing.current_process().authkey)
         surroundings = dict(os.environ), os.getcwd(), list(sys.path), list(sys.argv)
-        return cls(entry, parcel, os.getpid(), *surroundings, key)
+        return cls(entry, job, os.getpid(), *surroundings, key)
 
-    def move_in(self) -> None:
+    def apply_environment(self) -> None:
         os.environ.clear()
         os.environ.update(self.environment)
         with contextlib.suppress(OSError):
@@ -48,7 +48,7 @@ class Start(NamedTuple):
     name: str
 
 
-class Signal(NamedTuple):
+class SendSignal(NamedTuple):
     key: int
     number: int
 

@@ -29,7 +29,7 @@ _MAIN = ("__main__", "__mp_main__")
 
 
 @dataclass(frozen=True)
-class Parcel:
+class SerializedJob:
     """`buffers` stay outside the pickle, so that workers forked from one launcher share them."""
 
     data: bytes
@@ -50,7 +50,7 @@ class Parcel:
         return job
 
 
-def pack(job: Any, *, clean: bool) -> tuple[Parcel, list[Handle]]:
+def pack(job: Any, *, clean: bool) -> tuple[SerializedJob, list[Handle]]:
     """Serialise `job`, and return the descriptors that have to travel with it.
 
     A `clean` process does not import `__main__`, and shares only tensors that were already shared.
@@ -66,15 +66,15 @@ def pack(job: Any, *, clean: bool) -> tuple[Parcel, list[Handle]]:
         ) from error
 
 
-def _pack(job: Any, clean: bool) -> tuple[Parcel, list[Handle]]:
-    file, courier = io.BytesIO(), _Courier()
+def _pack(job: Any, clean: bool) -> tuple[SerializedJob, list[Handle]]:
+    file, collector = io.BytesIO(), _HandleCollector()
     buffers: list[bytearray] = []
     pickler = _Pickler(file, buffer_callback=lambda buffer: buffers.append(bytearray(buffer.raw())))
     pickler.clean, pickler.modules, pickler.copied = clean, {}, []
-    with courier.spawning(), _main_by_value():
+    with collector.spawning(), _main_by_value():
         pickler.dump(job)
         pickler.dump(list(pickler.copied))
-    return Parcel(file.getvalue(), buffers, list(pickler.modules)), courier.handles
+    return SerializedJob(file.getvalue(), buffers, list(pickler.modules)), collector.handles
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -195,7 +195,7 @@ class _Descriptor:
         return self.number
 
 
-class _Courier:
+class _HandleCollector:
     """Plays the starting process for locks, queues and shared tensors, which ask for one."""
 
     DupFd = _Descriptor

@@ -11,10 +11,10 @@ from sturdyloader.processes import children, fresh
 from sturdyloader.processes.protocol import (
     Entry,
     Exited,
-    Load,
+    LoadJob,
     Ready,
     Refused,
-    Signal,
+    SendSignal,
     Start,
     Started,
     Unforkable,
@@ -26,17 +26,17 @@ class LauncherLost(NamedTuple):
     code: int | None
 
 
-Event = Ready | Unforkable | Started | Refused | Exited | LauncherLost
+SpawnerMessage = Ready | Unforkable | Started | Refused | Exited | LauncherLost
 
 
-class Shipment(NamedTuple):
+class JobPayload(NamedTuple):
     """A serialised job and the descriptors that travel with it."""
 
-    load: Load
+    load: LoadJob
     handles: list[Handle]
 
 
-class Crew(Protocol):
+class Spawner(Protocol):
     """Workers are known by keys, which the caller chooses and never reuses."""
 
     @property
@@ -50,13 +50,13 @@ class Crew(Protocol):
 
     def signal(self, key: int, number: int) -> None: ...
 
-    def events(self) -> list[Event]: ...
+    def messages(self) -> list[SpawnerMessage]: ...
 
     def close(self, grace: float = 1) -> None:
         """End every process. The launcher gets `grace` seconds to do so in good order."""
 
 
-class LauncherCrew:
+class LauncherSpawner:
     """It imports the launcher only when it starts one, as that module needs POSIX."""
 
     def __init__(self, control: Channel, child: children.Child) -> None:
@@ -66,7 +66,7 @@ class LauncherCrew:
         self.launcher_pid = child.pid
 
     @classmethod
-    def forked(cls, context: BaseContext, entry: Entry, job: Any) -> "LauncherCrew":
+    def forked(cls, context: BaseContext, entry: Entry, job: Any) -> "LauncherSpawner":
         from sturdyloader.processes import launcher
 
         control, end = Channel.pair()
@@ -74,7 +74,7 @@ class LauncherCrew:
         return cls(control, child)
 
     @classmethod
-    def unforked(cls, context: BaseContext | None) -> "LauncherCrew":
+    def unforked(cls, context: BaseContext | None) -> "LauncherSpawner":
         from sturdyloader.processes import launcher
 
         control, end = Channel.pair()
@@ -84,8 +84,8 @@ class LauncherCrew:
     def usable(self) -> bool:
         return not self.control.ended and not self._child.has_ended()
 
-    def load(self, shipment: Shipment) -> None:
-        self.control.send(*shipment)
+    def load(self, payload: JobPayload) -> None:
+        self.control.send(*payload)
 
     def start(self, key: int, name: str) -> Channel:
         channel, end = Channel.pair()
@@ -94,15 +94,15 @@ class LauncherCrew:
         return channel
 
     def signal(self, key: int, number: int) -> None:
-        self.control.send(Signal(key, number))
+        self.control.send(SendSignal(key, number))
 
-    def events(self) -> list[Event]:
+    def messages(self) -> list[SpawnerMessage]:
         self.control.flush()
         ended = self._child.has_ended()  # a simultaneous fork may be holding its channel open
-        events = [message for message, _ in self.control.take_arrived(to_the_end=True)]
+        messages = [message for message, _ in self.control.take_arrived(to_the_end=True)]
         if ended or self.control.ended:
-            events.append(LauncherLost(self.launcher_pid, self._child.wait(1)))
-        return events
+            messages.append(LauncherLost(self.launcher_pid, self._child.wait(1)))
+        return messages
 
     def close(self, grace: float = 1) -> None:
         if os.getpid() == self._owner:
@@ -112,36 +112,36 @@ class LauncherCrew:
         self.control.close()
 
 
-class FreshCrew:
+class FreshSpawner:
     """Use it from one thread, which must outlive the workers: they end with that thread."""
 
     control = None
     launcher_pid = None
 
-    def __init__(self, context: BaseContext | None, shipment: Shipment) -> None:
+    def __init__(self, context: BaseContext | None, payload: JobPayload) -> None:
         self._context = context
-        self._shipment = shipment
+        self._payload = payload
         self._children: dict[int, children.Child] = {}
-        self._events: list[Event] = [Ready()]
+        self._messages: list[SpawnerMessage] = [Ready()]
 
     def start(self, key: int, name: str) -> Channel:
         channel, end = Channel.pair()
         self._children[key] = child = children.start(self._context, fresh.run_worker, end)
         channel.meet(child.pid)
-        self._events.append(Started(key, child.pid))
-        channel.send(*self._shipment)
+        self._messages.append(Started(key, child.pid))
+        channel.send(*self._payload)
         return channel
 
     def signal(self, key: int, number: int) -> None:
         if key in self._children:
             self._children[key].send_signal(number)
 
-    def events(self) -> list[Event]:
-        events, self._events = self._events, []
+    def messages(self) -> list[SpawnerMessage]:
+        messages, self._messages = self._messages, []
         for key, child in list(self._children.items()):
             if child.has_ended():
-                events.append(Exited(key, self._children.pop(key).end(0)))
-        return events
+                messages.append(Exited(key, self._children.pop(key).end(0)))
+        return messages
 
     def close(self, grace: float = 1) -> None:
         for key in list(self._children):

@@ -11,8 +11,8 @@ import numpy as np
 from sturdyloader.platform.handles import Handle
 from sturdyloader.platform.memory import Mapping, Segment
 
-_PHASE, _POSITION, _SAMPLES, _BEAT, _STOP, _LEFT, _CASE_COUNT, _CASES = range(8)
-_MOST_CASES = 9
+_PHASE, _POSITION, _SAMPLES, _BEAT, _STOP, _EXITED, _SUSPECT_COUNT, _SUSPECTS = range(8)
+_MOST_SUSPECTS = 9
 _SIZE = 128
 
 
@@ -26,7 +26,7 @@ class Phase(enum.IntEnum):
     WRITE = 6
 
 
-class Place(NamedTuple):
+class Status(NamedTuple):
     phase: Phase
     position: int | None  # of the sample within its batch
     samples: int  # how many this step covers
@@ -37,7 +37,7 @@ class Stopped(BaseException):
     """Raised in a worker, between samples, once the trainer wants no more."""
 
 
-class Board:
+class StatusPage:
     """Written by one worker and read by the trainer."""
 
     replaying = False
@@ -50,7 +50,7 @@ class Board:
         self._fields = memory.data.cast("q")
 
     @classmethod
-    def create(cls) -> tuple["Board", list[Handle]]:
+    def create(cls) -> tuple["StatusPage", list[Handle]]:
         """Return a board to share, and the handles from which a worker can `open` it."""
         try:
             segment = Segment(size=_SIZE)
@@ -61,7 +61,7 @@ class Board:
         return cls(segment), [segment.handle]
 
     @classmethod
-    def open(cls, handles: Sequence[Handle]) -> "Board":
+    def open(cls, handles: Sequence[Handle]) -> "StatusPage":
         return cls(*map(Segment, handles))
 
     def enter(self, phase: Phase, position: int = -1, samples: int = 1) -> None:
@@ -96,28 +96,28 @@ class Board:
         self._entered = then
         return samples
 
-    def list_cases(self, positions: Iterable[int]) -> None:
+    def set_suspects(self, positions: Iterable[int]) -> None:
         """Note the first few cases in the batch, for the steps that concern all of it."""
-        listed = list(dict.fromkeys(positions))[:_MOST_CASES]
-        for place, position in enumerate(listed, _CASES):
+        listed = list(dict.fromkeys(positions))[:_MOST_SUSPECTS]
+        for place, position in enumerate(listed, _SUSPECTS):
             self._fields[place] = position
-        self._fields[_CASE_COUNT] = len(listed)
+        self._fields[_SUSPECT_COUNT] = len(listed)
 
-    def cases(self) -> tuple[int, ...]:
-        return tuple(self._fields[_CASES : _CASES + self._fields[_CASE_COUNT]])
+    def suspects(self) -> tuple[int, ...]:
+        return tuple(self._fields[_SUSPECTS : _SUSPECTS + self._fields[_SUSPECT_COUNT]])
 
-    def place(self) -> Place:
+    def read(self) -> Status:
         phase, position, samples, beat = self._fields[:_STOP]
         step = beat << 32 | position
-        return Place(Phase(phase), position - 1 if position else None, max(samples, 1), step)
+        return Status(Phase(phase), position - 1 if position else None, max(samples, 1), step)
 
-    def take_leave(self) -> None:
+    def mark_exited(self) -> None:
         """The worker has cleaned up. All that remains is for the kernel to take it apart."""
-        self._fields[_LEFT] = 1
+        self._fields[_EXITED] = 1
 
     @property
-    def has_left(self) -> bool:
-        return bool(self._fields[_LEFT])
+    def has_exited(self) -> bool:
+        return bool(self._fields[_EXITED])
 
     def ask_to_stop(self) -> None:
         self._fields[_STOP] = 1

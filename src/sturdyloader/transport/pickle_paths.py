@@ -38,7 +38,7 @@ def unloadable(data: bytes, buffers: Iterable[Any], name: str) -> str:
     seen = {}
     while unvisited:
         path, value = unvisited.pop()
-        if isinstance(value, _Ruin):
+        if isinstance(value, _Unloadable):
             return path
         if type(value) not in _PLAIN and id(value) not in seen:
             seen[id(value)] = value
@@ -69,11 +69,11 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
                     yield from ((f".{key}", part) for key, part in attributes.items())
 
 
-class _Ruin:
+class _Unloadable:
     """Stands where an object could not be rebuilt."""
 
 
-def _or_ruin(opcode: bytes, operands: int) -> Callable[[Any], None]:
+def _or_unloadable(opcode: bytes, operands: int) -> Callable[[Any], None]:
     step = pickle._Unpickler.dispatch[opcode[0]]
 
     def lenient_step(unpickler: Any) -> None:
@@ -81,7 +81,7 @@ def _or_ruin(opcode: bytes, operands: int) -> Callable[[Any], None]:
         try:
             step(unpickler)
         except Exception:
-            unpickler.stack[depth:] = [_Ruin()]
+            unpickler.stack[depth:] = [_Unloadable()]
 
     return lenient_step
 
@@ -90,7 +90,7 @@ class _LenientUnpickler(pickle._Unpickler):
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = {
         **pickle._Unpickler.dispatch,
         **{
-            opcode[0]: _or_ruin(opcode, operands)
+            opcode[0]: _or_unloadable(opcode, operands)
             for opcode, operands in (
                 (pickle.STACK_GLOBAL, 2),
                 (pickle.REDUCE, 2),

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from sturdyloader import rng
-from sturdyloader.contract.samples import Subject
+from sturdyloader.contract.samples import SampleRef
 from sturdyloader.errors import BadBatch, LoaderError
 from sturdyloader.policy import Policy
-from sturdyloader.processes.status import Board, Phase
+from sturdyloader.processes.status import Phase, StatusPage
 from sturdyloader.transport.exceptions import PackedException
 
 MOST_IN_A_ROW = 1000
@@ -19,36 +19,38 @@ MOST_IN_A_ROW = 1000
 _LONGEST_PAUSE = 30.0
 
 
-class Omission(NamedTuple):
+class Skip(NamedTuple):
     """A sample that was left out, and why."""
 
-    subject: Subject
+    ref: SampleRef
     error: BaseException | PackedException
 
 
-class Triage:
+class ErrorHandler:
     """It covers one request at a time. The board says which sample an error belongs to."""
 
-    def __init__(self, policy: Policy, board: Board, notify: Callable[[str, str], None]) -> None:
+    def __init__(
+        self, policy: Policy, page: StatusPage, notify: Callable[[str, str], None]
+    ) -> None:
         self.policy = policy
         self.carries_on = policy.on_error != "raise"
         self.notify = notify
-        self._board = board
+        self._page = page
         self.begin()
 
-    def begin(self, barred: Mapping[int, PackedException] | None = None) -> None:
-        """`barred` holds the positions of samples that are known to kill workers."""
-        self.barred = barred if barred and self.carries_on else {}
-        self.omissions: list[Omission] = []
+    def begin(self, excluded: Mapping[int, PackedException] | None = None) -> None:
+        """`excluded` holds the positions of samples that are known to kill workers."""
+        self.excluded = excluded if excluded and self.carries_on else {}
+        self.skips: list[Skip] = []
         self.retries_left = self.policy.retries
         self._failures: dict[int | None, int] = {}
 
-    def excuses(self, error: Exception, *subjects: Subject) -> bool:
-        """Note that `subjects` are left out for `error`, or return False if it is to be raised."""
+    def try_skip(self, error: Exception, *refs: SampleRef) -> bool:
+        """Note that `refs` are left out for `error`, or return False if it is to be raised."""
         is_about_data = isinstance(error, BadBatch) or not isinstance(error, LoaderError)
         if not (self.carries_on and is_about_data) or self._may_retry():
             return False
-        self.omissions += [Omission(subject, error) for subject in subjects]
+        self.skips += [Skip(ref, error) for ref in refs]
         return True
 
     def with_retries(self, load: Callable[[], Any], end: object) -> Any:
@@ -67,7 +69,7 @@ class Triage:
                     break
                 if not self._may_retry():
                     raise
-                latest, position = error, self._board.place().position
+                latest, position = error, self._page.read().position
                 failures[position] += 1
                 self.pause_before_retry(error, failures[position])
                 rng.restore(generators)
@@ -80,17 +82,17 @@ class Triage:
     def pause_before_retry(self, error: Exception, retry: int) -> None:
         delay, retries = self.policy.retry_delay, self.policy.retries
         pause = min(delay * 2 ** min(retry - 1, 16), max(_LONGEST_PAUSE, delay))
-        self.notify("retry", f"{headline(error)}. Retry {retry} of {retries} in {pause:g} s")
+        self.notify("retry", f"{first_line(error)}. Retry {retry} of {retries} in {pause:g} s")
         deadline = time.monotonic() + pause
         while (left := deadline - time.monotonic()) > 0:
-            self._board.enter(Phase.IDLE)  # so that the pause is no hang, and close() ends it
+            self._page.enter(Phase.IDLE)  # so that the pause is no hang, and close() ends it
             time.sleep(min(left, 0.02))
 
     def _may_retry(self) -> bool:
-        return self._failures.get(self._board.place().position, 0) < self.retries_left
+        return self._failures.get(self._page.read().position, 0) < self.retries_left
 
 
-def headline(error: BaseException | PackedException) -> str:
+def first_line(error: BaseException | PackedException) -> str:
     """Return the error's type and the first line of its message."""
     text = error.text if isinstance(error, PackedException) else _type_and_message(error)
     return text.splitlines()[0].rstrip(".")

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sturdyloader.contract.samples import Draw, Subject
-from sturdyloader.processes.status import Board
+from sturdyloader.contract.samples import Indices, SampleRef
+from sturdyloader.processes.status import StatusPage
 from sturdyloader.transport.arena import Arena
-from sturdyloader.worker.error_handler import Triage
+from sturdyloader.worker.error_handler import ErrorHandler
 
 
 class Recovery(enum.Enum):
@@ -32,7 +32,7 @@ class NewPass(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Traits:
+class JobSpec:
     """The facts about a job that the trainer's side needs."""
 
     workers: int
@@ -44,24 +44,24 @@ class Traits:
     pin: Callable[[Any], Any] | None = None
     checkpoints: Sequence[dict[str, bytes]] = ()  # for the first workers to go on from
     generation: int = 0  # of the first workers
-    cases: Sequence[Subject] = ()  # of a source that picks its own: a position is a place in here
+    cases: Sequence[SampleRef] = ()  # of a source that picks its own: a position is a place in here
 
-    def subject(self, request: Any, position: int | None, among: Sequence[int]) -> Subject | None:
+    def ref(self, request: Any, position: int | None, suspects: Sequence[int]) -> SampleRef | None:
         """Name what was being loaded, unless it is only a place in a stream."""
         if self.recovery is Recovery.REISSUE:
-            return Subject.of_draw(Draw.of(request), self.batched, position)
-        if self.cases and (positions := among if position is None else [position]):
-            return Subject.of_cases([self.cases[each] for each in positions])
+            return SampleRef.of_indices(Indices.of(request), self.batched, position)
+        if self.cases and (positions := suspects if position is None else [position]):
+            return SampleRef.of_several([self.cases[each] for each in positions])
         return None
 
 
 class Job(abc.ABC):
     """The work itself. It is made in the trainer, and each worker runs its own copy."""
 
-    def attach(self, board: Board, triage: Triage) -> None:
+    def attach(self, page: StatusPage, errors: ErrorHandler) -> None:
         """Called first, where the job is to run. Without workers, `open` is not called."""
-        self._board = board
-        self._triage = triage
+        self._page = page
+        self._errors = errors
 
     @abc.abstractmethod
     def open(self, worker: int, salt: int) -> None:
@@ -74,7 +74,7 @@ class Job(abc.ABC):
     def close(self) -> None:  # noqa: B027
         """Let go of the source, so that its own clean-up runs."""
 
-    def narrow(self, request: Any, position: int) -> Any:
+    def single_sample(self, request: Any, position: int) -> Any:
         """Return a request for just one of the samples in `request`."""
         raise NotImplementedError
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from sturdyloader.contract.messages import Resignation
+from sturdyloader.contract.messages import RetireRequest
 from sturdyloader.platform import allocator
 from sturdyloader.platform.procinfo import OwnMemory
 from sturdyloader.units import size_text
-from sturdyloader.worker.recorders import Farewell
+from sturdyloader.worker.recorders import WorkerExit
 
 
 class MemoryLimit:
@@ -16,7 +16,7 @@ class MemoryLimit:
         self._limit = limit
         self._memory = OwnMemory()
         size = self._excess()
-        self._is_hopeless = size is not None
+        self._started_too_large = size is not None
         if size is not None:
             notify(
                 "over max_worker_memory",
@@ -27,9 +27,9 @@ class MemoryLimit:
 
     def enforce(self) -> None:
         """Call it between batches."""
-        if not self._is_hopeless and (size := self._excess()) is not None:
+        if not self._started_too_large and (size := self._excess()) is not None:
             reason = f"has {size_text(size)}, over max_worker_memory={size_text(self._limit)}"
-            raise Farewell(Resignation({}, reason))
+            raise WorkerExit(RetireRequest({}, reason))
 
     def _excess(self) -> int | None:
         if self._memory.upper_bound() <= self._limit or self._memory.measure() <= self._limit:

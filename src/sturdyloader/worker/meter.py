@@ -4,7 +4,7 @@ import time
 
 from sturdyloader.platform.procinfo import HiddenWork
 
-Effort = tuple[float, float, float]
+LoadTime = tuple[float, float, float]
 """Seconds of loading: in all, on a CPU, and waiting for a CPU."""
 
 QUICK = 0.005
@@ -30,7 +30,7 @@ class Meter:
         if not self._in_worker:
             self._cpu = time.process_time()
 
-    def end(self) -> Effort | None:
+    def end(self) -> LoadTime | None:
         """Return the effort since the last time that this returned one."""
         now = time.perf_counter()
         self.latest = now - self._began

@@ -4,35 +4,37 @@ import pickle
 from typing import Any
 
 from sturdyloader import rng
-from sturdyloader.contract.messages import Checkpoint, Resignation, Unrecoverable, Welcome
-from sturdyloader.processes.status import Board
+from sturdyloader.contract.messages import Checkpoint, ReplayFailed, RetireRequest, WorkerConfig
+from sturdyloader.processes.status import StatusPage
 from sturdyloader.transport.arena import Arena
-from sturdyloader.worker.error_handler import Triage
+from sturdyloader.worker.error_handler import ErrorHandler
 from sturdyloader.worker.job import Job, Signal
 
 
-class Farewell(BaseException):
+class WorkerExit(BaseException):
     """Ends the worker with a last message to the trainer."""
 
-    def __init__(self, message: Resignation | Unrecoverable) -> None:
+    def __init__(self, message: RetireRequest | ReplayFailed) -> None:
         self.message = message
 
 
 class Recorder:
     """Runs a job's requests. This one serves endless sources, which go on with new seeds."""
 
-    def __init__(self, job: Job, welcome: Welcome, board: Board, triage: Triage) -> None:
+    def __init__(
+        self, job: Job, config: WorkerConfig, page: StatusPage, errors: ErrorHandler
+    ) -> None:
         self._job = job
-        self._welcome = welcome
-        self._board = board
-        self._triage = triage
+        self._config = config
+        self._page = page
+        self._errors = errors
 
     def start(self) -> None:
         """Open the job and bring it to where the checkpoint says."""
-        self._job.open(self._welcome.worker, self._welcome.generation)
+        self._job.open(self._config.worker, self._config.generation)
 
     def load(self, request: bytes, arena: Arena) -> Any:
-        return self._triage.with_retries(
+        return self._errors.with_retries(
             lambda: self._job.load(pickle.loads(request), arena), Signal.END
         )
 
@@ -47,10 +49,10 @@ class GeneratorRecorder(Recorder):
 
     def start(self) -> None:
         self._watcher = rng.Watcher()
-        self._recorded = self._welcome.checkpoint.get("generators")
+        self._recorded = self._config.checkpoint.get("generators")
         # If no task was finished nothing can repeat, and the first seed gives the very same run.
-        salt = self._welcome.generation if self._recorded else 0
-        self._job.open(self._welcome.worker, salt)
+        salt = self._config.generation if self._recorded else 0
+        self._job.open(self._config.worker, salt)
         if self._recorded:
             rng.restore(self._recorded)
 

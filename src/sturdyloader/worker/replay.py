@@ -25,13 +25,13 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from sturdyloader import rng
-from sturdyloader.contract.messages import Checkpoint, Resignation, Unrecoverable
+from sturdyloader.contract.messages import Checkpoint, ReplayFailed, RetireRequest
 from sturdyloader.fingerprint import fingerprint
 from sturdyloader.transport import codec, exceptions
 from sturdyloader.transport.arena import Arena
 from sturdyloader.worker.checkpoint import Anchor, Progress
 from sturdyloader.worker.job import NewPass, Signal
-from sturdyloader.worker.recorders import Farewell, Recorder
+from sturdyloader.worker.recorders import Recorder, WorkerExit
 
 _STATE_SHARE = 0.05  # of a worker's time that state_dict() may take
 
@@ -49,11 +49,11 @@ class StreamRecorder(Recorder):
         self._last_run: tuple[bytes, int] = b"", 0
         self._open_anchors: dict[str, Anchor] = {}
         self._state_due = 0.0
-        self._has_state = "state" in self._welcome.checkpoint
+        self._has_state = "state" in self._config.checkpoint
         self._resumed = False
         self._resumed_at: int | None = None  # a checksum of the state one batch after resuming
         goal: Progress = self._read("progress") or Progress()
-        self._job.open(self._welcome.worker, goal.salt)
+        self._job.open(self._config.worker, goal.salt)
         self._now = Progress(goal.salt)
         if goal.steps == 0:
             self._open_anchors["origin"] = Anchor(self._now)
@@ -68,16 +68,16 @@ class StreamRecorder(Recorder):
         decoded, before = pickle.loads(request), self._now
         if isinstance(decoded, NewPass):
             if self._resumed and self._can_afford_replay(before) and not self._avoids_state(before):
-                self._resign({"avoid state at": before.steps})
+                self._retire({"avoid state at": before.steps})
             self._open_anchors["pass"] = Anchor(before, rng.capture())
         elif before.answers and time.monotonic() >= self._state_due:
             self._anchor_state()
         if retry := self._retry_at(before):
-            self._triage.retries_left -= retry.count
+            self._errors.retries_left -= retry.count
         try:
             product = self._step(decoded, arena)
         except Exception as error:
-            self._resign_to_retry(error, before)
+            self._retire_to_retry(error, before)
             self._record(request)
             raise
         begins_pass = self._now.answers == 1 and self._resumed_at is not None
@@ -156,20 +156,20 @@ class StreamRecorder(Recorder):
         attempt: int = self._read("attempt") or 0
         routes = self._routes(goal)
         anchor, checked = routes[attempt]
-        self._board.replaying = True
-        same = None if self._welcome.replay_hung else self._replay(anchor, goal, checked)
-        self._board.replaying = False
+        self._page.replaying = True
+        same = None if self._config.replay_hung else self._replay(anchor, goal, checked)
+        self._page.replaying = False
         if same is None:
-            seconds = self._welcome.policy.replay_timeout
+            seconds = self._config.policy.replay_timeout
             self._give_up(goal, f"replaying it takes more than Policy(replay_timeout={seconds:g})")
         if not same and attempt + 1 < len(routes):
-            self._resign({"attempt": attempt + 1})
+            self._retire({"attempt": attempt + 1})
         if not same:
             self._give_up(goal, "given the same seeds, it produced other batches than before")
         if self._resumed:
-            rng.restore(self._welcome.checkpoint["generators"])
+            rng.restore(self._config.checkpoint["generators"])
         if not checked:
-            self._triage.notify(
+            self._errors.notify(
                 "inexact recovery",
                 "its source does not repeat exactly, so it goes on from the source's own "
                 "state_dict(), unchecked",
@@ -192,11 +192,11 @@ class StreamRecorder(Recorder):
         return between_passes or self._read("avoid state at") == goal.steps
 
     def _can_afford_replay(self, goal: Progress) -> bool:
-        return goal.seconds < self._welcome.policy.replay_timeout / 4
+        return goal.seconds < self._config.policy.replay_timeout / 4
 
     def _replay(self, anchor: Anchor, goal: Progress, checked: bool) -> bool | None:
         """Return whether the stream was the same, or None if the time ran out."""
-        deadline = time.monotonic() + self._welcome.policy.replay_timeout
+        deadline = time.monotonic() + self._config.policy.replay_timeout
         if anchor.state is not None:
             self._resumed = True
             try:
@@ -209,8 +209,8 @@ class StreamRecorder(Recorder):
         for request in itertools.islice(self._journal(goal), anchor.before.steps, None):
             if time.monotonic() > deadline:
                 return None
-            self._triage.begin()
-            self._triage.retries_left = 0  # what was left out then is left out again
+            self._errors.begin()
+            self._errors.retries_left = 0  # what was left out then is left out again
             with contextlib.suppress(Exception):  # it counts as a gap
                 self._step(pickle.loads(request), Arena())
             if anchor.first is not None and self._now.steps == anchor.first.steps:
@@ -226,13 +226,13 @@ class StreamRecorder(Recorder):
         for run in range(goal.runs):
             yield from itertools.repeat(*self._read(f"run {run}"))
 
-    def _resign_to_retry(self, error: Exception, before: Progress) -> None:
+    def _retire_to_retry(self, error: Exception, before: Progress) -> None:
         """A stream that has raised may have ended or moved on, so a retry needs a replay."""
         retry = self._retry_at(before)
         count = retry.count + 1 if retry else 1
-        if count <= self._welcome.policy.retries:
-            self._triage.pause_before_retry(error, count)
-            self._resign({"retry": _Retry(before.steps, count, exceptions.pack(error))})
+        if count <= self._config.policy.retries:
+            self._errors.pause_before_retry(error, count)
+            self._retire({"retry": _Retry(before.steps, count, exceptions.pack(error))})
 
     def _retry_at(self, place: Progress) -> _Retry | None:
         retry: _Retry | None = self._read("retry")
@@ -241,12 +241,12 @@ class StreamRecorder(Recorder):
     def _give_up(self, goal: Progress, why: str) -> NoReturn:
         # Starting over for a retry would meet a lasting error again and again.
         retry = self._retry_at(goal)
-        if retry or self._welcome.policy.on_replay_failure == "raise":
-            raise Farewell(Unrecoverable(why, retry.error if retry else None))
+        if retry or self._config.policy.on_replay_failure == "raise":
+            raise WorkerExit(ReplayFailed(why, retry.error if retry else None))
         self._start_over(goal, why)
 
     def _start_over(self, place: Progress, why: str) -> NoReturn:
-        self._triage.notify(
+        self._errors.notify(
             "inexact recovery",
             f"its source cannot be restored ({why}), so it starts over with a new seed",
         )
@@ -255,19 +255,19 @@ class StreamRecorder(Recorder):
         new_pass = next((r for r in requests if r and isinstance(pickle.loads(r), NewPass)), None)
         steps = int(new_pass is not None)
         stale = "state", "pass", "origin", "open", "retry", "avoid state at"
-        progress = Progress(self._welcome.generation, steps, runs=steps)
-        self._resign({**dict.fromkeys(stale), "run 0": (new_pass, 1), "progress": progress})
+        progress = Progress(self._config.generation, steps, runs=steps)
+        self._retire({**dict.fromkeys(stale), "run 0": (new_pass, 1), "progress": progress})
 
-    def _resign(self, changes: dict[str, Any]) -> NoReturn:
+    def _retire(self, changes: dict[str, Any]) -> NoReturn:
         """End this worker. Its successor starts from the last report, with these `changes`."""
         self._update = {}
         for name, value in {"attempt": 0, **changes}.items():
             self._write(name, value)
-        raise Farewell(Resignation(self._update))
+        raise WorkerExit(RetireRequest(self._update))
 
     def _read(self, name: str) -> Any:
         """Return what the predecessors recorded under `name`."""
-        saved = self._welcome.checkpoint.get(name)
+        saved = self._config.checkpoint.get(name)
         return None if saved is None else pickle.loads(saved)
 
     def _write(self, name: str, value: Any) -> None:

@@ -12,9 +12,9 @@ from torch.utils.data import IterableDataset
 
 from sturdyloader import fields
 from sturdyloader.checks import Finite, Labels, SameShape
-from sturdyloader.commands.scanning.findings import MALFORMED, Finding, WrongCall, examine
+from sturdyloader.commands.scanning.findings import MALFORMED, Finding, ScanUsageError, examine
 from sturdyloader.errors import LoaderError
-from sturdyloader.loading.skipping import is_derailed
+from sturdyloader.loading.skipping import cannot_continue
 from sturdyloader.worker.error_handler import MOST_IN_A_ROW
 
 Checks = Sequence[Finite | Labels | SameShape]
@@ -27,20 +27,20 @@ def open_dataset(target: str, checks: Checks, pair: tuple[Any, Any] | None) -> "
     try:
         factory = pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
-        raise WrongCall(f"cannot find {target}: {error}.") from None
+        raise ScanUsageError(f"cannot find {target}: {error}.") from None
     except Exception as error:
-        raise WrongCall(f"importing {target} failed:\n{traceback.format_exc()}") from error
+        raise ScanUsageError(f"importing {target} failed:\n{traceback.format_exc()}") from error
     try:
         dataset = factory() if callable(factory) else factory
     except Exception as error:
-        raise WrongCall(f"calling {target} failed:\n{traceback.format_exc()}") from error
+        raise ScanUsageError(f"calling {target} failed:\n{traceback.format_exc()}") from error
     has_indices = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if has_indices and not isinstance(dataset, IterableDataset):
         keys = list(dataset) if isinstance(dataset, Mapping) else range(len(dataset))
         return Indexed(dataset, checks, pair, keys)
     if hasattr(dataset, "__iter__"):
         return Streamed(dataset, checks, pair)
-    raise WrongCall(
+    raise ScanUsageError(
         f"{target} returned an object of type {type(dataset).__name__}. A dataset has __len__ "
         "and __getitem__, or __iter__."
     )
@@ -118,7 +118,7 @@ class Streamed(_Examiner, IterableDataset[list[Finding] | None]):
             except Exception as error:
                 yield [Finding.unreadable(error)]
                 failures += 1
-                if failures == MOST_IN_A_ROW or is_derailed(iterator, error):
+                if failures == MOST_IN_A_ROW or cannot_continue(iterator, error):
                     yield None
                     return
             else:

@@ -7,14 +7,14 @@ from typing import Any
 
 from sturdyloader.checks import Finite, Labels, SameShape
 from sturdyloader.errors import BadBatch, WorkerCrashed, WorkerHung
-from sturdyloader.worker.error_handler import headline
+from sturdyloader.worker.error_handler import first_line
 
 MALFORMED = "malformed"
 
 _KINDS = {Finite: "non-finite", Labels: "bad label", SameShape: "shape mismatch"}
 
 
-class WrongCall(Exception):
+class ScanUsageError(Exception):
     """The scan cannot be made as it was asked for."""
 
 
@@ -30,7 +30,7 @@ class Finding:
 
     @classmethod
     def unreadable(cls, error: Exception, file: str | None = None) -> "Finding":
-        return cls("unreadable", headline(error), file)
+        return cls("unreadable", first_line(error), file)
 
     @classmethod
     def fatal(cls, error: WorkerCrashed | WorkerHung, file: str | None) -> "Finding":

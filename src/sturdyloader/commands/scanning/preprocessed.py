@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from sturdyloader.checks import Finite, Labels
-from sturdyloader.commands.scanning.findings import Finding, WrongCall, examine
+from sturdyloader.commands.scanning.findings import Finding, ScanUsageError, examine
 from sturdyloader.errors import BadBatch
 from sturdyloader.integrations.nnunet import folder as folders
 from sturdyloader.integrations.nnunet.source import PADDING, check_shapes
@@ -37,13 +37,13 @@ class Preprocessed:
         subfolders = sorted(path for path in root.iterdir() if path.is_dir())
         self._cases = own or [case for folder in subfolders for case in _cases_in(folder, bound)]
         if not self._cases:
-            raise WrongCall(
+            raise ScanUsageError(
                 f"{root} holds no preprocessed cases (b2nd, npz or npy). Run nnUNetv2_preprocess "
                 "first. For raw images, use nnU-Net's --verify_dataset_integrity."
             )
         has_blosc = any(case.files[0].endswith(".b2nd") for case in self._cases)
         if has_blosc and importlib.util.find_spec("blosc2") is None:
-            raise WrongCall("reading b2nd files needs blosc2. Install it, as nnU-Net does.")
+            raise ScanUsageError("reading b2nd files needs blosc2. Install it, as nnU-Net does.")
         labels = _declared_labels((root.parent if own else root) / "dataset.json")
         self._labels = [Labels("label", [PADDING, *labels])] if labels else []
         self.unchecked = "" if labels else "Labels were not checked: there is no dataset.json."
@@ -138,7 +138,7 @@ def _locate(target: str) -> Path:
     home = os.environ.get("nnUNet_preprocessed")  # noqa: SIM112
     if not home or not os.path.isdir(home):
         state = f"names {home}, which is not a folder" if home else "is not set"
-        raise WrongCall(
+        raise ScanUsageError(
             f"{target!r} is neither a folder nor module:callable, and it cannot be looked up as an "
             f"nnU-Net data set, because nnUNet_preprocessed {state}."
         )
@@ -151,7 +151,7 @@ def _locate(target: str) -> Path:
     if len(found) != 1:
         names = ", ".join(path.name for path in found or sorted(Path(home).iterdir())) or "nothing"
         problem = "fits several data sets" if found else "is not a data set"
-        raise WrongCall(f"{target!r} {problem} in {home}. Choose from: {names}.")
+        raise ScanUsageError(f"{target!r} {problem} in {home}. Choose from: {names}.")
     return found[0]
 
 
@@ -168,7 +168,7 @@ def _declared_labels(path: Path) -> list[int]:
         ]
         return [0, *(int(label) for group in groups for label in group)]
     except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
-        raise WrongCall(
+        raise ScanUsageError(
             f'cannot read the "labels" of {path} ({type(error).__name__}: {error}). They should '
             'look like {"background": 0, "liver": 1}.'
         ) from None

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from sturdyloader.commands.scanning.factory import Indexed, Streamed
-from sturdyloader.commands.scanning.findings import MALFORMED, Finding, WrongCall
+from sturdyloader.commands.scanning.findings import MALFORMED, Finding, ScanUsageError
 from sturdyloader.commands.scanning.preprocessed import Preprocessed
 from sturdyloader.dataloader.loader import DataLoader
 from sturdyloader.errors import LoaderError, WorkerCrashed, WorkerHung
@@ -30,7 +30,7 @@ def sweep(target: Target, workers: int, timeout: float) -> Iterator[list[Finding
         if len(malformed) == 20:
             break
     if malformed:  # so the fault is in the call
-        raise WrongCall(f"{malformed[0][0].message}.")
+        raise ScanUsageError(f"{malformed[0][0].message}.")
 
 
 def _read(target: Target, workers: int, timeout: float) -> Iterator[list[Finding] | None]:
@@ -54,15 +54,15 @@ def _read(target: Target, workers: int, timeout: float) -> Iterator[list[Finding
                 return
             except (WorkerCrashed, WorkerHung) as error:
                 if error.sample is None and not is_stream:
-                    raise WrongCall(f"the scan cannot go on: {error}") from None
+                    raise ScanUsageError(f"the scan cannot go on: {error}") from None
                 findings = [Finding.fatal(error, target.file(index))]
                 if is_stream:
                     yield from (_named(findings, index), None)
                     return
             except LoaderError as error:
-                raise WrongCall(str(error)) from None
+                raise ScanUsageError(str(error)) from None
             except Exception as error:
-                raise WrongCall(f"the dataset cannot be read: {error!r}") from None
+                raise ScanUsageError(f"the dataset cannot be read: {error!r}") from None
             yield findings and _named(findings, target.name(index))
 
 

@@ -11,20 +11,20 @@ from torch.utils.data import IterableDataset
 from sturdyloader import rng
 from sturdyloader.contract.messages import Checkpoint
 from sturdyloader.dataloader.iterable_job import IterableJob
-from sturdyloader.dataloader.iterators import InProcessIterator, WorkerIterator, with_spares
+from sturdyloader.dataloader.iterators import InProcessIterator, WorkerIterator, with_replacements
 from sturdyloader.dataloader.resuming.samplers import Cursor, Samplers, State
-from sturdyloader.dataloader.round_robin import Rota
+from sturdyloader.dataloader.round_robin import RoundRobin
 from sturdyloader.errors import LoaderError
 from sturdyloader.fingerprint import fingerprint
 from sturdyloader.loading import source_state
 from sturdyloader.loading.checking import Check
 from sturdyloader.policy import Policy
 from sturdyloader.pool.mailbox import Result
-from sturdyloader.pool.pool import Pool
+from sturdyloader.pool.pool import WorkerPool
 from sturdyloader.torch_private import iterators as torch_iterators
 from sturdyloader.torch_private.iterators import AnyLoader
 from sturdyloader.worker.checkpoint import export, restore
-from sturdyloader.worker.job import Traits
+from sturdyloader.worker.job import JobSpec
 
 
 @dataclass
@@ -32,10 +32,10 @@ class Epoch:
     """`undelivered` holds the number of each draw that is under way, and its worker."""
 
     cursor: Cursor
-    spare_seed: int = 0
+    replacement_seed: int = 0
     delivered: int = 0
     undelivered: dict[int, tuple[int, int]] = field(default_factory=dict)
-    rota: Rota | None = None
+    round_robin: RoundRobin | None = None
     answered: set[int] = field(default_factory=set)  # the workers that have, in this epoch
     pass_seed: int | None = None
     job: IterableJob | None = None  # for a stream without workers
@@ -46,10 +46,10 @@ class Epoch:
         job = self.job
         return {
             "cursor": self.cursor.save(),
-            "spare seed": self.spare_seed,
+            "spare seed": self.replacement_seed,
             "delivered": self.delivered,
             "undelivered": list(self.undelivered.values()),
-            "rota": self.rota and (self.rota.turn, list(self.rota.active)),
+            "rota": self.round_robin and (self.round_robin.turn, list(self.round_robin.active)),
             "answered": sorted(self.answered),
             "pass seed": self.pass_seed,
             "stream": job
@@ -63,7 +63,7 @@ class Epoch:
 
 
 @dataclass
-class Bookmark:
+class ResumePoint:
     """Apart from the iterator, so that the loader can hold it without keeping workers alive."""
 
     samplers: Samplers
@@ -83,10 +83,10 @@ class ResumableWorkers(WorkerIterator):
         loader: AnyLoader,
         policy: Policy,
         checks: Sequence[Check],
-        bookmark: Bookmark,
+        resume_point: ResumePoint,
         saved: State | None,
     ) -> None:
-        self._bookmark = bookmark
+        self._resume_point = resume_point
         self._saved = saved
         self._again: list[int] = []  # the numbers of the draws that are being submitted again
         super().__init__(loader, policy, checks)
@@ -95,41 +95,43 @@ class ResumableWorkers(WorkerIterator):
     def before_epoch(self, *, first: bool) -> None:
         if not first and self._pool.is_open:
             with contextlib.suppress(LoaderError):
-                for ticket in self._open_tickets:  # the next epoch goes on from where these end
-                    self._note_checkpoint(self._pool.wait_for(ticket))
+                for task_id in self._open_tasks:  # the next epoch goes on from where these end
+                    self._note_checkpoint(self._pool.wait_for(task_id))
         super().before_epoch(first=first)
         if self._saved is not None and self._saved["epoch"] is None:
-            self._bookmark.samplers.restore(self._saved["samplers"])  # persistent: no new seed
-        self._epoch = self._bookmark.epoch = Epoch(Cursor(self._bookmark.samplers), self.base_seed)
+            self._resume_point.samplers.restore(self._saved["samplers"])  # persistent: no new seed
+        self._epoch = self._resume_point.epoch = Epoch(
+            Cursor(self._resume_point.samplers), self.base_seed
+        )
 
     def next_batch(self) -> Any:
         try:
             return super().next_batch()
         except StopIteration:
-            self._bookmark.epoch = None
+            self._resume_point.epoch = None
             raise
 
-    def _open_pool(self, loader: AnyLoader) -> Pool:
-        bookmark, saved = self._bookmark, self._saved or {}
-        bookmark.checkpoints, bookmark.results = [{} for _ in range(self._worker_count)], 0
+    def _open_pool(self, loader: AnyLoader) -> WorkerPool:
+        resume_point, saved = self._resume_point, self._saved or {}
+        resume_point.checkpoints, resume_point.results = [{} for _ in range(self._worker_count)], 0
         if workers := saved.get("workers"):
             self.base_seed, self.shared_seed = workers["seeds"]
-            bookmark.checkpoints = [restore(place) for place in workers["places"]]
-            bookmark.results = workers["results"]
+            resume_point.checkpoints = [restore(place) for place in workers["places"]]
+            resume_point.results = workers["results"]
         elif saved:  # other workers than then, which must not repeat those workers' numbers
             self.base_seed = rng.derive(self.base_seed, saved["epoch"]["delivered"])
-        bookmark.seeds = self.base_seed, self.shared_seed
+        resume_point.seeds = self.base_seed, self.shared_seed
         return super()._open_pool(loader)
 
-    def _traits(self) -> Traits:
+    def _spec(self) -> JobSpec:
         # A generation that no worker has had, for the generators that a dataset owns.
-        generation = self._bookmark.results << 16
-        checkpoints = tuple(self._bookmark.checkpoints)
-        return replace(super()._traits(), checkpoints=checkpoints, generation=generation)
+        generation = self._resume_point.results << 16
+        checkpoints = tuple(self._resume_point.checkpoints)
+        return replace(super()._spec(), checkpoints=checkpoints, generation=generation)
 
     def _start_epoch(self, loader: AnyLoader, *, first: bool) -> None:
         epoch, saved = self._epoch, self._saved
-        epoch.rota = self._rota
+        epoch.round_robin = self._round_robin
         if saved is None or saved["epoch"] is None:
             epoch.pass_seed = None if first and saved is None else self.shared_seed
             super()._start_epoch(loader, first=first and saved is None)
@@ -138,14 +140,16 @@ class ResumableWorkers(WorkerIterator):
         epoch.delivered, epoch.pass_seed = then["delivered"], then["pass seed"]
         same_workers = saved["workers"] is not None
         if same_workers:
-            self._rota.turn, self._rota.active[:] = then["rota"]
+            self._round_robin.turn, self._round_robin.active[:] = then["rota"]
             epoch.answered = set(then["answered"])
         if self.iterable:
             self._begin_passes(set(range(self._worker_count)) - epoch.answered, epoch.pass_seed)
         draws = _seek(self, loader, self._policy, epoch, then)
         self._again = [number for number, _ in then["undelivered"]]
         for number, worker in then["undelivered"]:
-            self._submit(draws[number], worker if same_workers else self._rota.next_in_turn())
+            self._submit(
+                draws[number], worker if same_workers else self._round_robin.next_in_turn()
+            )
         if not self.iterable:
             for _ in range(self._window - len(draws)):
                 self._submit_next()
@@ -155,22 +159,22 @@ class ResumableWorkers(WorkerIterator):
 
     def _submit(self, index: Any, worker: int) -> int:
         number = self._again.pop(0) if self._again else self._epoch.cursor.drawn - 1
-        ticket = super()._submit(index, worker)
-        self._epoch.undelivered[ticket] = number, worker
-        return ticket
+        task_id = super()._submit(index, worker)
+        self._epoch.undelivered[task_id] = number, worker
+        return task_id
 
     def _advance(self, result: Result) -> Exception | None:
         epoch = self._epoch
-        del epoch.undelivered[result.ticket]
+        del epoch.undelivered[result.task_id]
         epoch.delivered += not result.ends_pass
         epoch.answered.add(result.worker)
         self._note_checkpoint(result)
         return super()._advance(result)
 
     def _note_checkpoint(self, result: Result) -> None:
-        self._bookmark.results += 1
+        self._resume_point.results += 1
         if result.checkpoint is not None:
-            self._bookmark.checkpoints[result.worker] = result.checkpoint
+            self._resume_point.checkpoints[result.worker] = result.checkpoint
 
 
 class ResumableInProcess(InProcessIterator):
@@ -179,21 +183,21 @@ class ResumableInProcess(InProcessIterator):
         loader: AnyLoader,
         policy: Policy,
         checks: Sequence[Check],
-        bookmark: Bookmark,
+        resume_point: ResumePoint,
         saved: State | None,
     ) -> None:
-        self._bookmark = bookmark
-        self._epoch = epoch = bookmark.epoch = Epoch(Cursor(bookmark.samplers))
+        self._resume_point = resume_point
+        self._epoch = epoch = resume_point.epoch = Epoch(Cursor(resume_point.samplers))
         then: Any = saved and saved["epoch"]
         stream = then and then["stream"]
         is_stream = isinstance(loader.dataset, IterableDataset)
         if stream:
             source_state.restore(loader.dataset, stream["start"] if stream["state"] is None else ())
-            bookmark.samplers.restore(then["cursor"]["start"])
+            resume_point.samplers.restore(then["cursor"]["start"])
         epoch.dataset_at_start = source_state.snapshot(loader.dataset) if is_stream else ()
         super().__init__(loader, policy, checks, needs_job=is_stream)
         self.wrap_sampler(epoch.cursor.follow)
-        epoch.spare_seed = self.base_seed
+        epoch.replacement_seed = self.base_seed
         epoch.job = self._job if isinstance(self._job, IterableJob) else None
         if saved and then:
             draws = _seek(self, loader, policy, epoch, then)
@@ -209,7 +213,7 @@ class ResumableInProcess(InProcessIterator):
         try:
             return super().__next__()
         except StopIteration:
-            self._bookmark.epoch = None
+            self._resume_point.epoch = None
             raise
 
     def _reissue(self, draw: tuple[int, Any]) -> Any:
@@ -249,10 +253,12 @@ class ResumableInProcess(InProcessIterator):
 def _seek(
     iterator: Any, loader: AnyLoader, policy: Policy, epoch: Epoch, then: State
 ) -> dict[int, Any]:
-    cursor, epoch.spare_seed = epoch.cursor, then["spare seed"]
+    cursor, epoch.replacement_seed = epoch.cursor, then["spare seed"]
 
     def begin() -> Iterator[Any]:
-        return with_spares(torch_iterators.indices_of(loader), iterator, policy, epoch.spare_seed)
+        return with_replacements(
+            torch_iterators.indices_of(loader), iterator, policy, epoch.replacement_seed
+        )
 
     draws = cursor.seek(then["cursor"], begin, {number for number, _ in then["undelivered"]})
     iterator.wrap_sampler(lambda _: cursor)

@@ -7,7 +7,7 @@ from torch.utils.data import IterableDataset
 
 from sturdyloader.dataloader.resuming.samplers import Samplers, State
 from sturdyloader.errors import LoaderError
-from sturdyloader.pool.metrics import announce_once
+from sturdyloader.pool.metrics import warn_once
 
 
 def of(loader: Any) -> State:
@@ -55,7 +55,7 @@ def adapt(state: State, loader: Any, *, any_rank: bool) -> None:
             state["epoch"]["cursor"]["checksum"] = None
     if changed:
         state["workers"], state["layout"] = None, present
-        announce_once(
+        warn_once(
             f"the loader resumes a state with another {' and '.join(sorted(changed))}. It delivers "
             "the remaining samples, with other random augmentations."
         )

@@ -14,9 +14,9 @@ from sturdyloader.dataloader.iterators import uses_threads
 from sturdyloader.dataloader.loader import DataLoader
 from sturdyloader.dataloader.resuming import layouts
 from sturdyloader.dataloader.resuming.iterators import (
-    Bookmark,
     ResumableInProcess,
     ResumableWorkers,
+    ResumePoint,
 )
 from sturdyloader.dataloader.resuming.samplers import (
     Samplers,
@@ -48,7 +48,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
 
     __module__ = "sturdyloader"
 
-    _bookmark: Bookmark | None = None
+    _resume_point: ResumePoint | None = None
     _pending: State | None = None
     _beginning_at: State | None = None
 
@@ -79,29 +79,29 @@ class StatefulDataLoader(DataLoader[_T_co]):
         return super().__iter__() if self._pending is None else _Deferred(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_bookmark"}
+        return {name: value for name, value in vars(self).items() if name != "_resume_point"}
 
     def _get_iterator(self) -> Any:
         if self.num_workers and uses_threads(self):
             raise ValueError("StatefulDataLoader cannot save thread workers. Use processes.")
         self.check_worker_number_rationality()
         kind = ResumableWorkers if self.num_workers else ResumableInProcess
-        bookmark, policy = Bookmark(Samplers(self)), policies.resolve(self.policy)
+        resume_point, policy = ResumePoint(Samplers(self)), policies.resolve(self.policy)
         checks = checking.resolve(self.checks)
-        iterator = kind(self, policy, checks, bookmark, self._beginning_at)
-        self._bookmark = bookmark
+        iterator = kind(self, policy, checks, resume_point, self._beginning_at)
+        self._resume_point = resume_point
         return iterator
 
     def _present_state(self) -> State:
-        bookmark = self._bookmark or Bookmark(Samplers(self))
-        has_workers = bookmark.seeds and (bookmark.epoch or self.persistent_workers)
+        resume_point = self._resume_point or ResumePoint(Samplers(self))
+        has_workers = resume_point.seeds and (resume_point.epoch or self.persistent_workers)
         owns_stream = isinstance(self.dataset, IterableDataset) and not self.num_workers
         return {
             "layout": layouts.of(self),
-            "samplers": bookmark.samplers.capture(),
+            "samplers": resume_point.samplers.capture(),
             "dataset": source_state.save(self.dataset) if owns_stream else (),
-            "workers": bookmark.save_workers() if has_workers else None,
-            "epoch": bookmark.epoch and bookmark.epoch.save(),
+            "workers": resume_point.save_workers() if has_workers else None,
+            "epoch": resume_point.epoch and resume_point.epoch.save(),
         }
 
     def _resume(self) -> Any:

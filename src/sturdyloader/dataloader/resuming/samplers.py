@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from sturdyloader import rng
-from sturdyloader.contract.samples import Draw
+from sturdyloader.contract.samples import Indices
 from sturdyloader.errors import LoaderError
 from sturdyloader.fingerprint import fingerprint
 from sturdyloader.loading import source_state
@@ -118,7 +118,7 @@ class Cursor:
             self._at_first_draw = self._samplers.capture()
         index = next(self._indices)
         self.drawn += 1
-        self._checksum = fingerprint(Draw.of(index).index, self._checksum)
+        self._checksum = fingerprint(Indices.of(index).index, self._checksum)
         return index
 
     def save(self) -> State:

@@ -11,16 +11,16 @@ import numpy as np
 import torch
 
 from sturdyloader import rng
-from sturdyloader.contract.samples import Subject
+from sturdyloader.contract.samples import SampleRef
 from sturdyloader.errors import BadBatch, LoaderError
 from sturdyloader.integrations.nnunet.reader import CaseReader
-from sturdyloader.integrations.nnunet.source import Knowledge, is_v1
+from sturdyloader.integrations.nnunet.source import CaseCatalog, is_v1
 from sturdyloader.loading import checking, source_state
 from sturdyloader.loading.checking import Check
-from sturdyloader.loading.skipping import HOLE, Sieve
-from sturdyloader.processes.status import Board, Phase
+from sturdyloader.loading.skipping import HOLE, SkippingReader
+from sturdyloader.processes.status import Phase, StatusPage
 from sturdyloader.transport.arena import Arena
-from sturdyloader.worker.error_handler import Triage, headline
+from sturdyloader.worker.error_handler import ErrorHandler, first_line
 from sturdyloader.worker.job import Job, Signal
 
 
@@ -36,7 +36,7 @@ class AugmenterJob(Job):
     data_loader: Any
     transform: Any
     checks: Sequence[Check]
-    knowledge: Knowledge | None
+    catalog: CaseCatalog | None
     ordered: bool
     endless: bool
 
@@ -49,14 +49,14 @@ class AugmenterJob(Job):
         self._torch_seed = torch.initial_seed()
         self._stock_forks = multiprocessing.get_start_method() == "fork"
 
-    def attach(self, board: Board, triage: Triage) -> None:
-        super().attach(board, triage)
+    def attach(self, page: StatusPage, errors: ErrorHandler) -> None:
+        super().attach(page, errors)
         source, self._stream = self.data_loader, "the stream"
-        self._sieve = Sieve(source, triage, finite=not self.endless)
+        self._items = SkippingReader(source, errors, finite=not self.endless)
         self._reader: CaseReader | None = None
-        if self.knowledge is not None:
+        if self.catalog is not None:
             steps = self._transform, self.checks
-            self._reader = CaseReader(source, self.knowledge, *steps, board, triage)
+            self._reader = CaseReader(source, self.catalog, *steps, page, errors)
 
     def open(self, worker: int, salt: int) -> None:
         self._stream = f"worker {worker}'s stream"
@@ -76,7 +76,7 @@ class AugmenterJob(Job):
         self.data_loader.set_thread_id(worker)
 
     def load(self, request: Any, arena: Arena) -> Any:
-        self._board.enter(Phase.LOAD)
+        self._page.enter(Phase.LOAD)
         try:
             if self._reader is not None:
                 reader = self._reader
@@ -88,10 +88,10 @@ class AugmenterJob(Job):
                     "the data loader ran out of batches, but NonDetMultiThreadedAugmenter needs an "
                     "endless one. Make it infinite, or use MultiThreadedAugmenter."
                 ) from error
-            self._sieve.taken = 0
+            self._items.taken = 0
             return Signal.END
 
-    def narrow(self, request: Any, position: int) -> int:
+    def single_sample(self, request: Any, position: int) -> int:
         return position
 
     def close(self) -> None:
@@ -99,15 +99,15 @@ class AugmenterJob(Job):
 
     def source_state(self) -> Any:
         state = source_state.save(self.data_loader)
-        return (state, self._sieve.taken) if state and self._sieve.is_level else None
+        return (state, self._items.taken) if state and self._items.is_level else None
 
     def resume(self, state: Any) -> None:
         source_state.restore(self.data_loader, state[0])
-        self._sieve.taken = state[1]
+        self._items.taken = state[1]
 
     def _transform(self, item: Any) -> Any:
         if self.transform is not None:
-            self._board.enter(Phase.LOAD)
+            self._page.enter(Phase.LOAD)
             item = self.transform(**item)
         if self.ordered and isinstance(item, str) and item == "end":
             raise StopIteration
@@ -117,17 +117,17 @@ class AugmenterJob(Job):
         try:
             checking.inspect(batch, self.checks)
         except BadBatch as whole:
-            error, subject, keys = whole, self._place(), checking.keys_of(batch)
+            error, ref, keys = whole, self._place(), checking.keys_of(batch)
             if found := checking.first_bad_row(batch, self.checks):
                 row, error = found
-                in_place = Subject(f"item {row} of {subject.text}")
-                subject = Subject.of_sample(keys[row]) if keys else in_place
-            raise checking.blame(error, subject) from error.__cause__
+                in_place = SampleRef(f"item {row} of {ref.text}")
+                ref = SampleRef.of_sample(keys[row]) if keys else in_place
+            raise checking.attach_sample(error, ref) from error.__cause__
 
     def _next_batch(self) -> Any:
-        sieve = self._sieve
+        reader = self._items
         while True:
-            batch = sieve.take(lambda error: self._name(None, error)[0])
+            batch = reader.take(lambda error: self._name(None, error)[0])
             if batch is not HOLE:
                 try:
                     batch = self._transform(batch)
@@ -135,26 +135,26 @@ class AugmenterJob(Job):
                 except StopIteration:
                     raise
                 except Exception as error:
-                    sieve.leave_out(error, *self._name(batch, error))
+                    reader.leave_out(error, *self._name(batch, error))
                 else:
-                    sieve.note_good(batch)
+                    reader.note_good(batch)
                     return batch
-            if not self.endless and not sieve.fills_holes:
+            if not self.endless and not reader.fills_holes:
                 return Signal.NOTHING  # it keeps its turn, or this worker's epochs would drift
-            if (batch := sieve.filling()) is not HOLE:
+            if (batch := reader.filling()) is not HOLE:
                 return batch
 
-    def _name(self, batch: Any, error: Exception) -> list[Subject]:
+    def _name(self, batch: Any, error: Exception) -> list[SampleRef]:
         if not self.endless:  # the whole batch is lost
-            return [*map(Subject.of_sample, checking.keys_of(batch))] or [self._place()]
+            return [*map(SampleRef.of_sample, checking.keys_of(batch))] or [self._place()]
         if isinstance(error, BadBatch) and error.sample is not None:
-            return [Subject.of_sample(error.sample)]
+            return [SampleRef.of_sample(error.sample)]
         # The same sample will be drawn again, and only its error can tell that it is the same.
-        cause = error.problem if isinstance(error, BadBatch) else headline(error)
-        return [Subject(f"each batch with this fault ({cause})")]
+        cause = error.problem if isinstance(error, BadBatch) else first_line(error)
+        return [SampleRef(f"each batch with this fault ({cause})")]
 
-    def _place(self) -> Subject:
-        return Subject(f"batch {self._sieve.taken - 1} of {self._stream}")
+    def _place(self) -> SampleRef:
+        return SampleRef(f"batch {self._items.taken - 1} of {self._stream}")
 
 
 def _reseed_own_generators(source: Any, transform: Any) -> None:

@@ -17,8 +17,8 @@ from sturdyloader.integrations.nnunet.source import is_nnunet
 from sturdyloader.loading.checking import Check
 from sturdyloader.platform import locks
 from sturdyloader.policy import Policy
-from sturdyloader.pool.loop import HASTY, PATIENT
-from sturdyloader.pool.runtime import engine_of
+from sturdyloader.pool.loop import GRACE, SHORT_GRACE
+from sturdyloader.pool.runtime import runtime_of
 
 _RUN = "_sturdyloader_run"
 _FINALIZER_GRACE = 2.0  # as in later releases of batchgenerators
@@ -81,7 +81,7 @@ def next_batch(augmenter: Any, stock_next: Callable[[], Any]) -> Any:
     except Exception:
         # As in batchgenerators, a failure ends the workers and the next call starts new ones.
         if run.has_failed and vars(augmenter).get(_RUN) is run:
-            finish(augmenter, HASTY)
+            finish(augmenter, SHORT_GRACE)
         raise
 
 
@@ -112,6 +112,6 @@ def finish(augmenter: Any, timeout: float, force: bool = False) -> None:
     if not _is_ordered(augmenter):
         augmenter.abort_event = augmenter.pause_event = None
     if force:
-        run.abandon(min(timeout, PATIENT))
+        run.abandon(min(timeout, GRACE))
     else:
-        engine_of(augmenter).close(min(timeout, PATIENT))
+        runtime_of(augmenter).close(min(timeout, GRACE))

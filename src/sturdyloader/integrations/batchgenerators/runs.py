@@ -14,20 +14,20 @@ from sturdyloader.integrations.nnunet.trainer import calling_trainer, log_writer
 from sturdyloader.integrations.nnunet.validation import guard_final_validation
 from sturdyloader.loading.checking import Check
 from sturdyloader.loading.handover import Handover
-from sturdyloader.loading.inline import Inline, InlineTally
+from sturdyloader.loading.inline import Inline, InlineMetrics
 from sturdyloader.platform import locks
 from sturdyloader.policy import Policy
 from sturdyloader.pool.mailbox import Result
-from sturdyloader.pool.pool import Pool
-from sturdyloader.pool.runtime import engine_of
-from sturdyloader.worker.job import Recovery, Signal, Traits
+from sturdyloader.pool.pool import WorkerPool
+from sturdyloader.pool.runtime import runtime_of
+from sturdyloader.worker.job import JobSpec, Recovery, Signal
 
 
 @dataclass(frozen=True)
 class WorkerView:
     """Stands in `_processes` for whichever process has this worker's seat."""
 
-    _pool: Pool
+    _pool: WorkerPool
     _worker: int
 
     @property
@@ -48,10 +48,10 @@ class Run:
         if workers < 0:
             raise ValueError(f"num_processes must be 0 or more, not {workers}.")
         in_flight = self._in_flight(augmenter)
-        job, traits = _describe(augmenter, augmenter.generator, policy, checks, self.ordered)
+        job, spec = _describe(augmenter, augmenter.generator, policy, checks, self.ordered)
         job.prepare_seeds(augmenter.seeds)
-        traits = replace(traits, workers=workers, in_flight=in_flight)
-        self.pool = engine_of(augmenter).open_pool(job, traits, policy)
+        spec = replace(spec, workers=workers, in_flight=in_flight)
+        self.pool = runtime_of(augmenter).open_pool(job, spec, policy)
         self._handover = Handover()
         self._worker_raised = False
         self._lock = locks.RLock()  # the stock augmenters may be read from several threads
@@ -106,19 +106,19 @@ class OrderedRun(Run):
         return self._workers * (1 + max(int(augmenter.num_cached_per_queue), 1))
 
     def _fill(self, in_flight: int) -> None:
-        self._tickets: list[deque[int]] = [deque() for _ in range(self._workers)]
+        self._task_ids: list[deque[int]] = [deque() for _ in range(self._workers)]
         self._turn = self._ends = 0
         for count in range(in_flight):
             worker = count % self._workers
-            self._tickets[worker].append(self.pool.submit(None, worker))
+            self._task_ids[worker].append(self.pool.submit(None, worker))
 
     def _due(self) -> int:
-        return self._tickets[self._turn][0]
+        return self._task_ids[self._turn][0]
 
     def _advance(self, result: Result) -> Exception | None:
         self.pool.remove(result)
-        self._tickets[result.worker].popleft()
-        self._tickets[result.worker].append(self.pool.submit(None, result.worker))
+        self._task_ids[result.worker].popleft()
+        self._task_ids[result.worker].append(self.pool.submit(None, result.worker))
         self._turn = (self._turn + 1) % self._workers
         self._ends += result.ends_pass
         if self._ends == self._workers:
@@ -135,11 +135,11 @@ class InlineRun:
     def __init__(
         self, augmenter: Any, source: Any, policy: Policy, checks: Sequence[Check], *, ordered: bool
     ) -> None:
-        self._job, traits = _describe(augmenter, source, policy, checks, ordered)
-        ledger = engine_of(augmenter).ledger
-        self._tally = InlineTally(engine_of(augmenter), policy)
-        self._inline = Inline(self._job, traits, policy, ledger)
-        self._pin = traits.pin
+        self._job, spec = _describe(augmenter, source, policy, checks, ordered)
+        metrics = runtime_of(augmenter).metrics
+        self._metrics = InlineMetrics(runtime_of(augmenter), policy)
+        self._inline = Inline(self._job, spec, policy, metrics)
+        self._pin = spec.pin
 
     def serves(self, source: Any, transform: Any) -> bool:
         return self._job.data_loader is source and self._job.transform is transform
@@ -148,12 +148,12 @@ class InlineRun:
         return []
 
     def next_batch(self) -> Any:
-        self._tally.begin()
+        self._metrics.begin()
         while (batch := self._inline.load(None)) is Signal.NOTHING:
             pass
         if batch is Signal.END:
             raise StopIteration
-        self._tally.count()
+        self._metrics.count()
         return self._pin(batch) if self._pin else batch
 
     def abandon(self, grace: float) -> None:
@@ -165,25 +165,25 @@ class InlineRun:
 
 def _describe(
     augmenter: Any, source: Any, policy: Policy, checks: Sequence[Check], ordered: bool
-) -> tuple[AugmenterJob, Traits]:
+) -> tuple[AugmenterJob, JobSpec]:
     trainer = calling_trainer()
-    knowledge = nnunet_sources.study(source, trainer, checked=policy.nnunet_checks)
+    catalog = nnunet_sources.describe(source, trainer, checked=policy.nnunet_checks)
     if trainer is not None:
-        ledger = engine_of(augmenter).ledger
-        ledger.echo = log_writer(trainer)
-        if knowledge is not None and policy.on_error != "raise":
-            guard_final_validation(trainer, source, knowledge, ledger.skips)
+        metrics = runtime_of(augmenter).metrics
+        metrics.echo = log_writer(trainer)
+        if catalog is not None and policy.on_error != "raise":
+            guard_final_validation(trainer, source, catalog, metrics.skips)
     endless = not ordered or is_endless(source)
-    knowledge = knowledge if endless else None  # leaving out a case would upset a finite epoch
+    catalog = catalog if endless else None  # leaving out a case would upset a finite epoch
     pins = getattr(augmenter, "pin_memory", False) and torch.cuda.is_available()
-    job = AugmenterJob(source, augmenter.transform, checks, knowledge, ordered, endless)
-    return job, Traits(
+    job = AugmenterJob(source, augmenter.transform, checks, catalog, ordered, endless)
+    return job, JobSpec(
         workers=0,
         in_flight=0,
         recovery=Recovery.RESEED if endless else Recovery.REPLAY,
         may_wait_for_input=not endless,
         pin=_pin if pins else None,
-        cases=knowledge.cases if knowledge else (),
+        cases=catalog.cases if catalog else (),
     )
 
 

@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from sturdyloader.contract.samples import Subject
+from sturdyloader.contract.samples import SampleRef
 from sturdyloader.errors import BadBatch, LoaderError
 from sturdyloader.integrations.nnunet import source as sources
-from sturdyloader.integrations.nnunet.source import Knowledge
+from sturdyloader.integrations.nnunet.source import CaseCatalog
 from sturdyloader.integrations.nnunet.substitution import Entries, Hooked, substituted
 from sturdyloader.loading import checking
 from sturdyloader.loading.checking import Check
-from sturdyloader.processes.status import Board, Phase
-from sturdyloader.worker.error_handler import MOST_IN_A_ROW, Omission, Triage
+from sturdyloader.processes.status import Phase, StatusPage
+from sturdyloader.worker.error_handler import MOST_IN_A_ROW, ErrorHandler, Skip
 
 _REST_SECONDS = 600.0  # before a case that failed is drawn again; its storage may have come back
 
 
 class CaseReader:
-    """A position on the board is a place in `knowledge.cases`.
+    """A position on the board is a place in `catalog.cases`.
 
     `transform` finishes a batch, and `checks` are the user's own, for the finished batch.
     """
@@ -30,38 +30,38 @@ class CaseReader:
     def __init__(
         self,
         source: Any,
-        knowledge: Knowledge,
+        catalog: CaseCatalog,
         transform: Callable[[Any], Any],
         checks: Sequence[Check],
-        board: Board,
-        triage: Triage,
+        page: StatusPage,
+        errors: ErrorHandler,
     ) -> None:
         self._source = source
-        self._knowledge = knowledge
+        self._catalog = catalog
         self._transform = transform
         self._checks = checks
-        self._board = board
-        self._triage = triage
-        self._positions = {case.sample: place for place, case in enumerate(knowledge.cases)}
+        self._page = page
+        self._errors = errors
+        self._positions = {case.sample: place for place, case in enumerate(catalog.cases)}
         self._resting: dict[int, float] = {}  # by position: until when
         self._read: list[int] = []  # for the present batch
         self._crops = 0  # of those that have entered the source's own transforms
 
     def next_batch(self) -> Any:
-        triage, cases = self._triage, self._knowledge.cases
-        for poison, reason in triage.barred.items():
+        errors, cases = self._errors, self._catalog.cases
+        for poison, reason in errors.excluded.items():
             if self._resting.get(poison) != math.inf:
                 self._resting[poison] = math.inf
-                triage.omissions.append(Omission(cases[poison], reason))
+                errors.skips.append(Skip(cases[poison], reason))
         for _ in range(MOST_IN_A_ROW - 1):
             try:
                 return self._draw(self._available())
             except StopIteration:
                 raise
             except Exception as error:
-                position = self._board.place().position
+                position = self._page.read().position
                 is_last = position is not None and self._available() == {position}
-                if is_last or not self._read or not triage.excuses(error, self._subject()):
+                if is_last or not self._read or not errors.try_skip(error, self._ref()):
                     raise
                 if position is not None:
                     self._resting[position] = time.monotonic() + _REST_SECONDS
@@ -73,22 +73,22 @@ class CaseReader:
     def _available(self) -> set[int] | None:
         now = time.monotonic()
         self._resting = {place: until for place, until in self._resting.items() if until > now}
-        if not self._resting and not self._triage.carries_on:
+        if not self._resting and not self._errors.carries_on:
             return None
-        return set(range(len(self._knowledge.cases))) - set(self._resting)
+        return set(range(len(self._catalog.cases))) - set(self._resting)
 
     def _draw(self, available: set[int] | None) -> Any:
         self._read, self._crops = [], 0
-        self._board.list_cases(())
-        self._board.enter(Phase.LOAD)
+        self._page.set_suspects(())
+        self._page.enter(Phase.LOAD)
         with contextlib.ExitStack() as stack:
             for owner, name, value in self._substitutions(available):
                 stack.enter_context(substituted(owner, name, value))
             batch = next(self._source)
-        self._board.list_cases(self._read)
-        if self._knowledge.checks and not self._crops:  # before 2.5, the augmenter transforms
+        self._page.set_suspects(self._read)
+        if self._catalog.checks and not self._crops:  # before 2.5, the augmenter transforms
             self._check_rows(batch)
-        self._board.enter(Phase.LOAD)
+        self._page.enter(Phase.LOAD)
         batch = self._transform(batch)
         self._run_own_checks(batch)
         return batch
@@ -101,7 +101,7 @@ class CaseReader:
             yield source._data, "load_case", Hooked(source._data.load_case, self._load_case)
         if getattr(source, "transforms", None) is not None:
             yield source, "transforms", Hooked(source.transforms, self._transform_crop)
-        if available is None or len(available) == len(self._knowledge.cases):
+        if available is None or len(available) == len(self._catalog.cases):
             return
         name = sources.keys_attribute(source)
         keys = getattr(source, name)
@@ -114,28 +114,28 @@ class CaseReader:
             yield source, "sampling_probabilities", odds / odds.sum() if odds.any() else None
 
     def _none_left(self) -> BaseException:
-        for reason in self._triage.barred.values():
+        for reason in self._errors.excluded.values():
             return reason.rebuild()
         return LoaderError("every case of this loader is bad. `sturdyloader scan` lists why.")
 
     def _enter_case(self, key: Any, *, counts: bool = True) -> None:
         position = self._positions.get(str(key))
-        self._board.enter(Phase.LOAD, -1 if position is None else position)
+        self._page.enter(Phase.LOAD, -1 if position is None else position)
         if position is not None and counts:
             self._read.append(position)
 
     def _load_case(self, load: Callable[..., Any], key: Any, *args: Any, **kwargs: Any) -> Any:
         self._enter_case(key)
         case = load(key, *args, **kwargs)
-        if self._knowledge.checks and isinstance(case, tuple):
-            with self._blaming():
-                sources.check_shapes(self._knowledge.channels, *case[:3])
+        if self._catalog.checks and isinstance(case, tuple):
+            with self._naming_case():
+                sources.check_shapes(self._catalog.channels, *case[:3])
         return case
 
     def _transform_crop(self, transforms: Callable[..., Any], *args: Any, **crop: Any) -> Any:
         if self._read and "image" in crop:
             # 2.5 and 2.6 read all cases first, and later releases one at a time.
-            self._board.enter(Phase.LOAD, self._read[min(self._crops, len(self._read) - 1)])
+            self._page.enter(Phase.LOAD, self._read[min(self._crops, len(self._read) - 1)])
             self._crops += 1
             self._check_crop(crop["image"], crop.get("segmentation"))
         return transforms(*args, **crop)
@@ -152,8 +152,8 @@ class CaseReader:
     def _check_crop(self, image: Any, channels: Any) -> None:
         channels = np.empty(0) if channels is None else channels
         crop = {"image": image, "label": channels[:1], "previous stage": channels[1:2]}
-        with self._blaming():
-            checking.inspect(crop, self._knowledge.checks)
+        with self._naming_case():
+            checking.inspect(crop, self._catalog.checks)
 
     def _run_own_checks(self, batch: Any) -> None:
         try:
@@ -163,21 +163,21 @@ class CaseReader:
             if keys and (found := checking.first_bad_row(batch, self._checks)):
                 self._enter_case(keys[found[0]], counts=False)
                 error = found[1]
-            raise checking.blame(error, self._subject()) from error.__cause__
+            raise checking.attach_sample(error, self._ref()) from error.__cause__
 
     @contextlib.contextmanager
-    def _blaming(self) -> Iterator[None]:
+    def _naming_case(self) -> Iterator[None]:
         try:
             yield
         except BadBatch as error:
-            checking.blame(error, self._subject(), _ADVICE)
+            checking.attach_sample(error, self._ref(), _ADVICE)
             raise
 
-    def _subject(self) -> Subject:
-        position = self._board.place().position
-        places = self._board.cases() if position is None else [position]
-        cases = [self._knowledge.cases[place] for place in places]
-        return Subject.of_cases(cases) if cases else Subject("a batch")
+    def _ref(self) -> SampleRef:
+        position = self._page.read().position
+        places = self._page.suspects() if position is None else [position]
+        cases = [self._catalog.cases[place] for place in places]
+        return SampleRef.of_several(cases) if cases else SampleRef("a batch")
 
 
 _ADVICE = (

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sturdyloader.checks import Finite, Labels, SameShape
-from sturdyloader.contract.samples import Subject
+from sturdyloader.contract.samples import SampleRef
 from sturdyloader.errors import BadBatch
 from sturdyloader.integrations.nnunet import folder as folders
 from sturdyloader.loading.checking import Check
@@ -19,10 +19,10 @@ PADDING = -1  # also marks what lies outside the body
 
 
 @dataclass(frozen=True)
-class Knowledge:
+class CaseCatalog:
     """`checks` apply to one crop: its `image`, `label` and, in a cascade, `previous stage`."""
 
-    cases: tuple[Subject, ...]
+    cases: tuple[SampleRef, ...]
     checks: tuple[Check, ...]
     channels: int | None
 
@@ -40,13 +40,13 @@ def keys_attribute(source: Any) -> str:
     return "list_of_keys" if is_v1(source) else "indices"
 
 
-def study(source: Any, trainer: Any, *, checked: bool) -> Knowledge | None:
+def describe(source: Any, trainer: Any, *, checked: bool) -> CaseCatalog | None:
     """Return None unless `source` is nnU-Net's, and built in a way that is known here."""
     if not is_nnunet(source):
         return None
     try:
         keys = [str(key) for key in getattr(source, keys_attribute(source))]
-        folder, is_cascade = _whereabouts(source, keys[0])
+        folder, is_cascade = _locate(source, keys[0])
     except (AttributeError, LookupError, TypeError):
         return None
     files = {}
@@ -54,11 +54,11 @@ def study(source: Any, trainer: Any, *, checked: bool) -> Knowledge | None:
         files = folders.case_files(folder)
     cases = tuple(_case(key, folder, files.get(key, [])) for key in dict.fromkeys(keys))
     if not checked:
-        return Knowledge(cases, (), None)
+        return CaseCatalog(cases, (), None)
     checks: list[Check] = [Finite("image", folders.bound_for(folder))]
     if labels := _labels(source, trainer):
         checks += [Labels(field, labels) for field in ("label", "previous stage")[: 1 + is_cascade]]
-    return Knowledge(cases, tuple(checks), folders.channels_for(folder))
+    return CaseCatalog(cases, tuple(checks), folders.channels_for(folder))
 
 
 def check_shapes(channels: int | None, image: Any, *segmentations: Any) -> None:
@@ -78,7 +78,7 @@ def _comes_from(source: Any, package: str) -> bool:
     return any(cls.__module__.startswith(package) for cls in type(source).__mro__)
 
 
-def _whereabouts(source: Any, key: str) -> tuple[Path, bool]:
+def _locate(source: Any, key: str) -> tuple[Path, bool]:
     """Return the folder of the cases, and whether they come with a previous stage."""
     data = source._data
     if hasattr(data, "source_folder"):  # 2.6 and later
@@ -88,10 +88,10 @@ def _whereabouts(source: Any, key: str) -> tuple[Path, bool]:
     return Path(entry["data_file"]).parent, is_cascade
 
 
-def _case(key: str, folder: Path, files: list[str]) -> Subject:
+def _case(key: str, folder: Path, files: list[str]) -> SampleRef:
     arrays = [name for name in files if not name.endswith(".pkl")]
     where = ", ".join([str(folder / arrays[0]), *arrays[1:]]) if arrays else f"in {folder}"
-    return Subject(f"case {key!r} ({where})", key)
+    return SampleRef(f"case {key!r} ({where})", key)
 
 
 def _labels(source: Any, trainer: Any) -> list[int]:

@@ -4,31 +4,33 @@ import logging
 import weakref
 from typing import Any
 
-from sturdyloader.integrations.nnunet.source import Knowledge, check_shapes
+from sturdyloader.integrations.nnunet.source import CaseCatalog, check_shapes
 from sturdyloader.integrations.nnunet.substitution import substituted
 from sturdyloader.integrations.nnunet.trainer import log_writer
 from sturdyloader.loading import checking
-from sturdyloader.pool.skip_budget import Skips
-from sturdyloader.worker.error_handler import headline
+from sturdyloader.pool.skip_budget import SkipBudget
+from sturdyloader.worker.error_handler import first_line
 
 _METHOD = "perform_actual_validation"
 
 
-def guard_final_validation(trainer: Any, source: Any, knowledge: Knowledge, skips: Skips) -> None:
+def guard_final_validation(
+    trainer: Any, source: Any, catalog: CaseCatalog, skips: SkipBudget
+) -> None:
     """For a loader that carries on. Otherwise the run would still fail, at its very end."""
     if hasattr(type(trainer), _METHOD) and hasattr(source._data, "load_case"):
         guard = vars(trainer).setdefault(_METHOD, _Guard(trainer))
         if isinstance(guard, _Guard):
             guard.skips.add(skips)
-            for case in knowledge.cases:
-                guard.cases[case.sample] = source._data, knowledge
+            for case in catalog.cases:
+                guard.cases[case.sample] = source._data, catalog
 
 
 class _Guard:
     def __init__(self, trainer: Any) -> None:
         self._trainer = weakref.ref(trainer)
-        self.cases: dict[str, tuple[Any, Knowledge]] = {}
-        self.skips: set[Skips] = set()
+        self.cases: dict[str, tuple[Any, CaseCatalog]] = {}
+        self.skips: set[SkipBudget] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trainer: Any = self._trainer()
@@ -44,20 +46,20 @@ class _Guard:
     def _is_good(self, key: str) -> bool:
         if key not in self.cases:
             return True
-        dataset, knowledge = self.cases[key]
+        dataset, catalog = self.cases[key]
         problem: Any = next((each.poison[key] for each in self.skips if key in each.poison), None)
         try:
             if problem is None:
                 image, label, *_ = dataset.load_case(key)
                 crop = {"image": image[:], "label": label[:1], "previous stage": ()}
-                if knowledge.checks:
-                    check_shapes(knowledge.channels, image, label)
-                    checking.inspect(crop, knowledge.checks)
+                if catalog.checks:
+                    check_shapes(catalog.channels, image, label)
+                    checking.inspect(crop, catalog.checks)
                 return True
         except Exception as error:
             problem = error
         self._warn(
-            f"the final validation and its Dice leave out case {key!r}: {headline(problem)}."
+            f"the final validation and its Dice leave out case {key!r}: {first_line(problem)}."
         )
         return False
 

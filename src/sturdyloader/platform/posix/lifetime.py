@@ -22,7 +22,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-class Family:
+class ProcessTree:
     """A child of this process, and what that child starts."""
 
     def __init__(self, pid: int) -> None:
@@ -34,7 +34,7 @@ class Family:
     def send_signal(self, number: int) -> None:
         """SIGKILL is for all, and any other signal for the child alone."""
         if number == signal.SIGKILL:
-            kill_family(self._pid)
+            kill_tree(self._pid)
         else:
             with contextlib.suppress(OSError):
                 os.kill(self._pid, number)
@@ -116,7 +116,7 @@ def clean_up_after(pid: int) -> None:
             os.unlink(f"{folder}/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")
 
 
-def kill_family(pid: int) -> None:
+def kill_tree(pid: int) -> None:
     """Kill the unreaped child `pid` and what it started, unless that left our session."""
     for member in (pid, *descendants(pid)):
         with contextlib.suppress(OSError):
@@ -136,10 +136,10 @@ def kill_orphans(spared: Container[int]) -> None:
     for pid in children(os.getpid()):
         with contextlib.suppress(OSError):
             if pid not in spared and os.getsid(pid) == os.getsid(0):
-                kill_family(pid)
+                kill_tree(pid)
 
 
-def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+def exec_command(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     """Replace this process, so that signals and the exit status need no passing on."""
     # Python ignores these two at start-up, and an ignored signal would be inherited.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)

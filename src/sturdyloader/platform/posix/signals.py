@@ -57,12 +57,12 @@ def outlive_group_signals() -> None:
     widen_signal_stack()
     signal.set_wakeup_fd(-1)
     for number in (*_GROUP_SIGNALS, STACK_REQUEST):
-        _shrug_off(number)
+        _ignore(number)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, (*_GROUP_SIGNALS, STACK_REQUEST))
 
 
 def wake_on_child_exit(waker: Waker) -> None:
-    _shrug_off(signal.SIGCHLD)
+    _ignore(signal.SIGCHLD)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
     signal.set_wakeup_fd(waker.writer.fileno(), warn_on_full_buffer=False)
 
@@ -84,7 +84,7 @@ def _do_nothing(*_: object) -> None:
     pass
 
 
-def _shrug_off(number: int) -> None:
+def _ignore(number: int) -> None:
     # Not SIG_IGN: that would pass on to every program that a sample runs.
     signal.signal(number, _do_nothing)
     signal.siginterrupt(number, False)

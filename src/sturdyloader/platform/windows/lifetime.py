@@ -32,7 +32,7 @@ class _Limits(ctypes.Structure):
     )
 
 
-class Family:
+class ProcessTree:
     """A child of this process, and what that child starts. All end when this process does."""
 
     def __init__(self, pid: int) -> None:
@@ -84,18 +84,18 @@ def start_python(arguments: list[str], descriptor: int) -> "subprocess.Popen[byt
 
 
 def die_with_parent(parent: int) -> None:
-    """The parent's `Family` sees to that."""
+    """The parent's `ProcessTree` sees to that."""
 
 
-def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+def exec_command(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     """There is no exec. So wait for the command, take it along if killed, and end as it did."""
     program = shutil.which(command[0])  # unlike Windows itself, this finds .bat and .cmd files
     if program is None:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
     signals.outlive_console_events()
     process = subprocess.Popen([program, *command[1:]], env=environment)
-    family = Family(process.pid)
-    family.set_limits(_KILL_ON_CLOSE)
+    tree = ProcessTree(process.pid)
+    tree.set_limits(_KILL_ON_CLOSE)
     code = process.wait()
-    family.set_limits(0)  # what it has left running on purpose stays
+    tree.set_limits(0)  # what it has left running on purpose stays
     sys.exit(ctypes.c_int32(code).value)

@@ -6,7 +6,7 @@ import signal
 from sturdyloader.platform.windows import api
 from sturdyloader.platform.windows.memory import PAGING_FILE_ADVICE
 
-# Only `Family.send_signal` knows these.
+# Only `ProcessTree.send_signal` knows these.
 KILL = 9
 CONTINUE = 18
 
