@@ -44,7 +44,8 @@ def _nothing_is_left_behind(monkeypatch):
     for name in list(os.environ):
         if name.startswith("STURDYLOADER_"):
             monkeypatch.delenv(name)
-    monkeypatch.setattr("sturdyloader.pool.metrics._announced", set())
+    monkeypatch.setattr("sturdyloader.log._written", set())
+    monkeypatch.setattr("sturdyloader.dataloader.resuming.loader._restored", set())
     gc.freeze()  # so that the collection below visits only what this test made
     yield
     gc.collect()

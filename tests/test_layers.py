@@ -1,25 +1,121 @@
-"""Imports point down only."""
+"""Imports point one way only. `docs/architecture.md` has the same order."""
 
+import ast
+import graphlib
+import importlib.util
 import re
 
+import pytest
 from support import ROOT
 
-LAYERS = ["platform", "transport", "processes", "engine", "frontends", "commands"]
-SOURCE = ROOT / "src/sturdyloader"
+SOURCE = ROOT / "src"
+
+# A module may import those in earlier rows, and those in its own group.
+LAYERS = [
+    ["errors policy stats units log call_queue"],
+    ["events"],
+    ["platform"],
+    ["torch_private"],
+    ["rng rng_watch fingerprint fields checks"],
+    ["transport"],
+    ["processes"],
+    ["contract"],
+    ["worker", "pool"],
+    ["loading"],
+    ["dataloader"],
+    ["integrations.nnunet"],
+    ["integrations.batchgenerators", "integrations.monai"],
+    ["integrations.install"],
+    ["commands __main__", "frontends"],
+]
+EXCEPTIONS = {("pool.start_method", "worker.main")}
+
+PLACES = {
+    name: (row, group)
+    for row, groups in enumerate(LAYERS)
+    for group in groups
+    for name in group.split()
+}
+MODULES = {
+    ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (SOURCE / "sturdyloader").rglob("*.py")
+}
 
 
-def test_no_layer_imports_one_above_it():
-    upward = []
-    for path in SOURCE.rglob("*.py"):
-        top = path.relative_to(SOURCE).parts[0]
-        if top not in ("__init__.py", "__main__.py"):
-            above = LAYERS[LAYERS.index(top) + 1 :] if top in LAYERS else LAYERS
-            imported = re.findall(r"(?:from|import) sturdyloader\.(\w+)", path.read_text())
-            upward += [(path.name, name) for name in imported if name in above]
-    assert upward == []
+def imports(source, package):
+    """Our modules that `source` imports, by whichever statement and wherever in it."""
+    found = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names = (f"{base}.{alias.name}" for alias in node.names)
+            found |= {name if name in MODULES else base for name in names}
+    return {name for name in found if name.partition(".")[0] == "sturdyloader"}
+
+
+def imports_of(module):
+    path = MODULES[module]
+    package = module if path.name == "__init__.py" else module.rpartition(".")[0]
+    return imports(path.read_text(), package) - {module}
+
+
+def place(module):
+    """The package's own names lead to every layer, so it stands beside the commands."""
+    name = module.partition(".")[2] or "commands"
+    if name == "integrations":
+        return PLACES["integrations.nnunet"]
+    (found,) = (where for part, where in PLACES.items() if f"{name}.".startswith(f"{part}."))
+    return found
+
+
+def is_allowed(importer, imported):
+    names = tuple(module.partition(".")[2] for module in (importer, imported))
+    ours, theirs = place(importer), place(imported)
+    return theirs[0] < ours[0] or theirs == ours or names in EXCEPTIONS
+
+
+def test_no_module_imports_one_above_or_beside_it():
+    pairs = [(module, other) for module in MODULES for other in imports_of(module)]
+    assert len(pairs) > 300
+    assert [pair for pair in pairs if not is_allowed(*pair)] == []
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "from sturdyloader import loading",
+        "from sturdyloader import DataLoader",
+        "import sturdyloader.worker.job",
+        "from ..dataloader import loader",
+        "def late():\n    from .. import integrations",
+    ],
+)
+def test_every_way_of_breaking_the_rule_is_seen(statement):
+    (imported,) = imports(statement, "sturdyloader.pool")
+    assert not is_allowed("sturdyloader.pool.loop", imported)
+
+
+def test_no_imports_go_round_in_a_circle():
+    # A back end imports from the package that chooses it.
+    graph = {module: imports_of(module) for module in MODULES if module != "sturdyloader.platform"}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def matching(pattern):
+    return {
+        module.partition(".")[2]
+        for module, path in MODULES.items()
+        if re.search(pattern, path.read_text(), re.IGNORECASE)
+    }
 
 
 def test_only_the_platform_asks_which_system_it_is_on():
-    asking = r"sys\.platform|os\.name|IS_LINUX|import (resource|fcntl|_winapi|msvcrt)"
-    found = [path for path in SOURCE.rglob("*.py") if re.search(asking, path.read_text())]
-    assert {path.relative_to(SOURCE).parts[0] for path in found} == {"platform"}
+    asking = matching(r"sys\.platform|os\.name|IS_LINUX|import (resource|fcntl|_winapi|msvcrt)")
+    assert {name.partition(".")[0] for name in asking} == {"platform"}
+
+
+def test_nothing_below_the_integrations_knows_nnunet_except_for_its_setting():
+    knowing = matching(r"nnu-?net|\bcases\b|\b(a|that|the|this|its|each) case\b")
+    assert {name.partition(".")[0] for name in knowing} == {"policy", "integrations", "commands"}

@@ -89,7 +89,7 @@ def test_only_growth_towards_the_limit_is_warned_of(sizes, headroom, warns):
     growth, warnings = Growth(0, 0), []
     for size in sizes:
         growth.observe(size * MIB, size * MIB)
-        warnings.append(growth.warning(size * MIB, headroom * MIB))
+        warnings.append(growth.is_alarming(size * MIB, headroom * MIB))
     assert any(warnings) == warns
 
 

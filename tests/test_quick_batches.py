@@ -1,4 +1,4 @@
-"""While batches follow each other quickly, the caller sends the orders and reads the reports."""
+"""While batches follow each other quickly, the caller sends the tasks and reads the results."""
 
 import contextlib
 import itertools
@@ -23,11 +23,11 @@ def _any_pace_is_quick(monkeypatch):
     monkeypatch.setattr("sturdyloader.pool.fast_path.QUICK", 1000)
 
 
-def in_the_callers_hands(loader):
-    """An iterator that has delivered four batches, and whose loop stands back."""
+def on_the_fast_path(loader):
+    """An iterator that has delivered four batches, and whose fast path is enabled."""
     batches = iter(loader)
     kept = take(batches, 4)
-    wait_until(lambda: batches._pool._routine._loop_stands_back)
+    wait_until(lambda: batches._pool._fast_path.is_enabled)
     return batches, kept
 
 
@@ -51,15 +51,15 @@ def disturb(batches, kept, moment, action):
         sys.setprofile(None)
 
 
-def test_the_caller_sends_the_orders(monkeypatch):
-    senders, send = [], Dispatcher.send
+def test_the_caller_sends_the_tasks(monkeypatch):
+    senders, send = [], Dispatcher._send
 
     def spy(*arguments):
         senders.append(threading.current_thread())
         return send(*arguments)
 
-    monkeypatch.setattr(Dispatcher, "send", spy)
-    batches, kept = in_the_callers_hands(DataLoader(Filled(400), num_workers=2))
+    monkeypatch.setattr(Dispatcher, "_send", spy)
+    batches, kept = on_the_fast_path(DataLoader(Filled(400), num_workers=2))
     assert firsts(kept) + firsts(batches) == list(range(400))
     assert threading.current_thread() in senders
 
@@ -77,7 +77,7 @@ def test_deaths_change_no_byte(kind, tmp_path):
 
 def test_a_worker_is_replaced_while_the_caller_is_away():
     with DataLoader(Filled(COUNT), num_workers=2) as loader:
-        batches, kept = in_the_callers_hands(loader)
+        batches, kept = on_the_fast_path(loader)
         os.kill(loader.stats().workers[0].pid, 9)
         wait_until(lambda: loader.stats().restarts == 1)
         assert firsts([*kept, *batches]) == list(range(COUNT))
@@ -94,7 +94,7 @@ def test_close_from_another_thread_ends_the_wait(tmp_path, monkeypatch):
     monkeypatch.setattr("sturdyloader.loading.supervised.GRACE", 0.2)
     accident = Accident(tmp_path, block, {20})
     loader = DataLoader(Filled(COUNT, accident=accident), num_workers=2)
-    batches, kept = in_the_callers_hands(loader)
+    batches, kept = on_the_fast_path(loader)
     kept += take(batches, 16)
     closer = threading.Thread(target=loader.close)
     with pytest.raises(LoaderError, match="was closed"):
@@ -113,7 +113,7 @@ def test_a_handler_that_raises_at_any_moment_causes_no_wrong_or_missing_batch(er
     refusals = 0
     with DataLoader(Filled(COUNT), num_workers=2, persistent_workers=True) as loader:
         for moment in range(0, 200, 3):
-            batches, kept = in_the_callers_hands(loader)
+            batches, kept = on_the_fast_path(loader)
             with contextlib.suppress(error):
                 disturb(batches, kept, moment, interrupt)
             try:
@@ -132,7 +132,7 @@ def test_a_handler_that_raises_at_any_moment_causes_no_wrong_or_missing_batch(er
 @pytest.mark.parametrize("moment", range(0, 200, 25))
 def test_a_handler_may_close_the_loader(moment):
     loader = DataLoader(Filled(COUNT), num_workers=2)
-    batches, kept = in_the_callers_hands(loader)
+    batches, kept = on_the_fast_path(loader)
     try:
         disturb(batches, kept, moment, loader.close)
         for batch in batches:

@@ -126,7 +126,7 @@ def test_a_busy_worker_may_finish_its_sample_but_not_its_batch(tmp_path):
 
 
 def test_a_worker_that_overruns_its_exit_is_killed(monkeypatch):
-    monkeypatch.setattr("sturdyloader.pool.pool.WorkerPool.close.__defaults__", (0.2,))
+    monkeypatch.setattr("sturdyloader.pool.pool._stop.__defaults__", (0.2,))
     loader = MAP.make(init=lambda worker: threading.Thread(target=block).start())
     MAP.check_delivers_all(iter(loader))
     assert loader.stats().workers == ()

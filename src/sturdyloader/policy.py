@@ -2,13 +2,14 @@
 
 import dataclasses
 import difflib
-import logging
 import math
 import numbers
 import os
 import re
 from collections.abc import Callable
 from typing import Any
+
+from sturdyloader import log
 
 _PREFIX = "STURDYLOADER_"
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
@@ -96,16 +97,19 @@ _SWITCH = _switch, "true or false"
 SETTINGS: dict[str, Setting] = {}
 
 
-def _setting(
-    name: str,
-    default: Any,
-    kind: tuple[Callable[[Any], Any], str],
-    help: str,
-    *,
-    optional: bool = False,
-) -> Callable[[], Any]:
-    SETTINGS[name] = Setting(name, default, *kind, optional or default is None, help)
-    return SETTINGS[name].from_environment
+class _Field:
+    """Turns into a `Setting` and a dataclass field, once it is told its name."""
+
+    def __init__(self, *facts: Any) -> None:
+        self._facts = facts
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        SETTINGS[name] = setting = Setting(name, *self._facts)
+        setattr(owner, name, dataclasses.field(default_factory=setting.from_environment))
+
+
+def _setting(default: Any, kind: tuple[Any, str], help: str, *, optional: bool = False) -> Any:
+    return _Field(default, *kind, optional or default is None, help)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -115,134 +119,74 @@ class Policy:
     A field that is not given comes from `STURDYLOADER_<FIELD>`, else from its default.
     """
 
-    max_restarts: int = dataclasses.field(
-        default_factory=_setting(
-            "max_restarts", 10, _COUNT, "Restarts allowed per worker within restart_window."
-        )
+    max_restarts: int = _setting(10, _COUNT, "Restarts allowed per worker within restart_window.")
+    restart_window: float = _setting(600.0, _SECONDS, "Seconds over which restarts are counted.")
+    retries: int = _setting(
+        0, _COUNT, "Times that a worker tries a sample again after an exception."
     )
-    restart_window: float = dataclasses.field(
-        default_factory=_setting(
-            "restart_window", 600.0, _SECONDS, "Seconds over which restarts are counted."
-        )
+    retry_delay: float = _setting(
+        1.0, _SECONDS, "Seconds before the first retry. Each later one doubles."
     )
-    retries: int = dataclasses.field(
-        default_factory=_setting(
-            "retries", 0, _COUNT, "Times that a worker tries a sample again after an exception."
-        )
+    on_error: str = _setting(
+        "raise",
+        _choice("raise", "skip", "replace"),
+        "For a sample that raises, fails a check or kills workers: raise, skip or replace.",
     )
-    retry_delay: float = dataclasses.field(
-        default_factory=_setting(
-            "retry_delay", 1.0, _SECONDS, "Seconds before the first retry. Each later one doubles."
-        )
+    max_skipped: int | None = _setting(
+        100,
+        _COUNT,
+        "Distinct samples that one loader may skip or replace before it raises.",
+        optional=True,
     )
-    on_error: str = dataclasses.field(
-        default_factory=_setting(
-            "on_error",
-            "raise",
-            _choice("raise", "skip", "replace"),
-            "For a sample that raises, fails a check or kills workers: raise, skip or replace.",
-        )
+    nnunet_checks: bool = _setting(
+        True, _SWITCH, "Check the values, labels and shapes of nnU-Net's cases."
     )
-    max_skipped: int | None = dataclasses.field(
-        default_factory=_setting(
-            "max_skipped",
-            100,
-            _COUNT,
-            "Distinct samples that one loader may skip or replace before it raises.",
-            optional=True,
-        )
+    hang_timeout: float | None = _setting(
+        None,
+        _SECONDS,
+        "Seconds that one sample may take before its worker is replaced, busy or not.",
     )
-    nnunet_checks: bool = dataclasses.field(
-        default_factory=_setting(
-            "nnunet_checks",
-            True,
-            _SWITCH,
-            "Check the values, labels and shapes of nnU-Net's cases.",
-        )
+    stall_warning: float | None = _setting(
+        60.0,
+        _SECONDS,
+        "Seconds on one sample after which the worker's stack is logged.",
+        optional=True,
     )
-    hang_timeout: float | None = dataclasses.field(
-        default_factory=_setting(
-            "hang_timeout",
-            None,
-            _SECONDS,
-            "Seconds that one sample may take before its worker is replaced, busy or not.",
-        )
+    stall_timeout: float | None = _setting(
+        300.0,
+        _SECONDS,
+        "Seconds without CPU use or I/O after which a worker with work is replaced.",
+        optional=True,
     )
-    stall_warning: float | None = dataclasses.field(
-        default_factory=_setting(
-            "stall_warning",
-            60.0,
-            _SECONDS,
-            "Seconds on one sample after which the worker's stack is logged.",
-            optional=True,
-        )
+    replay_timeout: float = _setting(
+        300.0, _SECONDS, "Seconds that a replacement may spend replaying an iterable source."
     )
-    stall_timeout: float | None = dataclasses.field(
-        default_factory=_setting(
-            "stall_timeout",
-            300.0,
-            _SECONDS,
-            "Seconds without CPU use or I/O after which a worker with work is replaced.",
-            optional=True,
-        )
+    on_replay_failure: str = _setting(
+        "raise",
+        _choice("raise", "reseed"),
+        "When a source does not replay: raise, or reseed and begin its pass again.",
     )
-    replay_timeout: float = dataclasses.field(
-        default_factory=_setting(
-            "replay_timeout",
-            300.0,
-            _SECONDS,
-            "Seconds that a replacement may spend replaying an iterable source.",
-        )
+    ring_memory: int | None = _setting(
+        None, _SIZE, "Most shared memory for one set of workers, such as 4G."
     )
-    on_replay_failure: str = dataclasses.field(
-        default_factory=_setting(
-            "on_replay_failure",
-            "raise",
-            _choice("raise", "reseed"),
-            "When a source does not replay: raise, or reseed and begin its pass again.",
-        )
+    max_worker_memory: int | None = _setting(
+        None, _SIZE, "Private memory, such as 4G, above which a worker is replaced."
     )
-    ring_memory: int | None = dataclasses.field(
-        default_factory=_setting(
-            "ring_memory", None, _SIZE, "Most shared memory for one set of workers, such as 4G."
-        )
+    stats_interval: float | None = _setting(
+        None, _SECONDS, "Seconds between log lines on how each loader keeps up."
     )
-    max_worker_memory: int | None = dataclasses.field(
-        default_factory=_setting(
-            "max_worker_memory",
-            None,
-            _SIZE,
-            "Private memory, such as 4G, above which a worker is replaced.",
-        )
+    reuse_memory: bool = _setting(
+        True, _SWITCH, "Have workers reuse freed memory, which is faster."
     )
-    stats_interval: float | None = dataclasses.field(
-        default_factory=_setting(
-            "stats_interval",
-            None,
-            _SECONDS,
-            "Seconds between log lines on how each loader keeps up.",
-        )
+    start_method: str = _setting(
+        "auto",
+        _choice("auto", "fork", "spawn", "forkserver", "clean"),
+        "How workers start: auto, fork, spawn, forkserver or clean.",
     )
-    reuse_memory: bool = dataclasses.field(
-        default_factory=_setting(
-            "reuse_memory", True, _SWITCH, "Have workers reuse freed memory, which is faster."
-        )
-    )
-    start_method: str = dataclasses.field(
-        default_factory=_setting(
-            "start_method",
-            "auto",
-            _choice("auto", "fork", "spawn", "forkserver", "clean"),
-            "How workers start: auto, fork, spawn, forkserver or clean.",
-        )
-    )
-    fresh_workers: bool = dataclasses.field(
-        default_factory=_setting(
-            "fresh_workers",
-            False,
-            _SWITCH,
-            "Give each worker a new interpreter rather than forking it from the launcher.",
-        )
+    fresh_workers: bool = _setting(
+        False,
+        _SWITCH,
+        "Give each worker a new interpreter rather than forking it from the launcher.",
     )
 
     def __post_init__(self) -> None:
@@ -254,6 +198,10 @@ class Policy:
                 "forked worker is not fresh. Use 'auto', 'spawn' or 'clean'."
             )
         _warn_of_unknown_variables()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from an earlier release lacks the later fields."""
+        vars(self).update({name: setting.default for name, setting in SETTINGS.items()} | state)
 
 
 def resolve(policy: Policy | None) -> Policy:
@@ -268,17 +216,10 @@ def resolve(policy: Policy | None) -> Policy:
     return policy
 
 
-_reported_variables: set[str] = set()
-
-
 def _warn_of_unknown_variables() -> None:
     known = [setting.variable for setting in SETTINGS.values()]
     for name in list(os.environ):
-        if name.startswith(_PREFIX) and name not in known and name not in _reported_variables:
-            _reported_variables.add(name)
-            logging.getLogger("sturdyloader").warning(
-                "sturdyloader: the environment variable %s is not a setting and has no effect. "
-                "Did you mean %s?",
-                name,
-                difflib.get_close_matches(name, known, n=1, cutoff=0)[0],
-            )
+        if name.startswith(_PREFIX) and name not in known:
+            closest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            problem = f"the environment variable {name} is not a setting and has no effect."
+            log.warn_once(f"{problem} Did you mean {closest}?")

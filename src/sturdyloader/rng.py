@@ -1,6 +1,5 @@
-"""The global generators of Python, NumPy and torch."""
+"""Random state: the global generators of Python, NumPy and torch, and those that objects own."""
 
-import ctypes
 import pickle
 import random
 import sys
@@ -10,63 +9,61 @@ import numpy as np
 import numpy.random  # NumPy would import it on first use, anew in every worker
 import torch
 
-_PYTHON_STATE_SIZE = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
-_numpy_twister = np.random.get_bit_generator  # type: ignore[attr-defined]
-_NUMPY_STATE_SIZE = 625 * 4  # 624 words and a position
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+
+
+def get_global_state() -> tuple[Any, Any, bytes]:
+    """Return the state of all three, with the gaussians that each has cached."""
+    return random.getstate(), np.random.get_state(legacy=False), get_state(torch.default_generator)
+
+
+def set_global_state(state: tuple[Any, Any, bytes]) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+    set_state(torch.default_generator, state[2])
 
 
 def capture() -> bytes:
-    """Return the state of all three, with the gaussians that each has cached."""
-    numpy_state = np.random.get_state(legacy=False)
-    return pickle.dumps((random.getstate(), numpy_state, capture_torch()), 5)
+    return pickle.dumps(get_global_state(), 5)
 
 
-def restore(state: bytes) -> None:
-    python_state, numpy_state, torch_state = pickle.loads(state)
-    random.setstate(python_state)
-    np.random.set_state(numpy_state)
-    restore_torch(torch_state)
+def restore(captured: bytes) -> None:
+    set_global_state(pickle.loads(captured))
 
 
-class Watcher:
-    """Tells whether any of the three has moved, in a tenth of the time that `capture` takes.
-
-    It compares the generators' memory, where their getters would build hundreds of objects.
-    """
-
-    def __init__(self) -> None:
-        self._python: Any = random.random.__self__  # type: ignore[attr-defined]
-        self._twister = _numpy_twister()
-        self._seen: object = None
-        self._views: list[memoryview] = []
-        if type(self._twister) is np.random.MT19937 and sys.implementation.name == "cpython":
-            self._views = [
-                _view(id(self._python) + object.__basicsize__, _PYTHON_STATE_SIZE),
-                _view(self._twister.ctypes.state_address, _NUMPY_STATE_SIZE),
-            ]
-
-    def has_moved(self) -> bool:
-        if not self._views or _numpy_twister() is not self._twister:
-            return True
-        torch_state = torch.default_generator.get_state().numpy().data
-        now = b"".join([*self._views, torch_state]), self._python.gauss_next
-        if now == self._seen:
-            return False
-        # Drawing NumPy's cached gaussian would not show, so with one in store nothing is certain.
-        self._seen = None if np.random.get_state(legacy=False)["has_gauss"] else now
-        return True
+def is_generator(value: Any) -> bool:
+    return isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
 
 
-def _view(address: int, size: int) -> memoryview:
-    return memoryview((ctypes.c_char * size).from_address(address))
+def generators_of(owner: Any) -> dict[str, Any]:
+    """Return the generators among the object's own attributes, by name."""
+    attributes = getattr(owner, "__dict__", {}).items()
+    return {name: value for name, value in attributes if is_generator(value)}
 
 
-def capture_torch() -> bytes:
-    return torch.get_rng_state().numpy().tobytes()
+def get_state(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    is_pythons = isinstance(generator, random.Random)
+    return generator.getstate() if is_pythons else generator.get_state(legacy=False)
 
 
-def restore_torch(state: bytes) -> None:
-    torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(seed)
 
 
 def seed_torch(seed: int) -> None:

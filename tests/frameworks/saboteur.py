@@ -1,6 +1,6 @@
 """Runs a script, or `-m module`, and kills one of its workers in the middle of the first epoch.
 
-At the end it prints what this engine served. `--spare` turns the kill off.
+At the end it prints what sturdyloader served. `--spare` turns the kill off.
 """
 
 import json
@@ -25,8 +25,10 @@ def counting_next(self):
     served["batches"] += 1
     if served["batches"] == 3 and not spare:
         os.kill(self._pool.pid_of(0), signal.SIGKILL)
-        wait_until(lambda: metrics.restarts)
-    served.update(restarts=metrics.restarts, checks=len(self._checks), policy=vars(self._policy))
+        wait_until(metrics.restarts.total)
+    served.update(
+        restarts=metrics.restarts.total(), checks=len(self._checks), policy=vars(self._policy)
+    )
     return batch
 
 

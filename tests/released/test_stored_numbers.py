@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from sturdyloader.contract.task import Signal
 from sturdyloader.fingerprint import fingerprint
 from sturdyloader.rng import derive
-from sturdyloader.worker.job import Signal
 
 
 @pytest.mark.parametrize(

@@ -1,31 +1,35 @@
 """What the trainer and a worker say on their private channel.
 
-`TaskMessage` and `ResultMessage` travel as plain tuples: naming a class is most of the cost of a small pickle.
+Tasks and results travel as plain tuples: naming a class is most of the cost of a small pickle.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from sturdyloader.contract.recovery import Recovery
+from sturdyloader.contract.samples import Skip
+from sturdyloader.contract.task import Checkpoint, Signal
+from sturdyloader.events.types import JobEvent
 from sturdyloader.policy import Policy
 from sturdyloader.transport.codec import Encoded
 from sturdyloader.transport.exceptions import PackedException
-from sturdyloader.worker.error_handler import Skip
-from sturdyloader.worker.job import Recovery, Signal
-from sturdyloader.worker.meter import LoadTime
 
-Checkpoint = dict[str, bytes]
-"""What a replacement needs to carry on. Only workers read it; the trainer merges the updates."""
+LoadTime = tuple[float, float, float]
+"""Seconds of loading: in all, on a CPU, and waiting for a CPU."""
+
+QUICK = 0.005
+"""Seconds for a batch, below which switching between threads is much of its cost."""
 
 
 class WorkerConfig(NamedTuple):
-    """The first message. The handles of the worker's board and stack log are attached."""
+    """The first message. The handles of the worker's status page and stack log are attached."""
 
     worker: int
     generation: int
-    recovery: Recovery
+    recovery: type[Recovery]
     checkpoint: Checkpoint
     policy: Policy
-    page_handles: int  # how many of them are the board's
+    page_handles: int  # how many of them are the page's
     replay_hung: bool  # the worker before this one was killed for `replay_timeout`
 
 
@@ -34,16 +38,14 @@ class TaskMessage(NamedTuple):
 
     request: bytes
     wanted: bool
-    slot: int | None
-    slot_size: int
-    allowance: int
+    slot: tuple[int, int, int] | None  # its number, its size, and what it may grow to
     dropped_slots: list[int]
     probe: int | None  # load only this sample of the request, to see whether it kills
     excluded: dict[int, PackedException]  # by position: samples that are known to kill
 
 
 class ResultMessage(NamedTuple):
-    """The answer to the oldest open order."""
+    """The answer to the oldest open task."""
 
     outcome: Encoded | PackedException | Signal | None  # Encoded is a plain tuple
     position: int | None  # of the sample that raised
@@ -55,7 +57,7 @@ class ResultMessage(NamedTuple):
     load_time: LoadTime | None = None
     slowest: tuple[float, int] = (0, 0)  # a sample's seconds and position
     skips: Sequence[Skip] = ()
-    suspects: Sequence[int] = ()  # the cases of the batch that raised
+    suspects: Sequence[int] = ()  # the positions in the batch that raised
     during_start: bool = False  # the outcome is what the worker's set-up raised
 
 
@@ -63,12 +65,11 @@ class RetireRequest(NamedTuple):
     """The worker asks to be replaced. This is not a crash."""
 
     checkpoint: Checkpoint
-    reason: str = ""  # if the user should hear of it
+    memory: int = 0  # if the reason is `max_worker_memory`
 
 
 class WorkerWarning(NamedTuple):
-    kind: str
-    text: str
+    event: JobEvent
     position: int | None  # of the sample that it concerns
 
 

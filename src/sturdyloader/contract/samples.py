@@ -1,12 +1,16 @@
 """Naming what a worker was loading."""
 
-import pickle
 import reprlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from sturdyloader.events.types import ProcessRef
 from sturdyloader.transport import codec
+from sturdyloader.transport.exceptions import PackedException
+
+MOST_IN_A_ROW = 1000
+"""Failures for one batch after which the source counts as broken, whatever `max_skipped` is."""
 
 _brief = reprlib.Repr()
 _brief.maxlist = _brief.maxtuple = 16
@@ -17,7 +21,7 @@ brief = _brief.repr
 class Indices(NamedTuple):
     """What a sampler yielded, and indices that may stand in for bad samples.
 
-    A position counts through the samples first, and then through the spares.
+    A position counts through the samples first, and then through the replacements.
     """
 
     index: Any
@@ -26,10 +30,6 @@ class Indices(NamedTuple):
     @classmethod
     def of(cls, request: Any) -> "Indices":
         return request if isinstance(request, Indices) else cls(request)
-
-    @classmethod
-    def unpickled(cls, request: bytes) -> "Indices":
-        return cls.of(pickle.loads(request))
 
     def indices(self, batched: bool) -> list[Any]:
         """Return nothing for an object that only the dataset's `__getitems__` understands."""
@@ -45,7 +45,7 @@ class Indices(NamedTuple):
 
 @dataclass(frozen=True)
 class SampleRef:
-    """`sample` and `batch` are dataset indices or the names of cases, where known."""
+    """`sample` and `batch` are dataset indices or the names of samples, where known."""
 
     text: str
     sample: Any = None
@@ -58,33 +58,40 @@ class SampleRef:
             return (self.text,)
         return self.sample if isinstance(self.sample, int | str) else codec.dumps(self.sample)
 
-    def note(self, where: str) -> str:
+    def note(self, where: ProcessRef) -> str:
         """For an exception that this raised."""
         return f"sturdyloader: raised while loading {self.text} in {where}."
 
     @classmethod
     def of_sample(cls, index: Any, batch: Any = None) -> "SampleRef":
-        return cls(f"sample {brief(plain(index))}", plain(index), batch)
+        return cls(f"sample {brief(_plain(index))}", _plain(index), batch)
 
     @classmethod
-    def of_indices(cls, draw: Indices, batched: bool, position: int | None) -> "SampleRef":
-        indices = [plain(index) for index in draw.indices(batched)]
-        candidates = draw.candidates(batched)
+    def of_indices(cls, request: Indices, batched: bool, position: int | None) -> "SampleRef":
+        indices = [_plain(index) for index in request.indices(batched)]
+        candidates = request.candidates(batched)
         if position is not None and position < len(candidates):
             return cls.of_sample(candidates[position], indices if batched else None)
         if not batched:
-            return cls.of_sample(draw.index)
+            return cls.of_sample(request.index)
         if not indices:
-            return cls(f"the batch {brief(draw.index)}", None, draw.index)
+            return cls(f"the batch {brief(request.index)}", None, request.index)
         return cls(f"the batch of samples {brief(indices)}", None, indices)
 
     @classmethod
-    def of_several(cls, cases: Sequence["SampleRef"]) -> "SampleRef":
-        if len(cases) == 1:
-            return cases[0]
-        text = "the batch with " + " and ".join(case.text for case in cases)
-        return cls(text, None, [case.sample for case in cases])
+    def of_several(cls, refs: Sequence["SampleRef"]) -> "SampleRef":
+        if len(refs) == 1:
+            return refs[0]
+        text = "the batch with " + " and ".join(ref.text for ref in refs)
+        return cls(text, None, [ref.sample for ref in refs])
 
 
-def plain(index: Any) -> Any:
+class Skip(NamedTuple):
+    """A sample that was left out, and why."""
+
+    ref: SampleRef
+    error: BaseException | PackedException
+
+
+def _plain(index: Any) -> Any:
     return index.item() if getattr(index, "shape", None) == () else index

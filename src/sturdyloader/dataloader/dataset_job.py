@@ -35,14 +35,14 @@ class DatasetJob(Job):
     def attach(self, page: StatusPage, errors: ErrorHandler) -> None:
         super().attach(page, errors)
         self._is_guarded = bool(self.checks) or errors.carries_on
-        self._worker: int | None = None
+        self.stream_name = "the stream"
         home = getattr(self.collate_fn, "__module__", None) or ""
         self._may_write_to_samples = not home.startswith(("torch.utils.data.", "monai.data."))
         self._arena = Arena()
         self._collates_in_slot = False
 
     def open(self, worker: int, salt: int) -> None:
-        self._worker = worker
+        self.stream_name = f"worker {worker}'s stream"
         self._collating_into: Arena | None = None
         self._thread = threading.get_ident()
         torch_workers.redirect_shared_storage(self._allocate)
@@ -66,9 +66,9 @@ class DatasetJob(Job):
     def _base_for_generators(self, salt: int) -> int:
         return self.base_seed
 
-    def _finish(self, samples: Any, final: bool = True) -> Any:
+    def finish(self, samples: Any, final: bool = True) -> Any:
         """Collate and check. A batch that is not `final` is only a trial."""
-        self._page.enter(Phase.COLLATE, samples=len(samples) if type(samples) is list else 1)
+        self.page.enter(Phase.COLLATE, samples=len(samples) if type(samples) is list else 1)
         # Any other collate_fn might keep what it makes, and see it change with the next loan.
         if final and self._collates_in_slot:
             self._collating_into = self._arena
@@ -81,7 +81,7 @@ class DatasetJob(Job):
             checking.inspect(batch, self.checks)
         return batch
 
-    def _backup(self, sample: Any) -> Any:
+    def backup(self, sample: Any) -> Any:
         """Return `sample` as it is before collation, in case it has to be collated again."""
         return checking.snapshot(sample, with_arrays=self._may_write_to_samples)
 

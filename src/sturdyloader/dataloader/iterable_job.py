@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe
 
 from sturdyloader import rng
+from sturdyloader.contract.task import NewPass, Signal
 from sturdyloader.dataloader.dataset_job import DatasetJob
 from sturdyloader.dataloader.stream_batches import StreamBatchBuilder
 from sturdyloader.loading import source_state
@@ -15,7 +16,6 @@ from sturdyloader.processes.status import Phase, StatusPage
 from sturdyloader.torch_private import iterators as torch_iterators
 from sturdyloader.torch_private import workers as torch_workers
 from sturdyloader.transport.arena import Arena
-from sturdyloader.worker.job import NewPass, Signal
 
 _LOAD = Phase.LOAD
 
@@ -31,15 +31,8 @@ class IterableJob(DatasetJob):
         """Go on with a pass that torch has begun."""
         self._fetcher, self._iterator = fetcher, torch_iterators.iterator_of(fetcher)
         if self._is_guarded:
-            self._builder = StreamBatchBuilder(
-                SkippingReader(self._iterator, self._errors, finite=True),
-                lambda items, final: self._finish(items if self.batched else items[0], final),
-                self._backup,
-                self._page,
-                self._errors,
-                "the stream" if self._worker is None else f"worker {self._worker}'s stream",
-                self.drop_last,
-            )
+            reader = SkippingReader(self._iterator, self.errors, finite=True)
+            self._builder = StreamBatchBuilder(self, reader, self.stream_name)
 
     @property
     def has_ended(self) -> bool:
@@ -53,7 +46,7 @@ class IterableJob(DatasetJob):
         builder = self._builder
         if self.has_ended or isinstance(self.dataset, IterDataPipe):
             return None
-        if builder is not None and not builder.reader.is_level:
+        if builder is not None and not builder.reader.is_in_step:
             return None
         states = source_state.save(self.dataset), source_state.save(self._distinct_iterator())
         return (*states, builder.reader.taken if builder else 0) if any(states) else None
@@ -68,7 +61,7 @@ class IterableJob(DatasetJob):
     def load(self, request: Any, arena: Arena) -> Any:
         self._arena = arena
         if isinstance(request, NewPass):
-            self._page.enter(_LOAD)
+            self.page.enter(_LOAD)
             torch_workers.seed_data_pipe(self.dataset, request.seed)
             self._begin()
             return None
@@ -76,11 +69,11 @@ class IterableJob(DatasetJob):
             failure, self._failure = self._failure, None
             raise failure
         if self._fetcher is not None:
-            self._page.enter(_LOAD)
+            self.page.enter(_LOAD)
             try:
                 if self._builder is not None:
                     return self._builder.batch(request)
-                return self._fetcher.fetch(_Positions(request, self._page))
+                return self._fetcher.fetch(_Positions(request, self.page))
             except StopIteration:
                 self._fetcher = None
         return Signal.END
@@ -90,7 +83,7 @@ class IterableJob(DatasetJob):
 
     def _begin(self) -> None:
         self._fetcher = self._failure = self._iterator = self._builder = None
-        arguments = self.dataset, self.batched, self._finish, self.drop_last
+        arguments = self.dataset, self.batched, self.finish, self.drop_last
         try:
             self.adopt(torch_iterators.iterable_fetcher(*arguments))
         except Exception as error:  # this request has no result, so the next one carries it

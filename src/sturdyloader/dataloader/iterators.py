@@ -6,7 +6,9 @@ from typing import Any
 
 from sturdyloader import policy as policies
 from sturdyloader import rng
+from sturdyloader.contract.recovery import Recovery, Reissue, Replay
 from sturdyloader.contract.samples import Indices
+from sturdyloader.contract.task import JobSpec, NewPass, Signal
 from sturdyloader.dataloader.iterable_job import IterableJob
 from sturdyloader.dataloader.map_job import MapJob
 from sturdyloader.dataloader.replacements import Replacements
@@ -21,7 +23,6 @@ from sturdyloader.pool.pool import WorkerPool
 from sturdyloader.pool.runtime import runtime_of
 from sturdyloader.torch_private import iterators as torch_iterators
 from sturdyloader.torch_private.iterators import AnyLoader
-from sturdyloader.worker.job import JobSpec, NewPass, Recovery, Signal
 
 
 def iterator_for(loader: AnyLoader, policy: Policy | None, checks: Sequence[Check] = ()) -> Any:
@@ -43,36 +44,35 @@ def uses_threads(loader: AnyLoader) -> bool:
     return isinstance(process, type) and issubclass(process, threading.Thread)
 
 
+def recovery_of(iterator: Any) -> Recovery:
+    return Replay() if iterator.iterable else Reissue(iterator.batched)
+
+
 def with_replacements(
-    sampler: Iterator[Any], iterator: Any, policy: Policy, seed: int
+    indices: Iterator[Any], iterator: Any, policy: Policy, seed: int
 ) -> Iterator[Any]:
     if policy.on_error != "replace" or iterator.iterable:
-        return sampler
-    return Replacements(sampler, iterator.batched, seed)
+        return indices
+    return Replacements(indices, iterator.batched, seed)
 
 
 class InProcessIterator(torch_iterators.InProcessIterator):
-    """torch's own, with a job in place of its fetcher if there is anything to check or mend."""
+    """torch's own, with a job in place of its fetcher if samples may be checked or left out."""
 
     def __init__(
         self, loader: AnyLoader, policy: Policy, checks: Sequence[Check], *, needs_job: bool = False
     ) -> None:
         super().__init__(loader)
-        metrics = runtime_of(loader).metrics
         self._metrics = InlineMetrics(runtime_of(loader), policy)
         self._job: IterableJob | MapJob | None = None
         if needs_job or checks or policy.retries or policy.on_error != "raise":
             self._job = (IterableJob if self.iterable else MapJob)(
                 loader.dataset, loader.collate_fn, checks, self.batched, loader.drop_last
             )
-            recovery = Recovery.REPLAY if self.iterable else Recovery.REISSUE
-            spec = JobSpec(0, 0, recovery, self.batched)
-            self._inline = Inline(self._job, spec, policy, metrics)
+            self._inline = Inline(self._job, recovery_of(self), policy, runtime_of(loader).metrics)
             if isinstance(self._job, IterableJob):
                 self._job.adopt(self.fetcher)
-            self.wrap_sampler(
-                lambda sampler: with_replacements(sampler, self, policy, self.base_seed)
-            )
+            self.wrap_sampler(lambda each: with_replacements(each, self, policy, self.base_seed))
 
     def _fetch(self, index: Any) -> Any:
         if self._job is None:
@@ -163,15 +163,8 @@ class WorkerIterator(torch_iterators.BaseIterator):
         return runtime_of(loader).open_pool(job, self._spec(), self._policy, context)
 
     def _spec(self) -> JobSpec:
-        return JobSpec(
-            workers=self._worker_count,
-            in_flight=self._window,
-            recovery=Recovery.REPLAY if self.iterable else Recovery.REISSUE,
-            batched=self.batched,
-            may_wait_for_input=self.iterable,
-            caller_may_help=True,
-            pin=self.pin_function() if self.pins else None,
-        )
+        pin, recovery = self.pin_function() if self.pins else None, recovery_of(self)
+        return JobSpec(self._worker_count, self._window, recovery, caller_may_help=True, pin=pin)
 
     def _start_epoch(self, loader: AnyLoader, *, first: bool) -> None:
         if self.iterable:  # a new worker has given its data pipe this epoch's seed already

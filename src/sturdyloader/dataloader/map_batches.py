@@ -1,51 +1,39 @@
 """Loading one batch of a map-style dataset with checks, and around its bad samples."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from sturdyloader.contract.samples import Indices, SampleRef
-from sturdyloader.errors import BadBatch, LoaderError
-from sturdyloader.loading import checking
-from sturdyloader.processes.status import Phase, StatusPage
-from sturdyloader.transport.exceptions import add_note
-from sturdyloader.worker.error_handler import ErrorHandler, Skip
-from sturdyloader.worker.job import Signal
+from sturdyloader.contract.samples import Indices, SampleRef, Skip
+from sturdyloader.contract.task import Signal
+from sturdyloader.dataloader.dataset_job import DatasetJob
+from sturdyloader.errors import BadBatch
+from sturdyloader.loading import checking, culprits
+from sturdyloader.processes.status import Phase
+from sturdyloader.transport.exceptions import add_note, rebuilt
 
 
 class MapBatchBuilder:
-    """Samples are known by their positions in `request`. Each is loaded once, where that is possible.
+    """Samples are known by their positions in `request`. Each is loaded once, if possible.
 
-    `fetch` loads the samples at some indices, all at once if `together`. `finish` collates and
-    checks them; its second argument says whether the result is meant for the trainer.
+    `fetch` loads the samples at some indices, all at once if `together`.
     """
 
     def __init__(
-        self,
-        request: Indices,
-        fetch: Callable[[Any], Any],
-        finish: Callable[[Any, bool], Any],
-        backup: Callable[[Any], Any],
-        page: StatusPage,
-        errors: ErrorHandler,
-        *,
-        batched: bool,
-        together: bool,
+        self, job: DatasetJob, request: Indices, fetch: Callable[[Any], Any], *, together: bool
     ) -> None:
+        self._job, self._page, self._errors = job, job.page, job.errors
         self._request = request
         self._fetch = fetch
-        self._finish = finish
-        self._backup = backup
-        self._page = page
-        self._errors = errors
-        self._batched = batched
         self._together = together
-        self._indices = request.candidates(batched)
+        self._indices = request.candidates(job.batched)
         self._size = len(self._indices) - len(request.replacements)
         self._loaded: dict[int, Any] = {}
-        self._bad: set[int] = set(errors.excluded)
+        self._bad: set[int] = set(job.errors.excluded)
 
     def batch(self) -> Any:
         errors = self._errors
@@ -78,22 +66,20 @@ class MapBatchBuilder:
 
     def _build(self, positions: list[int], *, final: bool) -> Any:
         if self._together and not self._loaded.keys() >= {*positions}:
-            for replacement in (
-                positions[1:] and positions
-            ):  # alone first, so that a crash is its own
-                if replacement >= self._size and replacement not in self._loaded:
-                    self._fetch_together([replacement])
+            for each in positions[1:] and positions:  # alone first, so that a crash is its own
+                if each >= self._size and each not in self._loaded:
+                    self._fetch_together([each])
             samples = self._fetch_together(positions)
             if not self._loaded.keys() >= {*positions}:
-                return self._finish(samples, final)
+                return self._job.finish(samples, final)
         samples = []
         for position in positions:
             if position not in self._loaded:
                 self._page.enter(Phase.LOAD, position)
                 (self._loaded[position],) = self._fetch([self._indices[position]])
             samples.append(self._loaded[position])
-            self._loaded[position] = self._backup(samples[-1])
-        return self._finish(samples if self._batched else samples[0], final)
+            self._loaded[position] = self._job.backup(samples[-1])
+        return self._job.finish(samples if self._job.batched else samples[0], final)
 
     def _fetch_together(self, positions: list[int]) -> Any:
         self._page.enter(Phase.LOAD, -1 if positions[1:] else positions[0], len(positions))
@@ -111,24 +97,20 @@ class MapBatchBuilder:
 
     def _faults(self, positions: list[int], error: Exception) -> dict[int, Exception]:
         """Find the samples behind `error`, or raise it."""
-        place, distinct = self._page.read(), list(dict.fromkeys(positions))
-        if place.position is not None or len(distinct) == 1:
-            return {distinct[0] if place.position is None else place.position: error}
-        is_check = isinstance(error, BadBatch)
-        if not is_check and (isinstance(error, LoaderError) or not self._errors.carries_on):
+        status, distinct = self._page.read(), list(dict.fromkeys(positions))
+        if status.position is not None or len(distinct) == 1:
+            return {distinct[0] if status.position is None else status.position: error}
+        if not culprits.is_searchable(error, self._errors.carries_on):
             raise error
         if faults := self._unfit_replacements(distinct):
             return faults
-        for position in distinct:
-            if isinstance(fault := self._failure_of([position]), type(error)):
-                faults[position] = fault
-                if not self._errors.carries_on:
-                    break
-        if not faults and place.phase is Phase.COLLATE and not is_check:
+        found = culprits.failing_alone(distinct, self._try, type(error))
+        faults = dict(itertools.islice(found, None if self._errors.carries_on else 1))
+        if not faults and status.phase is Phase.COLLATE and not isinstance(error, BadBatch):
             faults = dict.fromkeys(self._misfits(distinct), error)
         if faults:
             return faults
-        self._page.enter(place.phase)
+        self._page.enter(status.phase)
         if isinstance(error, BadBatch):
             checking.attach_sample(error, self._ref(None))
         if self._errors.carries_on:
@@ -138,22 +120,19 @@ class MapBatchBuilder:
         raise error
 
     def _unfit_replacements(self, positions: list[int]) -> dict[int, Exception]:
-        """A spare may be good and still not belong here, as when batches are grouped by shape."""
+        """One may be good and still not belong here, as when batches are grouped by shape."""
         first, *others = sorted(positions)
         replacements = [position for position in others if position >= self._size]
-        if not replacements or self._failure_of([first]):
+        if not replacements or culprits.failure_of(self._try, first):
             return {}
-        return {
-            replacement: fault
-            for replacement in replacements
-            if (fault := self._failure_of([first, replacement]))
-        }
+        beside_first = functools.partial(self._try, first)
+        return dict(culprits.failing_alone(replacements, beside_first, Exception))
 
     def _misfits(self, positions: list[int]) -> list[int]:
         """Return the samples that do not collate with the majority, as for their shape."""
         groups: list[list[int]] = []
         for position in positions:
-            fits = (group for group in groups if not self._failure_of([group[0], position]))
+            fits = (g for g in groups if not culprits.failure_of(self._try, g[0], position))
             if (group := next(fits, None)) is None:
                 groups.append(group := [])
             group.append(position)
@@ -162,19 +141,15 @@ class MapBatchBuilder:
             return []
         return [position for position in positions if position not in largest]
 
-    def _failure_of(self, positions: list[int]) -> Exception | None:
-        try:
-            self._build(positions, final=False)
-        except Exception as error:
-            return error
-        return None
+    def _try(self, *positions: int) -> None:
+        self._build(list(positions), final=False)
 
     def _leave_out(self, position: int, error: Exception) -> None:
         self._page.enter(Phase.LOAD, position)
         ref = self._ref(position)
         if isinstance(error, BadBatch):
             checking.attach_sample(error, ref)
-        # A bad spare is on record from its own batch.
+        # A bad replacement is on record from its own batch.
         if position < self._size and not self._errors.try_skip(error, ref):
             raise error
         self._bad.add(position)
@@ -182,10 +157,10 @@ class MapBatchBuilder:
     def _without_replacement(self) -> BaseException:
         ref, cause = self._errors.skips[0]
         self._errors.skips.clear()
-        error = cause if isinstance(cause, BaseException) else cause.rebuild()
+        error = rebuilt(cause)
         add_note(error, f"sturdyloader: every sample tried in place of {ref.text} is bad too.")
         self._page.enter(Phase.LOAD)
         return error
 
     def _ref(self, position: int | None) -> SampleRef:
-        return SampleRef.of_indices(self._request, self._batched, position)
+        return SampleRef.of_indices(self._request, self._job.batched, position)

@@ -14,7 +14,7 @@ _LOAD = Phase.LOAD
 
 
 class MapJob(DatasetJob):
-    """A request is what the sampler yielded, or a `Indices`."""
+    """A request is what the sampler yielded, or `Indices`."""
 
     def single_sample(self, request: Any, position: int) -> Any:
         index = Indices.of(request).candidates(self.batched)[position]
@@ -23,18 +23,15 @@ class MapJob(DatasetJob):
     def load(self, request: Any, arena: Arena) -> Any:
         self._arena = arena
         if self._is_guarded:
-            draw = Indices.of(request)
-            if draw.indices(self.batched):
+            indices = Indices.of(request)
+            if indices.indices(self.batched):
                 together = self.batched and _loads_together(self.dataset)
-                parts = self._fetch, self._finish, self._backup, self._page, self._errors
-                return MapBatchBuilder(
-                    draw, *parts, batched=self.batched, together=together
-                ).batch()
-            request = draw.index
+                return MapBatchBuilder(self, indices, self._fetch, together=together).batch()
+            request = indices.index
         if self.batched:
-            return self._finish(self._samples(request))
-        self._page.enter(_LOAD, 0)
-        return self._finish(self.dataset[request])
+            return self.finish(self._samples(request))
+        self.page.enter(_LOAD, 0)
+        return self.finish(self.dataset[request])
 
     def _fetch(self, indices: Any) -> Any:
         if self.batched and (fetch_all := getattr(self.dataset, "__getitems__", None)):
@@ -44,10 +41,10 @@ class MapJob(DatasetJob):
     def _samples(self, indices: Any) -> Any:
         dataset = self.dataset
         if _loads_together(dataset):
-            self._page.enter(_LOAD, samples=len(indices) if hasattr(indices, "__len__") else 1)
+            self.page.enter(_LOAD, samples=len(indices) if hasattr(indices, "__len__") else 1)
             return dataset.__getitems__(indices)
         is_subset = getattr(dataset, "__getitems__", None)
-        return self._page.load_each(_OneByOne(dataset) if is_subset else dataset, indices)
+        return self.page.load_each(_OneByOne(dataset) if is_subset else dataset, indices)
 
 
 class _OneByOne:

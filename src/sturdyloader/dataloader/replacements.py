@@ -15,7 +15,7 @@ class Replacements:
     """Wraps a sampler's iterator, and adds to each batch some indices from its other batches.
 
     No index is made up: one that the sampler has not yielded might belong to another split or rank.
-    So that the first batch has spares too, it reads a few indices ahead at the start.
+    So that the first batch has some too, it reads a few indices ahead at the start.
     """
 
     def __init__(self, sampler: Iterator[Any], batched: bool, seed: int) -> None:
@@ -33,16 +33,16 @@ class Replacements:
         if not self._has_begun:
             self._has_begun = True
             self._read_ahead()
-        draw = self._ahead.popleft() if self._ahead else self._read()
-        if isinstance(draw, Exception):
-            raise draw
-        own = draw.indices(self._batched)
+        request = self._ahead.popleft() if self._ahead else self._read()
+        if isinstance(request, Exception):
+            raise request
+        own = request.indices(self._batched)
         earlier = self._random.sample(range(len(self._seen)), min(len(self._seen), _PER_BATCH))
         replacements = [self._seen[place] for place in earlier]
         # A sample twice in one batch is the last resort.
         taken = {index for index in own if isinstance(index, int | str)}
         replacements.sort(key=lambda index: isinstance(index, int | str) and index in taken)
-        return Indices(draw.index, replacements)
+        return Indices(request.index, replacements)
 
     def _read_ahead(self) -> None:
         try:
@@ -54,6 +54,6 @@ class Replacements:
     def _read(self) -> Indices:
         index = next(self._sampler)
         is_fleeting = self._batched and (type(index) is list or isinstance(index, Iterator))
-        draw = Indices(list(index) if is_fleeting else index)
-        self._seen.extend(draw.indices(self._batched))
-        return draw
+        request = Indices(list(index) if is_fleeting else index)
+        self._seen.extend(request.indices(self._batched))
+        return request

@@ -1,30 +1,23 @@
 """Making batches of an iterable dataset's items with checks, and around the bad ones."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from sturdyloader.contract.samples import SampleRef
-from sturdyloader.errors import BadBatch, LoaderError
-from sturdyloader.loading import checking
+from sturdyloader.dataloader.dataset_job import DatasetJob
+from sturdyloader.errors import BadBatch
+from sturdyloader.loading import checking, culprits
 from sturdyloader.loading.skipping import HOLE, SkippingReader
-from sturdyloader.processes.status import Phase, StatusPage
-from sturdyloader.worker.error_handler import ErrorHandler
+from sturdyloader.processes.status import Phase
 
 Item = tuple[int, Any]  # with its number in the stream
 
 
 @dataclass
 class StreamBatchBuilder:
-    """`finish` collates and checks, and `backup` keeps an item safe from that."""
-
+    job: DatasetJob
     reader: SkippingReader
-    finish: Callable[[list[Any], bool], Any]
-    backup: Callable[[Any], Any]
-    page: StatusPage
-    errors: ErrorHandler
-    stream: str
-    drop_last: bool
+    stream: str  # its name in messages
     has_ended: bool = False
 
     def batch(self, size: int) -> Any:
@@ -32,11 +25,11 @@ class StreamBatchBuilder:
         items: list[Item] = []
         while True:
             self._top_up(items, size)
-            if not items or (self.drop_last and len(items) < size):
+            if not items or (self.job.drop_last and len(items) < size):
                 raise StopIteration
-            copies = [(number, self.backup(item)) for number, item in items]
+            copies = [(number, self.job.backup(item)) for number, item in items]
             try:
-                batch = self.finish([item for _, item in items], True)
+                batch = self._finish([item for _, item in items], final=True)
             except Exception as error:
                 failure = error
             else:
@@ -49,7 +42,7 @@ class StreamBatchBuilder:
         while len(items) < size and not self.has_ended:
             places: list[Any] = list(items)
             while len(places) < size and not self.has_ended:
-                self.page.enter(Phase.LOAD, len(places))
+                self.job.page.enter(Phase.LOAD, len(places))
                 try:
                     item = self.reader.take(lambda _: self._name(self.reader.taken - 1))
                 except StopIteration:
@@ -70,13 +63,16 @@ class StreamBatchBuilder:
         ]
 
     def _leave_out_culprits(self, items: list[Item], error: Exception) -> set[int]:
-        is_check, bad = isinstance(error, BadBatch), set()
-        if is_check or (self.errors.carries_on and not isinstance(error, LoaderError)):
-            for position, (number, item) in enumerate(items):
-                fault = error if len(items) == 1 else self._failure_of(item)
-                if isinstance(fault, type(error)) and number not in bad:
+        def try_alone(position: int) -> None:
+            self._finish([self.job.backup(items[position][1])], final=False)
+
+        bad: set[int] = set()
+        if culprits.is_searchable(error, self.job.errors.carries_on):
+            search = culprits.failing_alone(range(len(items)), try_alone, type(error))
+            for position, fault in search if len(items) > 1 else [(0, error)]:
+                if (number := items[position][0]) not in bad:
                     bad.add(number)
-                    self.page.enter(Phase.LOAD, position)
+                    self.job.page.enter(Phase.LOAD, position)
                     if isinstance(fault, BadBatch):
                         checking.attach_sample(fault, self._name(number))
                     self.reader.leave_out(fault, self._name(number))
@@ -88,12 +84,8 @@ class StreamBatchBuilder:
             )
         raise error
 
-    def _failure_of(self, item: Any) -> Exception | None:
-        try:
-            self.finish([self.backup(item)], False)
-        except Exception as error:
-            return error
-        return None
+    def _finish(self, items: list[Any], *, final: bool) -> Any:
+        return self.job.finish(items if self.job.batched else items[0], final)
 
     def _name(self, number: int) -> SampleRef:
         return SampleRef(f"item {number} of {self.stream}")

@@ -1,1 +1,1 @@
-"""The classes that users see. Each says what a task is and when its result is due."""
+"""Only `install`, under the path at which release 0.2.1 had it. Nothing here may import this."""

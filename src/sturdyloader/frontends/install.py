@@ -1,3 +1,3 @@
-from sturdyloader.integrations.install import install
+"""Pickles name this path, and so does the `sitecustomize` of another environment's `run`."""
 
-__all__ = ["install"]
+from sturdyloader.integrations.install import install as install

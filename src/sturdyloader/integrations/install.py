@@ -1,4 +1,4 @@
-"""`install()`: put the stock classes on this engine.
+"""`install()`: put the stock classes on supervised workers.
 
 `sturdyloader run` loads this module into every Python process, so it imports next to nothing until
 a loader is used.
@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 
-from sturdyloader.log import say
+from sturdyloader.log import say_once
 
 TYPE_CHECKING = False  # importing typing would cost more than all the rest
 if TYPE_CHECKING:
@@ -21,11 +21,10 @@ if TYPE_CHECKING:
     from sturdyloader.policy import Policy
 
 _policy: Policy | None = None
-_said: set[str] = set()
 
 
 def install(policy: Policy | None = None) -> None:
-    """Run torch's `DataLoader`, batchgenerators' augmenters and their subclasses on this engine.
+    """Run torch's `DataLoader`, batchgenerators' augmenters and subclasses on supervised workers.
 
     It works before or after they are imported, and may be called again. Loaders that start from
     now on use `policy`; without one, that of an earlier call, or else the environment's.
@@ -42,14 +41,8 @@ def install(policy: Policy | None = None) -> None:
                 patch(sys.modules[name])
 
 
-def _say_once(text: str) -> None:
-    if text not in _said:
-        _said.add(text)
-        say(text)
-
-
 def _confirm() -> None:
-    _say_once("sturdyloader: active. Data loading workers are supervised and replaced if they die.")
+    say_once("active. Data loading workers are supervised and replaced if they die.")
 
 
 def _refuse(loader: Any) -> None:
@@ -75,7 +68,7 @@ def _patch_torch(module: ModuleType) -> None:
     def __init__(self: Any, loader: Any) -> None:
         if not hasattr(self, "runs_on_sturdyloader") and loader.num_workers:
             name = f"{type(loader).__module__}.{type(loader).__qualname__}"
-            _say_once(f"sturdyloader: leaving {name} alone, as it brings its own workers.")
+            say_once(f"leaving {name} alone, as it brings its own workers.")
         stock_init(self, loader)
 
     module.DataLoader._get_iterator = _get_iterator

@@ -23,7 +23,7 @@ class Handover:
             raise interrupted()
 
     def take(self, result: Result, advance: Callable[[Result], Exception | None]) -> None:
-        """`advance` does the books. It returns an exception of its own rather than raising it."""
+        """`advance` moves the iteration on. It returns its own exception, and raises none."""
         self._interrupted = True
         error = advance(result)
         self.result = None if result.is_empty else result

@@ -1,63 +1,65 @@
 """Running a job in the caller's own thread, for loaders without workers."""
 
-import os
 from typing import Any
 
+from sturdyloader.contract.recovery import Recovery
+from sturdyloader.contract.task import Signal
+from sturdyloader.events import bus
 from sturdyloader.policy import Policy
-from sturdyloader.pool.failures import Site
 from sturdyloader.pool.metrics import Metrics
+from sturdyloader.pool.ranks import this_process
 from sturdyloader.pool.runtime import Runtime
+from sturdyloader.pool.skip_budget import Skips
 from sturdyloader.processes.status import Phase, StatusPage
 from sturdyloader.transport.arena import Arena
 from sturdyloader.transport.exceptions import add_note, with_notes_shown
 from sturdyloader.worker.error_handler import ErrorHandler
-from sturdyloader.worker.job import Job, JobSpec, Recovery, Signal
+from sturdyloader.worker.job import Job
 from sturdyloader.worker.meter import Meter
 
 
 class Inline:
     """Checks, retries and `on_error` apply. Nothing survives a crash or a hang."""
 
-    def __init__(self, job: Job, spec: JobSpec, policy: Policy, metrics: Metrics) -> None:
+    def __init__(self, job: Job, recovery: Recovery, policy: Policy, metrics: Metrics) -> None:
         self._job = job
-        self._spec = spec
+        self._recovery = recovery
         self._metrics = metrics
         self._page = StatusPage()
-        self._errors = ErrorHandler(policy, self._page, metrics.warn)
-        self._is_stream = spec.recovery is Recovery.REPLAY
+        self._errors = ErrorHandler(policy, self._page, metrics.events.emit)
         job.attach(self._page, self._errors)
 
     def load(self, request: Any) -> Any:
         """Return a batch or a `Signal`."""
-        errors = self._errors
+        errors, page, recovery = self._errors, self._page, self._recovery
         errors.begin()
-        self._page.slowest = 0, 0
-        if self._is_stream:
-            errors.retries_left = 0  # a retry would need a fresh copy of the stream
+        page.slowest = 0, 0
+        if recovery.retry_needs_replay:  # and that, a fresh copy of the stream
+            errors.retries_left = 0
         try:
             batch = errors.with_retries(lambda: self._job.load(request, Arena()), Signal.END)
         except Exception as error:
-            place, suspects = self._page.read(), self._page.suspects()
-            if ref := self._spec.ref(request, place.position, suspects):
-                add_note(error, ref.note(_here()))
-            self._page.enter(Phase.IDLE)
-            self._admit(self._is_stream)
+            if ref := recovery.name(request, page.read().position, page.suspects()):
+                add_note(error, ref.note(this_process()))
+            self._finish(recovery.skip_shortens_epoch)
             raise with_notes_shown(error)  # noqa: B904 (it is the same error)
-        self._page.enter(Phase.IDLE)
-        seconds, position = self._page.slowest
-        pace = self._metrics.pace
-        if seconds > pace.slow_enough and (slow := self._spec.ref(request, position, ())):
+        refused = self._finish(recovery.skip_shortens_epoch or batch is Signal.NOTHING)
+        (seconds, position), pace = page.slowest, self._metrics.pace
+        if seconds > pace.slow_enough and (slow := recovery.name(request, position, ())):
             pace.note_slow(seconds, slow)
-        if refused := self._admit(self._is_stream or batch is Signal.NOTHING):
+        if refused:
             raise with_notes_shown(refused)
         return batch
 
-    def _admit(self, shortens_epoch: bool) -> BaseException | None:
-        skips, self._errors.skips = self._errors.skips, []
-        if not skips:
-            return None
-        budget, policy = self._metrics.skips, self._errors.policy
-        return budget.charge(skips, policy, _here(), shortens_epoch=shortens_epoch)
+    def _finish(self, shortens_epoch: bool) -> BaseException | None:
+        """Return the error to raise in place of the batch, if its skips are refused."""
+        self._page.enter(Phase.IDLE)
+        left_out, self._errors.skips, refused = self._errors.skips, [], None
+        if left_out:
+            skips = Skips(left_out, this_process(), shortens_epoch)
+            refused = self._metrics.skips.charge(skips, self._errors.policy)
+        bus.flush()
+        return refused
 
 
 class InlineMetrics:
@@ -77,7 +79,3 @@ class InlineMetrics:
         self._metrics.pace.note_load_time(0, load_time)
         self._metrics.count_wait(load_time[0])
         self._metrics.count_batch(self._interval)
-
-
-def _here() -> str:
-    return Site.here().of("the trainer's process", os.getpid())

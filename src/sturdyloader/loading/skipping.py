@@ -5,10 +5,10 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sturdyloader.contract.samples import SampleRef
+from sturdyloader.contract.samples import MOST_IN_A_ROW, SampleRef
 from sturdyloader.loading.checking import snapshot
 from sturdyloader.transport.exceptions import add_note
-from sturdyloader.worker.error_handler import MOST_IN_A_ROW, ErrorHandler
+from sturdyloader.worker.error_handler import ErrorHandler
 
 HOLE: Any = object()
 """Stands for an item that was left out."""
@@ -24,7 +24,7 @@ _CANNOT_CONTINUE = (
 
 
 class SkippingReader:
-    """Takes items from `source`, and keeps the books for those that are left out.
+    """Takes items from `source`, and accounts for those that are left out.
 
     To keep the count of a finite stream, the last good item fills a hole. Holes that come before
     any good item are made up for at the end.
@@ -41,7 +41,7 @@ class SkippingReader:
         self._latest: Exception | None = None
 
     @property
-    def is_level(self) -> bool:
+    def is_in_step(self) -> bool:
         """Whether the source's own place is also the stream's."""
         return not self._owed and not self._has_ended
 

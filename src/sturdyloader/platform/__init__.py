@@ -1,6 +1,7 @@
 """The operating system: handles, shared memory, channels, signals and processes.
 
 `channel`, `lifetime`, `memory`, `signals` and `stacks` offer what `posix` or `windows` implements.
+Only this package asks which system it is on. It imports only the basic modules.
 """
 
 import os

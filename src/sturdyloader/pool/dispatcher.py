@@ -1,172 +1,279 @@
-"""Orders going out with their slots, and reports coming back as results."""
+"""The one owner of a pool's tasks, workers and slots.
+
+It sends tasks and receives results. It tells the supervisor what has happened, and carries out what
+that decides. Every method needs `lock`, under which no log handler or callback runs: other threads
+write to the mailbox, and hear through it and through events. A fault that ends the pool is raised,
+as a `LoaderError`.
+"""
 
 import errno
-import pickle
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable
+from dataclasses import replace
 
-from sturdyloader.contract.messages import ResultMessage, TaskMessage, WorkerWarning
-from sturdyloader.contract.samples import Indices, SampleRef
+from sturdyloader.contract.messages import ReplayFailed, ResultMessage, RetireRequest, WorkerWarning
+from sturdyloader.contract.task import JobSpec, Signal, Task
 from sturdyloader.errors import LoaderError
+from sturdyloader.events import types as events
+from sturdyloader.platform import locks
+from sturdyloader.platform.channel import Channel
 from sturdyloader.platform.memory import error_number, explain_shortage
-from sturdyloader.pool.failures import Site
-from sturdyloader.pool.link import WorkerHandle
-from sturdyloader.pool.mailbox import Result
+from sturdyloader.policy import Policy
+from sturdyloader.pool import failures, supervisor
+from sturdyloader.pool.failures import Death
+from sturdyloader.pool.hangs import Alarm
+from sturdyloader.pool.mailbox import Mailbox, Result
 from sturdyloader.pool.metrics import Metrics
-from sturdyloader.pool.supervisor import Seat, Supervisor, Task
-from sturdyloader.transport.exceptions import PackedException
-from sturdyloader.transport.ring import Ring, Slot
-from sturdyloader.units import size_text
-from sturdyloader.worker.job import JobSpec, NewPass, Recovery, Signal
+from sturdyloader.pool.skip_budget import Skips
+from sturdyloader.pool.start_method import StartMethodChooser
+from sturdyloader.pool.supervisor import Action, Decision, Seat, Supervisor
+from sturdyloader.pool.workers import WorkerHandle, WorkerManager
+from sturdyloader.processes import protocol
+from sturdyloader.processes.spawners import LauncherLost
+from sturdyloader.transport import exceptions
+from sturdyloader.transport.ring import Ring
 
 
 class Dispatcher:
     def __init__(
         self,
         spec: JobSpec,
-        supervisor: Supervisor,
-        ring: Ring,
+        policy: Policy,
         metrics: Metrics,
-        post: Callable[[Result], None],
+        ring: Ring,
+        chooser: StartMethodChooser,
+        mailbox: Mailbox,
+        post: Callable[[Result], object],
     ) -> None:
+        self.lock = locks.Lock()
+        self.workers = WorkerManager(chooser.first_spawner(), spec.recovery, policy, ring)
+        self._supervisor = Supervisor(spec, policy)
         self._spec = spec
-        self._supervisor = supervisor
-        self._ring = ring
+        self._policy = policy
         self._metrics = metrics
-        self.post = post
-        self.site = Site.here()
-        self._steps = [0] * spec.workers
-        self._warned_of_shortage = False
+        self._emit = metrics.events.emit
+        self._ring = ring
+        self._chooser = chooser
+        self._mailbox = mailbox
+        self._post = post
+        self._last_deaths: dict[int, Death] = {}  # by seat
+        self._has_warned_of_shortage = False
 
-    def ref(
-        self, seat: Seat, task: Task, position: int | None, suspects: Sequence[int] = ()
-    ) -> SampleRef:
-        request = pickle.loads(task.request)
-        if isinstance(request, NewPass):
-            return SampleRef("the start of its stream")
-        item = "" if position is None else f"item {position} of "
-        in_stream = SampleRef(f"{item}batch {self._steps[seat.index]} of its stream")
-        return self._spec.ref(request, position, suspects) or in_stream
+    @property
+    def needs_polling(self) -> bool:
+        """Whether something is under way that only the passing of time will show."""
+        is_refused = any(seat.refusals for seat in self._supervisor.seats)
+        return is_refused or any(channel.ended for channel in self.workers.channels)
 
-    def send(self, link: WorkerHandle, task: Task) -> bool:
+    @property
+    def is_steady(self) -> bool:
+        """Whether batches are flowing, and no worker is coming or going."""
+        is_changing = self.needs_polling or self.workers.awaits_pids
+        return self._supervisor.has_produced and not is_changing
+
+    # Tasks and results.
+
+    def dispatch(self) -> None:
+        mailbox = self._mailbox
+        while mailbox.inbox:
+            self._supervisor.submit(mailbox.inbox.popleft())
+        mailbox.wants_slots = True  # first, so that no slot comes free unnoticed
+        self._ring.collect()
+        mailbox.wants_slots = self._supervisor.dispatch(self._send)
+
+    def receive(self, ready: list[Channel]) -> bool:
+        """Read the channels that are `ready`. Return whether a worker has hung up."""
+        has_ended = False
+        for channel in ready:
+            if worker := self.workers.channels.get(channel):
+                self._read(worker)
+                has_ended = has_ended or channel.ended
+        if self._supervisor.has_produced:
+            self._chooser.keep_method()
+        return has_ended
+
+    def _send(self, seat: Seat, task: Task) -> bool:
         """Send `task` unless it had better wait for a slot."""
-        ring, worker, slot = self._ring, link.seat.index, None
+        ring, worker, slot = self._ring, self.workers.running[seat.index], None
         if task.wanted:
-            idle = not link.seat.running
+            idle = not seat.running
             # The caller may be waiting for this very task. Then it goes, with or without a slot.
-            urgent = idle and (task.seat is None or not ring.awaits(worker))
-            slot = ring.lend(worker, idle=idle, urgent=urgent)
+            urgent = idle and (task.seat is None or not ring.awaits(seat.index))
+            slot = ring.lend(seat.index, idle=idle, urgent=urgent)
             if slot is None and not urgent:
                 return False
+        if (poison := self._metrics.skips.poison) and task.probe is None:
+            for position, ref in enumerate(self._spec.recovery.candidates(task.request)):
+                if ref.key in poison:
+                    task.excluded[position] = poison[ref.key]
         try:
-            self._order(link, task, slot)
+            worker.send(task, slot, ring)
         except OSError as error:
             if slot is None or error.errno not in (errno.EMFILE, errno.ENFILE):
                 raise
             ring.reclaim(slot)  # no descriptor is left to pass it with
-            self._order(link, task, None)
+            worker.send(task, None, ring)
         return True
 
-    def _order(self, link: WorkerHandle, task: Task, slot: Slot | None) -> None:
-        dropped = [number for number in link.known_slots if number not in self._ring.slots]
-        number, size, allowance = (slot.number, slot.size, slot.allowance) if slot else (None, 0, 0)
-        if self._metrics.skips.poison and task.probe is None:
-            self._bar_known_poison(task)
-        order = tuple(
-            TaskMessage(
-                task.request,
-                task.wanted,
-                number,
-                size,
-                allowance,
-                dropped,
-                task.probe,
-                task.excluded,
-            )
-        )
-        if slot is None or slot.number in link.known_slots:
-            link.channel.send(order)
-        else:
-            link.channel.send(order, [slot.segment.handle])
-            link.known_slots.add(slot.number)
-        link.known_slots.difference_update(dropped)
-        task.slot = slot
+    def _read(self, worker: WorkerHandle, *, to_the_end: bool = False) -> None:
+        seat, process = worker.seat, worker.process
+        if worker.channel.has_unsent:
+            worker.channel.flush()
+        for message, _ in worker.channel.take_arrived(to_the_end=to_the_end):
+            if type(message) is tuple:
+                self._on_result(worker, ResultMessage._make(message))
+            elif isinstance(message, RetireRequest):
+                worker.retirement = message.checkpoint
+                if message.memory and (limit := self._policy.max_worker_memory):
+                    self._last_deaths.pop(seat.index, None)
+                    self._emit(events.WorkerRetired(message.memory, limit, process=process))
+                    self._metrics.restarts[seat.index] += 1
+            elif isinstance(message, WorkerWarning):
+                sample = worker.sample(message.position).text if seat.running else None
+                self._emit(replace(message.event, process=process, sample=sample))
+            elif isinstance(message, ReplayFailed):
+                raise failures.replay_error(message, self._last_deaths.get(seat.index))
 
-    def _bar_known_poison(self, task: Task) -> None:
-        poison, spec = self._metrics.skips.poison, self._spec
-        refs = spec.cases
-        if spec.recovery is Recovery.REISSUE:
-            draw = Indices.unpickled(task.request)
-            refs = [*map(SampleRef.of_sample, draw.candidates(spec.batched))]
-        for position, ref in enumerate(refs):
-            if ref.key in poison:
-                task.excluded[position] = poison[ref.key]
-
-    def receive(self, link: WorkerHandle, report: ResultMessage) -> None:
-        seat, outcome = link.seat, report.outcome
-        task = self._supervisor.finish(seat, report.checkpoint)
-        if not task.wanted:
-            if task.probe is None:
-                self._steps[seat.index] = 0
+    def _on_result(self, worker: WorkerHandle, message: ResultMessage) -> None:
+        seat, slot = worker.seat, worker.lent.popleft()
+        result = self._result_of(worker, message) if seat.running[0].wanted else None
+        ends_pass = message.outcome is Signal.END
+        self._supervisor.on_result(seat, message.checkpoint, ends_pass=ends_pass)
+        if result is None:
             return
-        result = Result(task.task_id, seat.index)
-        pace = self._metrics.pace
-        if report.load_time:
-            pace.note_load_time(seat.index, report.load_time)
-        if report.slowest[0] > pace.slow_enough:
-            pace.note_slow(report.slowest[0], self.ref(seat, task, report.slowest[1]))
         if self._spec.checkpoints:
             result.checkpoint = dict(seat.checkpoint)
-        if isinstance(outcome, tuple):
-            result.encoded = outcome
-            self._ring.record_need(report.needed)
-        elif isinstance(outcome, PackedException):
-            result.error, result.note = outcome, self._note(link, task, report)
-        else:
-            result.batch = outcome
-        if report.skips:
-            result.skips, result.where = report.skips, self.site.of(seat.index, link.pid)
-            in_stream = self._spec.recovery is Recovery.REPLAY
-            result.shortens_epoch = in_stream or outcome is Signal.NOTHING
-        self._steps[seat.index] = 0 if result.ends_pass else self._steps[seat.index] + 1
-        slot, task.slot = task.slot, None
         if slot is not None:
             try:
-                result.lease = self._ring.publish(slot, report.slot_size or slot.size, report.used)
+                result.lease = self._ring.publish(
+                    slot, message.slot_size or slot.size, message.used
+                )
             except OSError as error:
                 if error.errno is None:  # a signal handler's
                     raise
-                result.encoded = None
-                result.error = LoaderError(
-                    f"the trainer cannot map a batch of {size_text(report.used)}. "
-                    + explain_shortage(error_number(error))
-                )
-        shortage = report.shortage or (report.needed > report.used and self._ring.shortage)
-        if shortage and not self._warned_of_shortage:
-            self._warned_of_shortage = True
-            self._metrics.warn(
-                "no room in the ring",
-                f"the ring cannot grow to hold a batch of {size_text(report.needed)}, so batches "
-                f"take a slower path. {explain_shortage(shortage)}",
-            )
-        self.post(result)
+                result.encoded, result.error = None, failures.mapping_error(message.used, error)
+        shortage = message.shortage or (message.needed > message.used and self._ring.shortage)
+        if shortage and not self._has_warned_of_shortage:
+            self._has_warned_of_shortage = True
+            self._emit(events.RingShort(message.needed, explain_shortage(shortage)))
+        self._post(result)
 
-    def log(self, link: WorkerHandle, notice: WorkerWarning) -> None:
-        about = self.site.of(link.seat.index, link.pid)
-        if link.seat.running:
-            about += f", at {self.ref(link.seat, link.seat.running[0], notice.position).text}"
-        self._metrics.warn(notice.kind, f"{about}: {notice.text}.")
+    def _result_of(self, worker: WorkerHandle, message: ResultMessage) -> Result:
+        seat, outcome, pace = worker.seat, message.outcome, self._metrics.pace
+        result = Result(seat.running[0].id, seat.index)
+        if message.load_time:
+            pace.note_load_time(seat.index, message.load_time)
+        if message.slowest[0] > pace.slow_enough:
+            pace.note_slow(message.slowest[0], worker.sample(message.slowest[1]))
+        if isinstance(outcome, tuple):
+            result.encoded = outcome
+            self._ring.record_need(message.needed)
+        elif not isinstance(outcome, exceptions.PackedException):
+            result.batch = outcome
+        elif message.during_start:
+            result.error = outcome
+            result.note = f"sturdyloader: raised while starting {worker.process}."
+        else:
+            result.error = outcome
+            result.note = worker.sample(message.position, message.suspects).note(worker.process)
+        if message.skips:
+            shortens = self._spec.recovery.skip_shortens_epoch or outcome is Signal.NOTHING
+            result.skips = Skips(message.skips, worker.process, shortens)
+        return result
 
-    def recall_slots(self, seat: Seat, *, writer_is_dead: bool) -> None:
-        for task in seat.running:
-            slot, task.slot = task.slot, None
-            if slot is not None and writer_is_dead:
-                self._ring.reclaim(slot)
-            elif slot is not None:
-                self._ring.drop(slot)
+    # Starts and deaths.
 
-    def _note(self, link: WorkerHandle, task: Task, report: ResultMessage) -> str:
-        where = self.site.of(link.seat.index, link.pid)
-        if report.during_start:
-            return f"sturdyloader: raised while starting {where}."
-        ref = self.ref(link.seat, task, report.position, report.suspects)
-        return ref.note(where)
+    def start_missing(self) -> None:
+        for seat in self._supervisor.seats:
+            if not seat.occupied and seat.start_at <= time.monotonic():
+                try:
+                    self.workers.start(seat)
+                    self._supervisor.on_start(seat)
+                except OSError as error:
+                    self._on_refused(seat, error_number(error))
+
+    def poll_spawner(self) -> None:
+        workers, spawner = self.workers, self.workers.spawner
+        for message in spawner.messages():
+            if workers.spawner is not spawner:
+                return
+            if isinstance(message, protocol.Ready):
+                workers.spawner_is_ready = True
+            elif isinstance(message, protocol.Unforkable):
+                self._chooser.use_fresh_workers(message.reason)
+                self._change_spawner()
+            elif isinstance(message, LauncherLost):
+                self.on_launcher_lost(message.code)
+            elif (worker := workers.find(message.key)) is None:
+                continue
+            elif isinstance(message, protocol.Started):
+                workers.set_pid(worker, message.pid)
+                self._supervisor.on_started(worker.seat)
+                self._emit(events.WorkerStarted(process=worker.process))
+            elif isinstance(message, protocol.Refused):
+                workers.remove(worker, is_dead=True)
+                self._on_refused(worker.seat, message.error_number)
+            else:
+                worker.memory = max(worker.memory, message.peak_memory)
+                self.on_exit(worker, message.code, is_dead=True)
+
+    def on_exit(self, worker: WorkerHandle, code: int | None, *, is_dead: bool) -> None:
+        self._read(worker, to_the_end=True)  # what it finished counts
+        seat = worker.seat
+        if worker.retirement is not None:
+            self.workers.remove(worker, is_dead=is_dead)
+            self._supervisor.on_retire(seat, worker.retirement)
+            return
+        death = self.workers.handle_exit(worker, code, is_dead=is_dead)
+        self._last_deaths[seat.index] = death
+        causes = {"from_outside": death.from_outside, "out_of_memory": death.event.out_of_memory}
+        decision = self._supervisor.on_death(seat, death.status, time.monotonic(), **causes)
+        self._metrics.faults.append(death.fault)
+        self._emit(replace(death.event, is_final=decision.action is not Action.RESTART))
+        if decision.action is not Action.RESTART:
+            self._carry_out(decision, seat, death)
+        self._metrics.restarts[seat.index] += 1
+
+    def on_launcher_lost(self, code: int | None, *, hung: bool = False) -> None:
+        workers, launcher = self.workers, self.workers.launcher
+        for_memory = workers.explain_memory_kill(code, 0)
+        for worker in list(workers.running.values()):
+            self._read(worker, to_the_end=True)
+        workers.close(grace=0)
+        may_restart = self._supervisor.on_launcher_lost() is Action.RESTART
+        if restarts := may_restart and self._chooser.may_launch_again(code):
+            workers.spawner = self._chooser.new_spawner()
+        cause = Alarm.STALLED.cause(self._policy) if hung else failures.exit_text(code)
+        self._emit(event := events.LauncherDied(cause, hung, not restarts, process=launcher))
+        if not restarts:
+            raise failures.launcher_error(event, code, for_memory, self._chooser.obstacle)
+
+    def _carry_out(self, decision: Decision, seat: Seat, death: Death) -> None:
+        if decision.action is Action.CHANGE_START_METHOD:
+            if self._chooser.fall_back_to_clean():
+                self._change_spawner()
+                return
+            decision = self._supervisor.on_start_method_kept(decision)
+        error = failures.death_error(decision, death, self._policy, self._spec.recovery)
+        if decision.action is Action.FAIL_POOL:
+            raise error
+        assert decision.task is not None and death.sample is not None
+        if decision.action is Action.EXCLUDE:
+            reason = self._metrics.skips.poison[death.sample.key] = exceptions.pack(error)
+            self._supervisor.exclude(seat, decision.task, reason)
+        else:
+            self._supervisor.fail_task(seat, decision.task)
+            self._post(Result(decision.task.id, seat.index, error=error))
+
+    def _change_spawner(self) -> None:
+        self.workers.close(grace=1)
+        self._supervisor.reset_deaths()
+        self.workers.spawner = self._chooser.new_spawner()
+
+    def _on_refused(self, seat: Seat, code: int | None) -> None:
+        text = f"worker {seat.index} of {self._spec.workers} cannot be started. "
+        text += explain_shortage(code or errno.EAGAIN)
+        if self._supervisor.on_start_refused(seat, time.monotonic()) is Action.FAIL_POOL:
+            raise LoaderError(text)
+        if seat.refusals == len(supervisor.RETRY_DELAYS) + 1:
+            self._emit(events.StartRefused(text))

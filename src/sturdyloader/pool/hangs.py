@@ -1,4 +1,4 @@
-"""Deciding whether a process is stuck. Like the supervisor, this only decides."""
+"""When a process counts as hung. Like the supervisor, this only decides."""
 
 import enum
 import math
@@ -18,6 +18,13 @@ class Alarm(enum.Enum):
     STALLED = enum.auto()  # no CPU and no I/O
     STOPPED = enum.auto()  # by a signal
 
+    def cause(self, policy: Policy) -> str:
+        if self is Alarm.OVERDUE:
+            return f"over hang_timeout={policy.hang_timeout:g} s"
+        if self is Alarm.REPLAY_OVERDUE:
+            return f"over replay_timeout={policy.replay_timeout:g} s"
+        return "stopped by a signal" if self is Alarm.STOPPED else "no CPU use or I/O"
+
 
 def tick_length(policy: Policy) -> float:
     limits = policy.hang_timeout, policy.stall_warning, policy.stall_timeout
@@ -31,35 +38,35 @@ class HangDetector:
         self._policy = policy
         self._may_wait_for_input = may_wait_for_input
         self._step: object = None
-        self.rest()
+        self.reset()
 
-    def rest(self) -> None:
+    def reset(self) -> None:
         """The process has moved on, or has nothing to do."""
         self.stuck_for = self.idle_for = 0.0
-        self._unsampled = 0.0
+        self._unmeasured = 0.0
         self._baseline: Activity | None = None
         self._warned = False
 
     def observe(
-        self, elapsed: float, place: Status, answered: int, sample: Callable[[], Activity | None]
+        self, elapsed: float, status: Status, answered: int, measure: Callable[[], Activity | None]
     ) -> Alarm | None:
         """Account for `elapsed` seconds in which the process had work."""
-        if (place.beat, answered) != self._step:
-            self._step = place.beat, answered
-            self.rest()
+        if (status.beat, answered) != self._step:
+            self._step = status.beat, answered
+            self.reset()
             return None
         self.stuck_for += elapsed
-        policy, starting = self._policy, place.phase <= Phase.START
-        allowed = (policy.hang_timeout or math.inf) * place.samples
+        policy, starting = self._policy, status.phase <= Phase.START
+        allowed = (policy.hang_timeout or math.inf) * status.samples
         if self.stuck_for > allowed and not starting:
             return Alarm.OVERDUE
-        if place.phase is Phase.REPLAY and self.stuck_for > policy.replay_timeout:
+        if status.phase is Phase.REPLAY and self.stuck_for > policy.replay_timeout:
             return Alarm.REPLAY_OVERDUE
-        # Start-up is not a sample, so it may take longer as long as it shows signs of life.
+        # Start-up is not a sample, so it may take longer as long as it is active.
         limits = [policy.stall_timeout, policy.hang_timeout if starting else None]
         limit = min(filter(None, limits), default=None)
-        if limit is not None and (alarm := self._check_signs_of_life(elapsed, limit, sample)):
-            exempt = self._may_wait_for_input and place.phase in (Phase.LOAD, Phase.REPLAY)
+        if limit is not None and (alarm := self._check_activity(elapsed, limit, measure)):
+            exempt = self._may_wait_for_input and status.phase in (Phase.LOAD, Phase.REPLAY)
             if alarm is Alarm.STOPPED or not exempt:
                 return alarm
         if policy.stall_warning and self.stuck_for > policy.stall_warning and not self._warned:
@@ -67,15 +74,15 @@ class HangDetector:
             return Alarm.SLOW
         return None
 
-    def _check_signs_of_life(
-        self, elapsed: float, limit: float, sample: Callable[[], Activity | None]
+    def _check_activity(
+        self, elapsed: float, limit: float, measure: Callable[[], Activity | None]
     ) -> Alarm | None:
-        self._unsampled += elapsed
-        if self._unsampled < min(limit / 10, 5):
+        self._unmeasured += elapsed
+        if self._unmeasured < min(limit / 10, 5):
             return None
-        self.idle_for += self._unsampled
-        self._unsampled = 0.0
-        now, then = sample(), self._baseline
+        self.idle_for += self._unmeasured
+        self._unmeasured = 0.0
+        now, then = measure(), self._baseline
         if (
             now is None
             or then is None

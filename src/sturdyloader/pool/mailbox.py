@@ -1,25 +1,27 @@
-"""All that the caller's thread and the loop's thread share.
+"""All that the callers' threads and the dispatcher share.
 
 The caller may get a KeyboardInterrupt between any two lines, so it only ever looks at a result
 where it lies and removes it afterwards.
 """
 
 import contextlib
+import copy
+import functools
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from typing import Any
 
-from sturdyloader.contract.messages import Checkpoint
+from sturdyloader.call_queue import CallQueue
+from sturdyloader.contract.task import Checkpoint, Signal, Task
 from sturdyloader.errors import LoaderError
 from sturdyloader.platform import locks
 from sturdyloader.platform.channel import Waker
-from sturdyloader.pool.supervisor import Task
+from sturdyloader.pool.skip_budget import Skips
 from sturdyloader.transport import codec, exceptions
 from sturdyloader.transport.ring import Lease
-from sturdyloader.worker.error_handler import Skip
-from sturdyloader.worker.job import Signal
 
 
 @dataclass(eq=False)
@@ -27,16 +29,14 @@ class Result:
     """A finished task. Dropping it, and all that was decoded from it, frees its slot."""
 
     task_id: int
-    worker: int
+    worker: int  # -1 if it was cancelled, or the pool has closed
     encoded: codec.Encoded | None = None
     lease: Lease | None = None
     batch: Any = None
     error: BaseException | exceptions.PackedException | None = None
     note: str = ""
     checkpoint: Checkpoint | None = None  # of its worker, just after it
-    skips: Sequence[Skip] = ()
-    where: str = ""  # the worker that made the omissions
-    shortens_epoch: bool = False  # if they are skipped
+    skips: Skips | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -63,10 +63,10 @@ class Result:
     def unwrap(self) -> Any:
         """Return the decoded batch, or raise what took its place."""
         if self.error is not None:
-            raise self._give_up_error()
+            raise self._take_error()
         return self.batch
 
-    def _give_up_error(self) -> BaseException:
+    def _take_error(self) -> BaseException:
         # Its traceback will refer to this object. A cycle would keep the workers running.
         error, self.error = self.error, None
         assert isinstance(error, BaseException)
@@ -84,6 +84,8 @@ class Mailbox:
         self.inbox: deque[Task] = deque()
         self.stack_requests: deque[StackRequest] = deque()
         self.results: dict[int, Result] = {}  # in order of arrival
+        self._unsettled: dict[int, Task] = {}
+        self._callbacks = CallQueue("sturdyloader-callbacks")
         self.arrivals = self._announced = 0
         self.failure: LoaderError | None = None
         self.stop_by: float | None = None  # the time at which busy workers are killed
@@ -92,31 +94,67 @@ class Mailbox:
         self.woken = False
         self.wants_slots = False  # whether tasks may be waiting for one
         self._lock = locks.RLock()
-        self._first_wanted = 0
         self._is_yielding = False
-        self._bell = threading.Lock()
+        self._wakeup = threading.Lock()
 
     def wake_loop(self) -> None:
         if not self.woken and (waker := self.waker) is not None:
             self.woken = True
             waker.wake()
 
-    def post(self, result: Result) -> None:
-        """Call `announce` soon."""
+    def submit(self, task: Task) -> None:
+        if task.wanted:
+            self._unsettled[task.id] = task
+        self.inbox.append(task)
+        if self.waker is None:  # checked last, against a racing `close`
+            self.close()
+
+    def cancel(self, task_id: int) -> bool:
+        if task := self.post(Result(task_id, -1, error=CancelledError())):
+            task.cancelled = True
+            self.announce()
+        return task is not None
+
+    def post(self, result: Result) -> Task | None:
+        """Settle its task and return that, unless it has settled already. Call `announce` soon."""
         with self._lock:
-            if result.task_id >= self._first_wanted:
+            task = self._unsettled.pop(result.task_id, None)
+            if task is not None and task.callback is None:
                 self.results[result.task_id] = result
             self.arrivals += 1
+        if task is not None and task.callback is not None:
+            self._callbacks.put(functools.partial(self._call_back, task.callback, result))
+        return task
 
     def announce(self) -> None:
         """Best called just before blocking: the caller wakes up to wait for the GIL."""
+        self._callbacks.ensure_progress()
         if self._announced != self.arrivals or self._is_yielding:
             self._announced = self.arrivals
-            self._ring()
+            self._wake_caller()
 
     def fail(self, error: LoaderError) -> None:
         self.failure = self.failure or error
-        self._ring()
+        self._wake_caller()
+
+    def copy_of_failure(self) -> LoaderError:
+        # Raising the stored error would let its traceback keep the caller's frames alive.
+        assert self.failure is not None
+        clone = copy.copy(self.failure)
+        if self.failure.__cause__ is not None:
+            clone.__cause__ = self.failure.__cause__
+        return clone
+
+    def close(self) -> None:
+        """The dispatcher has stopped. Whoever waits for a callback gets the failure."""
+        self.waker = None
+        self.inbox.clear()
+        for task in self._unsettled.copy().values():
+            if task.callback is None:
+                self._unsettled.pop(task.id, None)
+            else:
+                self.post(Result(task.id, -1, error=self.copy_of_failure()))
+        self.announce()
 
     def oldest(self) -> Result | None:
         with self._lock:
@@ -126,25 +164,30 @@ class Mailbox:
         with self._lock:
             self.results.pop(result.task_id, None)
 
-    def abandon_before(self, task_id: int) -> None:
+    def abandon(self) -> None:
         with self._lock:
-            self._first_wanted = task_id
+            self._unsettled.clear()
             self.results.clear()
         self.wake_loop()
 
     def yield_to_loop(self) -> None:
         """A caller that keeps the GIL would empty the ring before the loop could refill it."""
         self._is_yielding = True
-        self._bell.acquire(blocking=False)
+        self._wakeup.acquire(blocking=False)
         if self.inbox:
             self.sleep(0.002)
         self._is_yielding = False
 
     def sleep(self, seconds: float) -> None:
         """Return when something may have arrived since the last call, or after `seconds`."""
-        self._bell.acquire(timeout=seconds)
+        self._wakeup.acquire(timeout=seconds)
 
-    def _ring(self) -> None:
-        if self._bell.locked():
+    def _call_back(self, callback: Callable[[Result], None], result: Result) -> None:
+        result.decode()
+        self.wake_loop()  # a task may be waiting for the slot
+        callback(result)
+
+    def _wake_caller(self) -> None:
+        if self._wakeup.locked():
             with contextlib.suppress(RuntimeError):
-                self._bell.release()
+                self._wakeup.release()

@@ -3,10 +3,10 @@
 import time
 from dataclasses import dataclass, field
 
+from sturdyloader.contract.messages import LoadTime
 from sturdyloader.contract.samples import SampleRef
 from sturdyloader.platform.procinfo import usable_cpus
 from sturdyloader.stats import SlowSample
-from sturdyloader.worker.meter import LoadTime
 
 _SPAN = 30.0  # seconds; the figures cover the present span and the one before
 _TOLERABLE_WAIT = 0.1
@@ -25,7 +25,7 @@ class _Span:
 
 
 class Pace:
-    """The caller's thread reports deliveries, and the loop's thread efforts."""
+    """The caller's thread reports deliveries, and the dispatcher load times."""
 
     def __init__(self) -> None:
         self._previous, self._present = _Span(), _Span()

@@ -1,4 +1,4 @@
-"""What belongs to one loader and outlasts its sets of workers: totals, and a warm ring."""
+"""What belongs to one loader and outlasts its sets of workers: totals, events and a warm ring."""
 
 import _thread
 import contextlib
@@ -10,10 +10,15 @@ from collections import deque
 from dataclasses import dataclass
 from multiprocessing.context import BaseContext
 
+from sturdyloader.contract.task import JobSpec
 from sturdyloader.errors import LoaderError
-from sturdyloader.platform import procinfo
+from sturdyloader.events import bus
+from sturdyloader.events.bus import EventBus
+from sturdyloader.events.text import TextLog
+from sturdyloader.events.types import StatsDue
 from sturdyloader.platform.handles import on_fork
 from sturdyloader.platform.memory import error_number, explain_shortage
+from sturdyloader.platform.procinfo import resident_memory
 from sturdyloader.policy import Policy
 from sturdyloader.pool.loop import GRACE, Loop
 from sturdyloader.pool.metrics import Metrics
@@ -23,7 +28,6 @@ from sturdyloader.processes import children
 from sturdyloader.processes.spawners import LauncherSpawner
 from sturdyloader.stats import Stats, WorkerStats
 from sturdyloader.transport.ring import Ring
-from sturdyloader.worker.job import Job, JobSpec
 
 _MOST_IDLE = 4  # loaders that stay warm while unused; a program may have hundreds
 
@@ -67,6 +71,7 @@ def _forget(loader_id: int) -> None:
 def _release_all() -> None:
     for runtime in list(_runtimes.values()):
         runtime.release()
+    bus.flush()
 
 
 def _disown_all() -> None:
@@ -82,14 +87,15 @@ on_fork(after_in_child=_disown_all)
 class Runtime:
     def __init__(self, name: str) -> None:
         runtime = weakref.proxy(self)
-        self.metrics = Metrics(lambda: f"{name}: {runtime.stats()}")
+        self.log = TextLog()
+        self.metrics = Metrics(EventBus(self.log), lambda: StatsDue(name, runtime.stats()))
         self._history = StartHistory()
         self._loops: set[Loop] = set()
-        self._leaving: deque[weakref.ref[Loop]] = deque(maxlen=4)  # their launchers may still run
+        self._ended_loops: deque[weakref.ref[Loop]] = deque(maxlen=4)  # may still be exiting
         self.stays_warm = True
 
     def open_pool(
-        self, job: Job, spec: JobSpec, policy: Policy, context: BaseContext | None = None
+        self, job: object, spec: JobSpec, policy: Policy, context: BaseContext | None = None
     ) -> WorkerPool:
         for loop in list(self._loops):
             if loop.mailbox.stop_by is not None:
@@ -101,23 +107,25 @@ class Runtime:
         self.stays_warm = True
         self.metrics.pace.resume()
         try:
-            return self._start(
-                job, spec, policy, StartMethodChooser(job, policy, context, self._history)
-            )
+            return self._start(job, spec, policy, context)
         except OSError as error:
             raise _cannot_start(error_number(error)) from error
         except RuntimeError as error:
             if "can't start new thread" not in str(error):
                 raise
             raise _cannot_start(errno.EAGAIN) from error
+        finally:
+            bus.flush()
 
     def _start(
-        self, job: Job, spec: JobSpec, policy: Policy, starter: StartMethodChooser
+        self, job: object, spec: JobSpec, policy: Policy, context: BaseContext | None
     ) -> WorkerPool:
         idle = _idle.pop(self, None) or _Idle(Ring(spec.in_flight), None)
         try:
             idle.ring.configure(spec.in_flight, policy.ring_memory)
-            loop = Loop(spec, policy, self.metrics, starter, idle.ring, idle.launcher, self._ended)
+            events, history = self.metrics.events, self._history
+            chooser = StartMethodChooser(job, policy, context, history, events, idle.launcher)
+            loop = Loop(spec, policy, self.metrics, idle.ring, chooser, self._on_end)
         except BaseException:
             idle.close()
             raise
@@ -132,7 +140,7 @@ class Runtime:
         for loop in loops:
             loop.ask_to_stop(grace)
         self.release()
-        for loop in (*loops, *filter(None, (each() for each in self._leaving.copy()))):
+        for loop in (*loops, *filter(None, (each() for each in self._ended_loops.copy()))):
             loop.join()
 
     def release(self) -> None:
@@ -143,37 +151,31 @@ class Runtime:
     def stats(self) -> Stats:
         loops, idle, metrics = list(self._loops), _idle.get(self), self.metrics
         rings = {loop.ring for loop in loops} | ({idle.ring} if idle else set())
-        links = [link for loop in loops for _, link in sorted(loop.staff.links.copy().items())]
+        pids = [each for loop in loops for each in loop.pids.items()]
+        fills = [min(1.0, len(loop.mailbox.results) / loop.spec.in_flight) for loop in loops]
         skipped = tuple(metrics.skips.samples.copy().values())
-        pace = metrics.pace
+        pace, restarts = metrics.pace, metrics.restarts.copy()
         return Stats(
             verdict=pace.verdict,
             wait_share=pace.wait_share,
             batches_per_second=pace.batches_per_second,
-            ring_fill=max((loop.fill for loop in loops), default=0.0),
+            ring_fill=max(fills, default=0.0),
             slowest_samples=tuple(pace.slowest),
             batches=metrics.batches,
-            restarts=metrics.restarts,
+            restarts=restarts.total(),
             skipped=len(skipped),
             wait_time=metrics.wait_time,
             ring_memory=sum(ring.memory for ring in rings),
             ring_slots=sum(len(ring.slots) for ring in rings),
             workers=tuple(
-                WorkerStats(
-                    link.seat.index,
-                    link.pid,
-                    procinfo.resident_memory(link.pid),
-                    pace.cpu_share(link.seat.index),
-                    metrics.restarts_by_worker[link.seat.index],
-                )
-                for link in links
-                if link.pid is not None
+                WorkerStats(seat, pid, resident_memory(pid), pace.cpu_share(seat), restarts[seat])
+                for seat, pid in pids
             ),
             faults=tuple(metrics.faults.copy()),
             skipped_samples=skipped,
         )
 
-    def _ended(self, loop: Loop, launcher: LauncherSpawner | None) -> None:
+    def _on_end(self, loop: Loop, launcher: LauncherSpawner | None) -> None:
         idle = _Idle(loop.ring, launcher)
         if _idle.setdefault(self, idle) is not idle:
             idle.close()
@@ -182,7 +184,7 @@ class Runtime:
         for runtime in list(_idle)[:-_MOST_IDLE]:
             if (evicted := _idle.pop(runtime, None)) is not None:
                 evicted.close()
-        self._leaving.append(weakref.ref(loop))
+        self._ended_loops.append(weakref.ref(loop))
         self._loops.discard(loop)
 
 

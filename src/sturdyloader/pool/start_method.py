@@ -1,4 +1,4 @@
-"""Choosing how workers start, and choosing again when that way fails."""
+"""Choosing how workers start, and again when that way fails. `processes/spawners` does it."""
 
 import multiprocessing
 import weakref
@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from multiprocessing.context import BaseContext
 
 from sturdyloader.errors import LoaderError
+from sturdyloader.events.bus import EventBus
+from sturdyloader.events.types import StartMethodChanged
 from sturdyloader.platform import CAN_FORK_AFTER_IMPORTS
 from sturdyloader.policy import Policy
 from sturdyloader.pool import failures
-from sturdyloader.pool.metrics import warn_once
 from sturdyloader.processes import hazards, serialized_job
 from sturdyloader.processes.protocol import LoadJob
 from sturdyloader.processes.spawners import FreshSpawner, JobPayload, LauncherSpawner, Spawner
 from sturdyloader.worker import main as worker
-from sturdyloader.worker.job import Job
 
 _LAUNCHES = 3
 _HAZARDOUS_LAUNCHES = 10
@@ -30,8 +30,16 @@ class StartHistory:
 
 class StartMethodChooser:
     def __init__(
-        self, job: Job, policy: Policy, context: BaseContext | None, history: StartHistory
+        self,
+        job: object,
+        policy: Policy,
+        context: BaseContext | None,
+        history: StartHistory,
+        events: EventBus,
+        kept: LauncherSpawner | None,
     ) -> None:
+        """`kept` is an earlier epoch's clean launcher."""
+        self._emit, self._kept = events.emit, kept
         self._job = weakref.ref(job)  # the loop's thread must not keep a dropped loader alive
         self._history = history
         self._automatic = policy.start_method == "auto"
@@ -59,8 +67,9 @@ class StartMethodChooser:
     def is_clean(self) -> bool:
         return self._context is None
 
-    def first_spawner(self, kept: LauncherSpawner | None) -> Spawner:
-        """Start from the job as it is now. `kept` is an earlier epoch's clean launcher."""
+    def first_spawner(self) -> Spawner:
+        """Start from the job as it is now."""
+        kept, self._kept = self._kept, None
         try:
             if self.forks and self._automatic:
                 if self._fresh or self._history.forks_fail:
@@ -83,22 +92,16 @@ class StartMethodChooser:
         self._payload = None
         self._history.forks_fail |= self._fell_back
 
-    def after_unforkable(self, reason: str) -> Spawner:
-        warn_once(
-            f"each worker starts in a new interpreter, which is slower, because importing the "
-            f"dataset's modules {reason}."
-        )
+    def use_fresh_workers(self, reason: str) -> None:
+        self._emit(StartMethodChanged("fresh", reason))
         self._fresh = self._history.needs_fresh_workers = True
-        return self.new_spawner()
 
-    def after_lost_launcher(self, code: int | None) -> Spawner | None:
-        """Try again, if that may help. Only valid before the first batch."""
+    def may_launch_again(self, code: int | None) -> bool:
+        """Whether that may help, after a launcher has ended with `code`."""
         self._launches_left -= 1
         if not self.forks and code is not None and 0 <= code < 255:
-            return None  # an error, which would happen again
-        if self._launches_left > 0:
-            return self.new_spawner()
-        return self.new_spawner() if self.fall_back_to_clean() else None
+            return False  # an error, which would happen again
+        return self._launches_left > 0 or self.fall_back_to_clean()
 
     def fall_back_to_clean(self) -> bool:
         """Switch to a clean start because forks keep dying, if that is allowed and possible."""
@@ -116,20 +119,14 @@ class StartMethodChooser:
             self._pack()
         except LoaderError as error:
             self._context, self.obstacle = forking, f"A clean start is not possible: {error}"
-            warn_once(f"{reason}, but workers have to be forked. {self.obstacle}")
-            return False
-        warn_once(
-            f"{reason}, so workers start in a clean interpreter. They import modules afresh and do "
-            "not see module globals that were changed after import. "
-            'Policy(start_method="fork") turns this off.'
-        )
-        return True
+        self._emit(StartMethodChanged("clean" if self.is_clean else "fork", reason, self.obstacle))
+        return self.is_clean
 
     def _pack(self) -> None:
         packed, handles = serialized_job.pack(self._live_job(), clean=self.is_clean)
         self._payload = JobPayload(LoadJob.here(worker.main, packed), handles)
 
-    def _live_job(self) -> Job:
+    def _live_job(self) -> object:
         if (job := self._job()) is None:
             raise LoaderError("the loader is gone")
         return job

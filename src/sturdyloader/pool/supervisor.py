@@ -1,66 +1,70 @@
-"""Decisions about tasks and deaths. There is no I/O here, and no clock.
+"""Every decision about tasks and deaths. There is no I/O here, and no clock.
 
 A *seat* is a worker's place in the pool, which one process after another fills. Its tasks wait,
 then run in order; a worker answers them in that order, so the oldest running task is the one that
 a dying worker was busy with. A death puts the running tasks back in front of the waiting ones.
 
 A task that kills twice is suspected. Before it runs again, *probes* load its samples one by one.
-A probe that kills three fresh workers convicts its sample. A task that keeps killing although its
-probes pass is convicted as a whole. Either way the task fails and its seat goes on, except in a
-stream, where no step can be left out. If the policy is to carry on, a convicted sample is barred
-instead, and its task runs again without it.
-
-An endless source that names its cases never draws the same batch again. There a single death has
-the case probed.
+A probe that kills three fresh workers confirms its sample as *poison*. A task that keeps killing
+although its probes pass is bad as a whole. Either way the task fails and its seat goes on, if the
+`Recovery` allows that. If the policy is to carry on, poison is excluded instead, and its task runs
+again without it.
 """
 
 import enum
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from sturdyloader.contract.messages import Checkpoint
+from sturdyloader.contract.task import Checkpoint, JobSpec, Task
 from sturdyloader.policy import Policy
 from sturdyloader.processes.status import Phase, Status
 
 DEATHS_TO_SUSPECT = 2
-DEATHS_TO_CONVICT_SAMPLE = 3
-DEATHS_TO_CONVICT_TASK = 5
+DEATHS_TO_CONFIRM_SAMPLE = 3
+DEATHS_TO_CONFIRM_TASK = 5
 DEATHS_AT_START = 3
 KILLS_AT_START = 8  # SIGKILL comes from outside, so it says less about the start-up code
 DEATHS_WITHOUT_PROGRESS = 20
-
-
-@dataclass(eq=False)
-class Task:
-    task_id: int
-    request: bytes
-    seat: int | None  # None lets the first idle worker take it
-    samples: int = 0  # how many could be loaded alone
-    wanted: bool = True  # an unwanted task still runs, as it may draw random numbers
-    probe: int | None = None
-    deaths: list[int | None] = field(default_factory=list)  # the position at each
-    slot: Any = None
-    excluded: dict[int, Any] = field(default_factory=dict)  # by position: the reason
+RETRY_DELAYS = (0.05, 0.1, 0.25, 0.5, 1.0, 2.0)  # after the system refused a new process
 
 
 @dataclass(eq=False)
 class Seat:
+    """Only the supervisor writes to it."""
+
     index: int
+    generation: int  # how many of its workers may have drawn random numbers
+    checkpoint: Checkpoint = field(default_factory=dict)
     occupied: bool = False
-    generation: int = 0  # how many of its workers may have drawn random numbers
     waiting: deque[Task] = field(default_factory=deque)
     running: deque[Task] = field(default_factory=deque)
-    checkpoint: Checkpoint = field(default_factory=dict)
     answered: int = 0  # by the present worker
+    step: int = 0  # batches in the present pass, for naming a place in a stream
     restarts: deque[float] = field(default_factory=deque)
     deaths_at_start: int = 0
     deaths_without_progress: int = 0
+    refusals: int = 0  # of a new process, in a row
+    start_at: float = 0
+
+    def current(self, status: Status) -> tuple[Task | None, int | None]:
+        """Return the task that a worker with this status is busy with, and the position in it."""
+        if status.phase < Phase.LOAD or not self.running:
+            return None, None
+        task = self.running[0]
+        return task, status.position if task.probe is None else task.probe
+
+
+class Action(enum.Enum):
+    RESTART = enum.auto()
+    CHANGE_START_METHOD = enum.auto()  # then call `reset_deaths`, or else `on_start_method_kept`
+    EXCLUDE = enum.auto()  # call `exclude`
+    FAIL_TASK = enum.auto()  # call `fail_task`
+    FAIL_POOL = enum.auto()
 
 
 class Reason(enum.Enum):
-    REPLACE = enum.auto()
     BAD_SAMPLE = enum.auto()
     BAD_TASK = enum.auto()
     CANNOT_START = enum.auto()
@@ -68,23 +72,20 @@ class Reason(enum.Enum):
     OVER_BUDGET = enum.auto()
 
 
-@dataclass(frozen=True)
-class Decision:
-    reason: Reason
-    deaths: int  # that the ruling rests on
-    task: Task | None  # that the worker was busy with
-    position: int | None
-
-    @property
-    def convicts(self) -> bool:
-        return self.reason in (Reason.BAD_SAMPLE, Reason.BAD_TASK)
+class Decision(NamedTuple):
+    action: Action
+    reason: Reason | None = None
+    deaths: int = 1  # that the reason rests on
+    task: Task | None = None  # that the worker was busy with
 
 
 class Supervisor:
-    def __init__(self, workers: int, policy: Policy, *, names_cases: bool = False) -> None:
-        self.seats = [Seat(index) for index in range(workers)]
+    def __init__(self, spec: JobSpec, policy: Policy) -> None:
+        self.seats = [Seat(index, spec.generation) for index in range(spec.workers)]
+        for seat, checkpoint in zip(self.seats, spec.checkpoints, strict=False):
+            seat.checkpoint.update(checkpoint)
         self._policy = policy
-        self._names_cases = names_cases
+        self._recovery = spec.recovery
         self._unassigned: deque[Task] = deque()
         self.has_produced = False
 
@@ -94,126 +95,158 @@ class Supervisor:
     def tasks(self) -> Iterator[Task]:
         yield from self._unassigned
         for seat in self.seats:
-            yield from seat.running
-            yield from seat.waiting
-
-    def on_start(self, seat: Seat) -> None:
-        seat.occupied, seat.answered = True, 0
+            yield from (*seat.running, *seat.waiting)
 
     def dispatch(self, send: Callable[[Seat, Task], bool]) -> bool:
         """Offer `send` each task that could run now. Return whether it held any back."""
         held_back = False
         for seat in self.seats:
-            if not seat.occupied:
-                continue
-            if self._unassigned and not seat.running and not seat.waiting:
-                seat.waiting.append(self._unassigned.popleft())
-            while seat.waiting and send(seat, seat.waiting[0]):
-                seat.running.append(seat.waiting.popleft())
-            held_back = held_back or bool(seat.waiting)
+            waiting = seat.waiting
+            while seat.occupied and (waiting or (self._unassigned and not seat.running)):
+                if not waiting:
+                    waiting.append(self._unassigned.popleft())
+                task = waiting[0]
+                if (task.parent or task).cancelled:
+                    waiting.popleft()
+                elif send(seat, task):
+                    seat.running.append(waiting.popleft())
+                else:
+                    held_back = True
+                    break
         return held_back
 
-    def finish(self, seat: Seat, update: Checkpoint) -> Task:
+    def on_start(self, seat: Seat) -> None:
+        """A worker has been asked for. It can be sent tasks already."""
+        seat.occupied, seat.answered = True, 0
+
+    def on_started(self, seat: Seat) -> None:
+        seat.refusals, seat.start_at = 0, 0
+
+    def on_start_refused(self, seat: Seat, now: float) -> Action:
+        self._requeue(seat)
+        seat.start_at = now + RETRY_DELAYS[min(seat.refusals, len(RETRY_DELAYS) - 1)]
+        seat.refusals += 1
+        is_needed = seat.waiting or not any(other.occupied for other in self.seats)
+        gives_up = seat.refusals > len(RETRY_DELAYS) and is_needed
+        return Action.FAIL_POOL if gives_up else Action.RESTART
+
+    def on_result(self, seat: Seat, update: Checkpoint, *, ends_pass: bool) -> None:
         """The worker has answered its oldest task."""
         task = seat.running.popleft()
         seat.checkpoint.update(update)
         seat.answered += 1
         seat.deaths_at_start = 0
         if task.wanted:
-            seat.deaths_without_progress = 0
-            self.has_produced = True
-        return task
+            seat.deaths_without_progress, self.has_produced = 0, True
+        if task.probe is None:
+            seat.step = seat.step + 1 if task.wanted and not ends_pass else 0
 
-    def requeue(self, seat: Seat) -> None:
-        """The worker is gone. Whatever it had not answered waits for the next one."""
-        seat.occupied = False
-        while seat.running:
-            seat.waiting.appendleft(seat.running.pop())
-        if seat.waiting and seat.waiting[0].seat is None:
-            self._unassigned.appendleft(seat.waiting.popleft())
-
-    def on_retire(self, seat: Seat) -> None:
-        self.requeue(seat)
+    def on_retire(self, seat: Seat, update: Checkpoint) -> None:
+        """The worker has ended at its own request."""
+        self._requeue(seat)
+        seat.checkpoint.update(update)
         seat.generation += 1
 
-    def on_death(self, seat: Seat, place: Status, now: float, *, from_outside: bool) -> Decision:
-        """Vacate the seat of a worker that died at `place`, and say what follows."""
-        busy = place.phase >= Phase.LOAD and bool(seat.running)
-        task = seat.running[0] if busy else None
-        position = place.position if task is None or task.probe is None else task.probe
-        fresh = seat.answered == 0
-        self.requeue(seat)
-        seat.generation += place.phase > Phase.START
+    def on_launcher_lost(self) -> Action:
+        """A new one would hold the job as it is now, so that is safe only before any batch."""
+        self.reset_deaths()
+        return Action.FAIL_POOL if self.has_produced else Action.RESTART
 
-        seat.deaths_at_start = seat.deaths_at_start + 1 if place.phase <= Phase.START else 0
+    def on_death(
+        self, seat: Seat, status: Status, now: float, *, from_outside: bool, out_of_memory: bool
+    ) -> Decision:
+        task, position = seat.current(status)
+        at_once = self._recovery.probes_at_once and position is not None
+        if task is not None and (not at_once if task.probe is None else seat.answered == 0):
+            task.deaths.append(position)
+        self._requeue(seat)
+        seat.generation += status.phase > Phase.START
+        seat.deaths_at_start = seat.deaths_at_start + 1 if status.phase <= Phase.START else 0
         seat.deaths_without_progress += bool(seat.waiting or self._unassigned)
         while seat.restarts and seat.restarts[0] <= now - self._policy.restart_window:
             seat.restarts.popleft()
         seat.restarts.append(now)
-        at_case = self._names_cases and position is not None
-        if task is not None and (not at_case if task.probe is None else fresh):
-            task.deaths.append(position)
 
-        reason, deaths = self._rule(seat, task, from_outside)
-        if task is not None and reason is Reason.REPLACE:
-            if not at_case:
-                self._probe_if_suspect(seat, task)
-            elif task.probe is None and not from_outside:
-                seat.waiting.appendleft(_probe(task, seat, position))
-        return Decision(reason, deaths, task, position if task else None)
+        if limit := self._limit_reached(seat, task, from_outside):
+            decision = Decision(Action.CHANGE_START_METHOD, *limit, task)
+            may_help = not self.has_produced and self._policy.max_restarts and not out_of_memory
+            return decision if may_help else self.on_start_method_kept(decision)
+        if task is not None and task.probe is None:
+            positions = ([] if from_outside else [position]) if at_once else _suspects(task)
+            seat.waiting.extendleft(
+                Task(task.id, task.request, seat.index, 0, False, probe=each, parent=task)
+                for each in reversed(positions)
+            )
+        return Decision(Action.RESTART)
 
-    def _rule(self, seat: Seat, task: Task | None, from_outside: bool) -> tuple[Reason, int]:
+    def on_start_method_kept(self, decision: Decision) -> Decision:
+        if decision.reason is Reason.BAD_SAMPLE and self._policy.on_error != "raise":
+            return decision._replace(action=Action.EXCLUDE)
+        is_bad = decision.reason in (Reason.BAD_SAMPLE, Reason.BAD_TASK)
+        fails_alone = is_bad and self._recovery.fails_alone
+        return decision._replace(action=Action.FAIL_TASK if fails_alone else Action.FAIL_POOL)
+
+    def exclude(self, seat: Seat, probe: Task, reason: Any) -> None:
+        """Have the probe's task run without that sample."""
+        assert probe.parent is not None and probe.probe is not None
+        self._refund(seat, probe)
+        seat.waiting = deque(task for task in seat.waiting if task.probe is None)
+        probe.parent.deaths.clear()
+        probe.parent.excluded[probe.probe] = reason
+
+    def fail_task(self, seat: Seat, task: Task) -> None:
+        """Remove a task and its probes."""
+        self._refund(seat, task)
+        seat.waiting = deque(other for other in seat.waiting if other.id != task.id)
+
+    def reset_deaths(self) -> None:
+        """All workers are gone, and the next ones start from another launcher."""
+        for task in self.tasks():
+            task.deaths.clear()
+        for seat in self.seats:
+            self._requeue(seat)
+            seat.waiting = deque(task for task in seat.waiting if task.probe is None)
+            seat.restarts.clear()
+            seat.generation = seat.deaths_at_start = seat.deaths_without_progress = 0
+
+    def _requeue(self, seat: Seat) -> None:
+        """The worker is gone. Whatever it had not answered waits for the next one."""
+        seat.occupied = False
+        while seat.running:
+            seat.waiting.appendleft(seat.running.pop())
+        if not seat.waiting or (first := seat.waiting[0]).seat is not None:
+            return
+        # A task that may fail stays where it has killed, so that its deaths can be refunded.
+        if not (first.deaths and self._recovery.fails_alone):
+            self._unassigned.appendleft(seat.waiting.popleft())
+
+    def _limit_reached(
+        self, seat: Seat, task: Task | None, from_outside: bool
+    ) -> tuple[Reason, int] | None:
         if seat.deaths_at_start >= (KILLS_AT_START if from_outside else DEATHS_AT_START):
             return Reason.CANNOT_START, seat.deaths_at_start
-        if task is not None:
-            if task.probe is not None and len(task.deaths) >= DEATHS_TO_CONVICT_SAMPLE:
-                return Reason.BAD_SAMPLE, len(task.deaths)
-            if len(task.deaths) >= DEATHS_TO_CONVICT_TASK:
-                return Reason.BAD_TASK, len(task.deaths)
+        if task and task.probe is not None and len(task.deaths) >= DEATHS_TO_CONFIRM_SAMPLE:
+            return Reason.BAD_SAMPLE, len(task.deaths)
+        if task and len(task.deaths) >= DEATHS_TO_CONFIRM_TASK:
+            return Reason.BAD_TASK, len(task.deaths)
         if len(seat.restarts) > self._policy.max_restarts:
             return Reason.OVER_BUDGET, len(seat.restarts)
         if seat.deaths_without_progress >= DEATHS_WITHOUT_PROGRESS:
             return Reason.NO_PROGRESS, seat.deaths_without_progress
-        return Reason.REPLACE, 1
+        return None
 
-    def _probe_if_suspect(self, seat: Seat, task: Task) -> None:
-        if task.probe is not None or len(task.deaths) != DEATHS_TO_SUSPECT or not task.samples:
-            return
-        # The sample that was being loaded goes first, but an earlier one may have done the harm.
-        suspects = {*range(task.samples), *task.deaths} - {None, *task.excluded}
-        order = sorted(suspects, key=lambda position: (position not in task.deaths, position))
-        seat.waiting.extendleft(_probe(task, seat, position) for position in reversed(order))
-
-    def exclude(self, seat: Seat, probe: Task, reason: Any) -> None:
-        """Have a convicted probe's task run without that sample. Its deaths use no budget."""
-        assert probe.probe is not None
-        deaths = len(probe.deaths) + (1 if self._names_cases else DEATHS_TO_SUSPECT)
+    def _refund(self, seat: Seat, task: Task) -> None:
+        """Deaths whose cause is found and removed use none of the restart budget."""
+        before_probes = 1 if self._recovery.probes_at_once else DEATHS_TO_SUSPECT
+        deaths = len(task.deaths) + (before_probes if task.parent else 0)
         for _ in range(min(deaths, len(seat.restarts))):
             seat.restarts.pop()
         seat.deaths_without_progress = 0
-        seat.waiting = deque(task for task in seat.waiting if task.probe is None)
-        for task in self.tasks():
-            if task.task_id == probe.task_id:
-                task.deaths.clear()
-                task.excluded[probe.probe] = reason
-
-    def fail_task(self, seat: Seat, task_id: int) -> Task:
-        """Remove a convicted task and its probes, and return the task."""
-        convicted = [task for task in seat.waiting if task.task_id == task_id]
-        seat.waiting = deque(task for task in seat.waiting if task.task_id != task_id)
-        seat.deaths_without_progress = 0
-        return convicted[-1]
-
-    def reset_deaths(self) -> None:
-        """Forget all deaths, because workers will start in a different way from now on."""
-        for seat in self.seats:
-            self.requeue(seat)
-            seat.waiting = deque(task for task in seat.waiting if task.probe is None)
-            seat.restarts.clear()
-            seat.generation = seat.deaths_at_start = seat.deaths_without_progress = 0
-        for task in self.tasks():
-            task.deaths.clear()
 
 
-def _probe(task: Task, seat: Seat, position: int | None) -> Task:
-    return Task(task.task_id, task.request, seat.index, wanted=False, probe=position)
+def _suspects(task: Task) -> list[int | None]:
+    """The sample that was being loaded goes first, but an earlier one may have done the harm."""
+    if len(task.deaths) != DEATHS_TO_SUSPECT or not task.samples:
+        return []
+    positions = {*range(task.samples), *task.deaths} - {None, *task.excluded}
+    return sorted(positions, key=lambda position: (position not in task.deaths, position))

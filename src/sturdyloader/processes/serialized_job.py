@@ -1,9 +1,7 @@
 """A worker's job, serialised once for processes that are not forks of the trainer."""
 
-import ast
 import contextlib
 import ctypes
-import functools
 import io
 import multiprocessing
 import multiprocessing.context
@@ -12,7 +10,6 @@ import sys
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, cast
 
 import cloudpickle
@@ -22,6 +19,7 @@ import torch
 from sturdyloader.errors import LoaderError
 from sturdyloader.platform import locks
 from sturdyloader.platform.handles import Handle, reduce_pipe
+from sturdyloader.processes.main_script import import_of_main_defines
 from sturdyloader.torch_private import tensors as torch_tensors
 from sturdyloader.transport import classes, pickle_paths
 
@@ -101,7 +99,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_definition(self, thing: Any) -> Any:
         in_main = thing.__module__ in _MAIN and classes.has_importable_name(thing)
-        if in_main and not self.clean and _import_of_main_defines(thing.__qualname__):
+        if in_main and not self.clean and import_of_main_defines(thing.__qualname__):
             return NotImplemented
         reduced = super().reducer_override(thing)
         if reduced is NotImplemented:
@@ -142,34 +140,6 @@ def _main_by_value() -> Iterator[None]:
                 cloudpickle.unregister_pickle_by_value(main)
 
 
-def _import_of_main_defines(qualified_name: str) -> bool:
-    """Whether a spawned process will have this name once multiprocessing has imported main."""
-    main = sys.modules["__main__"]
-    spec_name = getattr(getattr(main, "__spec__", None), "name", "")
-    path = getattr(main, "__file__", None)
-    if path is None or spec_name.rpartition(".")[2] == "__main__":
-        return False
-    guarded = _names_under_main_guard(path)
-    return guarded is not None and qualified_name.partition(".")[0] not in guarded
-
-
-@functools.cache
-def _names_under_main_guard(path: str) -> set[str] | None:
-    try:
-        module = ast.parse(Path(path).read_bytes())
-    except (OSError, SyntaxError, ValueError):
-        return None
-    names = set()
-    for guard in module.body:
-        if isinstance(guard, ast.If) and "__name__" in ast.unparse(guard.test):
-            for node in (node for statement in guard.body for node in ast.walk(statement)):
-                if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-                    names.add(node.name)
-                elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                    names.add(node.id)
-    return names
-
-
 _inherited: list[int] = []
 
 
@@ -178,7 +148,7 @@ def _inherited_at(index: int) -> int:
 
 
 @dataclass(frozen=True)
-class _Place:
+class _DescriptorRef:
     """Unpickles as the number that a descriptor has in the worker."""
 
     index: int
@@ -196,16 +166,16 @@ class _Descriptor:
 
 
 class _HandleCollector:
-    """Plays the starting process for locks, queues and shared tensors, which ask for one."""
+    """Acts as the starting process for locks, queues and shared tensors, which ask for one."""
 
     DupFd = _Descriptor
 
     def __init__(self) -> None:
         self.handles: list[Handle] = []
 
-    def duplicate_for_child(self, descriptor: int) -> _Place:
+    def duplicate_for_child(self, descriptor: int) -> _DescriptorRef:
         self.handles.append(Handle.copy_of(descriptor))
-        return _Place(len(self.handles) - 1)
+        return _DescriptorRef(len(self.handles) - 1)
 
     @contextlib.contextmanager
     def spawning(self) -> Iterator[None]:

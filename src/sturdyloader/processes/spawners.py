@@ -41,7 +41,7 @@ class Spawner(Protocol):
 
     @property
     def control(self) -> Channel | None:
-        """The channel that announces events. Without one, they have to be polled for."""
+        """The channel that announces messages. Without one, they have to be polled for."""
 
     @property
     def launcher_pid(self) -> int | None: ...

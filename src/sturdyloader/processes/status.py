@@ -1,4 +1,4 @@
-"""What a worker is doing, kept where the trainer can still read it after the worker's death."""
+"""The status page: what a worker is doing, which the trainer can read even after its death."""
 
 import enum
 import errno
@@ -51,7 +51,7 @@ class StatusPage:
 
     @classmethod
     def create(cls) -> tuple["StatusPage", list[Handle]]:
-        """Return a board to share, and the handles from which a worker can `open` it."""
+        """Return a page to share, and the handles from which a worker can `open` it."""
         try:
             segment = Segment(size=_SIZE)
         except OSError as error:
@@ -97,10 +97,10 @@ class StatusPage:
         return samples
 
     def set_suspects(self, positions: Iterable[int]) -> None:
-        """Note the first few cases in the batch, for the steps that concern all of it."""
+        """Note the first few positions in the batch, for the steps that concern all of it."""
         listed = list(dict.fromkeys(positions))[:_MOST_SUSPECTS]
-        for place, position in enumerate(listed, _SUSPECTS):
-            self._fields[place] = position
+        for field, position in enumerate(listed, _SUSPECTS):
+            self._fields[field] = position
         self._fields[_SUSPECT_COUNT] = len(listed)
 
     def suspects(self) -> tuple[int, ...]:

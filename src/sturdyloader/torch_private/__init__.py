@@ -1,4 +1,7 @@
-"""Every use of torch's private names. Importing it fails, with the remedy, if one has moved."""
+"""Every use of torch's private names. Importing it fails, with the remedy, if one has moved.
+
+It imports only the basic modules.
+"""
 
 import pkgutil
 

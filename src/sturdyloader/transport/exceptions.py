@@ -114,8 +114,18 @@ def pack(error: BaseException, outer: tuple[BaseException, ...] = ()) -> PackedE
         context=None if error.__context__ is error.__cause__ else pack_link(error.__context__),
         suppress_context=error.__suppress_context__,
         message=_message(error),
-        text=traceback.format_exception_only(error)[0].strip(),
+        text=_type_and_message(error),
     )
+
+
+def first_line(error: BaseException | PackedException) -> str:
+    """Return the error's type and the first line of its message."""
+    text = error.text if isinstance(error, PackedException) else _type_and_message(error)
+    return text.splitlines()[0].rstrip(".")
+
+
+def rebuilt(error: BaseException | PackedException) -> BaseException:
+    return error.rebuild() if isinstance(error, PackedException) else error
 
 
 def add_note(error: BaseException, note: str) -> None:
@@ -156,6 +166,10 @@ def _attributes(error: BaseException) -> dict[str, Any]:
                 if value is not None:
                     found[name] = value
     return found
+
+
+def _type_and_message(error: BaseException) -> str:
+    return traceback.format_exception_only(error)[0].strip()
 
 
 def _message(error: BaseException) -> str:

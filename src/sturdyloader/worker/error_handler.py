@@ -1,36 +1,26 @@
 """Where samples are loaded: deciding whether one that failed is retried, left out or raised."""
 
 import time
-import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from sturdyloader import rng
-from sturdyloader.contract.samples import SampleRef
+from sturdyloader.contract.samples import SampleRef, Skip
 from sturdyloader.errors import BadBatch, LoaderError
+from sturdyloader.events.types import JobEvent, SampleRetried
 from sturdyloader.policy import Policy
 from sturdyloader.processes.status import Phase, StatusPage
-from sturdyloader.transport.exceptions import PackedException
-
-MOST_IN_A_ROW = 1000
-"""Failures for one batch after which the source counts as broken, whatever `max_skipped` is."""
+from sturdyloader.transport.exceptions import PackedException, first_line
 
 _LONGEST_PAUSE = 30.0
 
 
-class Skip(NamedTuple):
-    """A sample that was left out, and why."""
-
-    ref: SampleRef
-    error: BaseException | PackedException
-
-
 class ErrorHandler:
-    """It covers one request at a time. The board says which sample an error belongs to."""
+    """It covers one request at a time. The status page says which sample an error belongs to."""
 
     def __init__(
-        self, policy: Policy, page: StatusPage, notify: Callable[[str, str], None]
+        self, policy: Policy, page: StatusPage, notify: Callable[[JobEvent], None]
     ) -> None:
         self.policy = policy
         self.carries_on = policy.on_error != "raise"
@@ -82,7 +72,7 @@ class ErrorHandler:
     def pause_before_retry(self, error: Exception, retry: int) -> None:
         delay, retries = self.policy.retry_delay, self.policy.retries
         pause = min(delay * 2 ** min(retry - 1, 16), max(_LONGEST_PAUSE, delay))
-        self.notify("retry", f"{first_line(error)}. Retry {retry} of {retries} in {pause:g} s")
+        self.notify(SampleRetried(first_line(error), retry, retries, pause))
         deadline = time.monotonic() + pause
         while (left := deadline - time.monotonic()) > 0:
             self._page.enter(Phase.IDLE)  # so that the pause is no hang, and close() ends it
@@ -90,13 +80,3 @@ class ErrorHandler:
 
     def _may_retry(self) -> bool:
         return self._failures.get(self._page.read().position, 0) < self.retries_left
-
-
-def first_line(error: BaseException | PackedException) -> str:
-    """Return the error's type and the first line of its message."""
-    text = error.text if isinstance(error, PackedException) else _type_and_message(error)
-    return text.splitlines()[0].rstrip(".")
-
-
-def _type_and_message(error: BaseException) -> str:
-    return traceback.format_exception_only(error)[0].strip()

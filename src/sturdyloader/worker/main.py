@@ -1,4 +1,4 @@
-"""A worker's life: take an order, load the batch into its slot, report."""
+"""A worker's life: take a task, load the batch into its slot, reply."""
 
 import pickle
 import traceback
@@ -6,8 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 from sturdyloader import rng
-from sturdyloader.contract.messages import ResultMessage, TaskMessage, WorkerConfig, WorkerWarning
+from sturdyloader.contract.messages import (
+    QUICK,
+    ResultMessage,
+    TaskMessage,
+    WorkerConfig,
+    WorkerWarning,
+)
+from sturdyloader.contract.recovery import Reissue, Replay, Reseed
+from sturdyloader.contract.samples import Skip
+from sturdyloader.contract.task import Signal
 from sturdyloader.errors import LoaderError
+from sturdyloader.events.types import JobEvent
 from sturdyloader.platform import allocator
 from sturdyloader.platform.channel import Channel
 from sturdyloader.platform.handles import Handle
@@ -20,18 +30,14 @@ from sturdyloader.transport import codec, exceptions
 from sturdyloader.transport.arena import Arena, SlotWriter
 from sturdyloader.transport.exceptions import PackedException
 from sturdyloader.units import size_text
-from sturdyloader.worker.error_handler import ErrorHandler, Skip
-from sturdyloader.worker.job import Job, Recovery, Signal
+from sturdyloader.worker.error_handler import ErrorHandler
+from sturdyloader.worker.job import Job
 from sturdyloader.worker.memory_limit import MemoryLimit
-from sturdyloader.worker.meter import QUICK, Meter
+from sturdyloader.worker.meter import Meter
 from sturdyloader.worker.recorders import GeneratorRecorder, Recorder, WorkerExit
 from sturdyloader.worker.replay import StreamRecorder
 
-_RECORDERS = {
-    Recovery.REISSUE: GeneratorRecorder,
-    Recovery.REPLAY: StreamRecorder,
-    Recovery.RESEED: Recorder,
-}
+_RECORDERS = {Reissue: GeneratorRecorder, Replay: StreamRecorder, Reseed: Recorder}
 
 
 def main(channel: Channel, open_job: Callable[[], Job]) -> None:
@@ -41,7 +47,7 @@ def main(channel: Channel, open_job: Callable[[], Job]) -> None:
     config, handles = received
     page = StatusPage.open(handles[: config.page_handles])
     stacks = StackLog(handles[config.page_handles :])
-    del received, handles  # the board's is no longer needed
+    del received, handles  # the page's is no longer needed
     stacks.start_recording()
     children.call_last(page.mark_exited)
     try:
@@ -85,60 +91,59 @@ class _Worker:
             limit = MemoryLimit(most, self._notify) if most else None
             wake_policy = WakePolicy()
             while (received := self._channel.receive()) is not None:
-                report = self._fill(TaskMessage._make(received[0]), received[1])
+                reply = self._run_task(TaskMessage._make(received[0]), received[1])
                 self._page.enter(Phase.IDLE)
-                self._channel.send(tuple(report))
-                reuse.tick(report.needed)
-                # Quick batches are paced by the trainer, so an order must not cost it its CPU.
+                self._channel.send(tuple(reply))
+                reuse.tick(reply.needed)
+                # Quick batches are paced by the trainer, so a task must not cost it its CPU.
                 wake_policy.defer(self._meter.latest < QUICK)
-                if limit is not None and report.outcome is not None:
+                if limit is not None and reply.outcome is not None:
                     limit.enforce()
         finally:
             self._job.close()
 
-    def _notify(self, kind: str, text: str) -> None:
-        self._channel.send(WorkerWarning(kind, text, self._page.read().position))
+    def _notify(self, event: JobEvent) -> None:
+        self._channel.send(WorkerWarning(event, self._page.read().position))
 
-    def _answer_everything_with(self, error: exceptions.PackedException) -> None:
+    def _answer_everything_with(self, error: PackedException) -> None:
         self._page.enter(Phase.IDLE)
+        reply = ResultMessage(error, None, None, 0, 0, None, {}, during_start=True)
         while self._channel.receive() is not None:
-            self._channel.send(
-                tuple(ResultMessage(error, None, None, 0, 0, None, {}, during_start=True))
-            )
+            self._channel.send(tuple(reply))
 
-    def _fill(self, order: TaskMessage, handles: list[Handle]) -> ResultMessage:
+    def _run_task(self, task: TaskMessage, handles: list[Handle]) -> ResultMessage:
         self._meter.begin()
         self._page.slowest = 0, 0
-        for number in order.dropped_slots:
+        for number in task.dropped_slots:
             del self._slots[number]
-        slot = None
-        if order.slot is not None:
+        slot, allowance = None, 0
+        if task.slot is not None:
+            number, size, allowance = task.slot
             if handles:
-                self._slots[order.slot] = SlotWriter(Segment(handles[0]))
-            slot = self._slots[order.slot]
-            slot.size = order.slot_size
-        arena = Arena(slot, order.allowance)
+                self._slots[number] = SlotWriter(Segment(handles[0]))
+            slot = self._slots[number]
+            slot.size = size
+        arena = Arena(slot, allowance)
         self._page.enter(Phase.LOAD)
         outcome: Any = None
         position = None
         suspects: tuple[int, ...] = ()
-        self._errors.begin(order.excluded)
+        self._errors.begin(task.excluded)
         try:
-            if order.probe is not None:
-                self._probe(order.request, order.probe)
+            if task.probe is not None:
+                self._probe(task.request, task.probe)
             else:
-                batch = self._recorder.load(order.request, arena)
-                if order.wanted:
+                batch = self._recorder.load(task.request, arena)
+                if task.wanted:
                     outcome = batch if isinstance(batch, Signal) else self._write(batch, arena)
         except Exception as error:
             position, suspects = self._page.read().position, self._page.suspects()
             outcome, arena.used, arena.wanted = _pack(error), 0, 0
-        size = slot.size if slot else None
-        update = self._recorder.checkpoint_update() if order.probe is None else {}
+        update = self._recorder.checkpoint_update() if task.probe is None else {}
         skips = [Skip(ref, _pack(error)) for ref, error in self._errors.skips]
-        usage = arena.used, arena.wanted, arena.shortage
+        usage = slot.size if slot else None, arena.used, arena.wanted, arena.shortage
         times = self._meter.end(), self._page.slowest
-        return ResultMessage(outcome, position, size, *usage, update, *times, skips, suspects)
+        return ResultMessage(outcome, position, *usage, update, *times, skips, suspects)
 
     def _write(self, batch: Any, arena: Arena) -> codec.Encoded:
         self._page.enter(Phase.WRITE, samples=0)

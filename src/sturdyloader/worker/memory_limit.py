@@ -3,33 +3,27 @@
 from collections.abc import Callable
 
 from sturdyloader.contract.messages import RetireRequest
+from sturdyloader.events.types import JobEvent, MemoryLimitIgnored
 from sturdyloader.platform import allocator
 from sturdyloader.platform.procinfo import OwnMemory
-from sturdyloader.units import size_text
 from sturdyloader.worker.recorders import WorkerExit
 
 
 class MemoryLimit:
     """Make it once the worker has started."""
 
-    def __init__(self, limit: int, notify: Callable[[str, str], None]) -> None:
+    def __init__(self, limit: int, notify: Callable[[JobEvent], None]) -> None:
         self._limit = limit
         self._memory = OwnMemory()
         size = self._excess()
         self._started_too_large = size is not None
         if size is not None:
-            notify(
-                "over max_worker_memory",
-                f"it has {size_text(size)} before its first batch, so replacing it would not help, "
-                "and max_worker_memory is not enforced for it. Raise the limit or, for a stream "
-                "that leaks as it is replayed, give that a state_dict()",
-            )
+            notify(MemoryLimitIgnored(size))
 
     def enforce(self) -> None:
         """Call it between batches."""
         if not self._started_too_large and (size := self._excess()) is not None:
-            reason = f"has {size_text(size)}, over max_worker_memory={size_text(self._limit)}"
-            raise WorkerExit(RetireRequest({}, reason))
+            raise WorkerExit(RetireRequest({}, size))
 
     def _excess(self) -> int | None:
         if self._memory.upper_bound() <= self._limit or self._memory.measure() <= self._limit:

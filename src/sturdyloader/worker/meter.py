@@ -2,13 +2,8 @@
 
 import time
 
+from sturdyloader.contract.messages import LoadTime
 from sturdyloader.platform.procinfo import HiddenWork
-
-LoadTime = tuple[float, float, float]
-"""Seconds of loading: in all, on a CPU, and waiting for a CPU."""
-
-QUICK = 0.005
-"""Seconds for a batch, below which switching between threads is much of its cost."""
 
 _NOTICEABLE = 0.001  # seconds off the CPU, above which it is worth asking why
 _WORTH_REPORTING = 0.01

@@ -4,11 +4,13 @@ import pickle
 from typing import Any
 
 from sturdyloader import rng
-from sturdyloader.contract.messages import Checkpoint, ReplayFailed, RetireRequest, WorkerConfig
+from sturdyloader.contract.messages import ReplayFailed, RetireRequest, WorkerConfig
+from sturdyloader.contract.task import Checkpoint, Signal
 from sturdyloader.processes.status import StatusPage
+from sturdyloader.rng_watch import Watcher
 from sturdyloader.transport.arena import Arena
 from sturdyloader.worker.error_handler import ErrorHandler
-from sturdyloader.worker.job import Job, Signal
+from sturdyloader.worker.job import Job
 
 
 class WorkerExit(BaseException):
@@ -48,7 +50,7 @@ class GeneratorRecorder(Recorder):
     _recorded: bytes | None = None
 
     def start(self) -> None:
-        self._watcher = rng.Watcher()
+        self._watcher = Watcher()
         self._recorded = self._config.checkpoint.get("generators")
         # If no task was finished nothing can repeat, and the first seed gives the very same run.
         salt = self._config.generation if self._recorded else 0

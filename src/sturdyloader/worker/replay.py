@@ -12,8 +12,8 @@ nearest to the farthest:
 A failed attempt has spoilt the worker's copy of the source, so each attempt gets a new worker.
 
 `load_state_dict` may spoil a copy too: some sources then begin every later pass at that place. So
-before the next pass such a worker makes way for a replay if that is affordable, and otherwise
-checks where the pass begins.
+before the next pass such a worker retires in favour of a replay if that is affordable, and
+otherwise checks where the pass begins.
 """
 
 import contextlib
@@ -25,12 +25,13 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from sturdyloader import rng
-from sturdyloader.contract.messages import Checkpoint, ReplayFailed, RetireRequest
+from sturdyloader.contract.messages import ReplayFailed, RetireRequest
+from sturdyloader.contract.task import Checkpoint, NewPass, Signal
+from sturdyloader.events.types import InexactRecovery
 from sturdyloader.fingerprint import fingerprint
 from sturdyloader.transport import codec, exceptions
 from sturdyloader.transport.arena import Arena
 from sturdyloader.worker.checkpoint import Anchor, Progress
-from sturdyloader.worker.job import NewPass, Signal
 from sturdyloader.worker.recorders import Recorder, WorkerExit
 
 _STATE_SHARE = 0.05  # of a worker's time that state_dict() may take
@@ -169,11 +170,7 @@ class StreamRecorder(Recorder):
         if self._resumed:
             rng.restore(self._config.checkpoint["generators"])
         if not checked:
-            self._errors.notify(
-                "inexact recovery",
-                "its source does not repeat exactly, so it goes on from the source's own "
-                "state_dict(), unchecked",
-            )
+            self._errors.notify(InexactRecovery(None))
 
     def _routes(self, goal: Progress) -> list[tuple[Anchor, bool]]:
         state, latest_pass = self._read("state"), self._read("pass")
@@ -246,10 +243,7 @@ class StreamRecorder(Recorder):
         self._start_over(goal, why)
 
     def _start_over(self, place: Progress, why: str) -> NoReturn:
-        self._errors.notify(
-            "inexact recovery",
-            f"its source cannot be restored ({why}), so it starts over with a new seed",
-        )
+        self._errors.notify(InexactRecovery(why))
         runs = (self._read(f"run {run}") for run in reversed(range(place.runs)))
         requests = itertools.chain([self._last_run[0]], (run[0] for run in runs if run))
         new_pass = next((r for r in requests if r and isinstance(pickle.loads(r), NewPass)), None)
@@ -259,7 +253,7 @@ class StreamRecorder(Recorder):
         self._retire({**dict.fromkeys(stale), "run 0": (new_pass, 1), "progress": progress})
 
     def _retire(self, changes: dict[str, Any]) -> NoReturn:
-        """End this worker. Its successor starts from the last report, with these `changes`."""
+        """End this worker. Its successor starts from the last result, with these `changes`."""
         self._update = {}
         for name, value in {"attempt": 0, **changes}.items():
             self._write(name, value)

@@ -13,9 +13,9 @@ from torch.utils.data import IterableDataset
 from sturdyloader import fields
 from sturdyloader.checks import Finite, Labels, SameShape
 from sturdyloader.commands.scanning.findings import MALFORMED, Finding, ScanUsageError, examine
+from sturdyloader.contract.samples import MOST_IN_A_ROW
 from sturdyloader.errors import LoaderError
 from sturdyloader.loading.skipping import cannot_continue
-from sturdyloader.worker.error_handler import MOST_IN_A_ROW
 
 Checks = Sequence[Finite | Labels | SameShape]
 

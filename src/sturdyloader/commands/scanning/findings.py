@@ -7,7 +7,7 @@ from typing import Any
 
 from sturdyloader.checks import Finite, Labels, SameShape
 from sturdyloader.errors import BadBatch, WorkerCrashed, WorkerHung
-from sturdyloader.worker.error_handler import first_line
+from sturdyloader.transport.exceptions import first_line
 
 MALFORMED = "malformed"
 

@@ -1,4 +1,4 @@
-"""Iterators that keep a bookmark, and can begin at a saved one."""
+"""Iterators that keep a resume point, and can begin at a saved one."""
 
 import contextlib
 import itertools
@@ -9,10 +9,18 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from sturdyloader import rng
-from sturdyloader.contract.messages import Checkpoint
+from sturdyloader.contract.task import Checkpoint, JobSpec
 from sturdyloader.dataloader.iterable_job import IterableJob
 from sturdyloader.dataloader.iterators import InProcessIterator, WorkerIterator, with_replacements
-from sturdyloader.dataloader.resuming.samplers import Cursor, Samplers, State
+from sturdyloader.dataloader.resuming.samplers import Cursor, Samplers
+from sturdyloader.dataloader.resuming.state_format import (
+    EpochState,
+    State,
+    StreamState,
+    WorkersState,
+    export_checkpoint,
+    import_checkpoint,
+)
 from sturdyloader.dataloader.round_robin import RoundRobin
 from sturdyloader.errors import LoaderError
 from sturdyloader.fingerprint import fingerprint
@@ -23,8 +31,6 @@ from sturdyloader.pool.mailbox import Result
 from sturdyloader.pool.pool import WorkerPool
 from sturdyloader.torch_private import iterators as torch_iterators
 from sturdyloader.torch_private.iterators import AnyLoader
-from sturdyloader.worker.checkpoint import export, restore
-from sturdyloader.worker.job import JobSpec
 
 
 @dataclass
@@ -42,8 +48,11 @@ class Epoch:
     dataset_at_start: Any = ()
     checksum: int = 0
 
-    def save(self) -> State:
-        job = self.job
+    def save(self) -> EpochState:
+        stream: StreamState | None = None
+        if job := self.job:
+            start, ended, state = self.dataset_at_start, job.has_ended, job.source_state()
+            stream = {"start": start, "checksum": self.checksum, "ended": ended, "state": state}
         return {
             "cursor": self.cursor.save(),
             "spare seed": self.replacement_seed,
@@ -52,13 +61,7 @@ class Epoch:
             "rota": self.round_robin and (self.round_robin.turn, list(self.round_robin.active)),
             "answered": sorted(self.answered),
             "pass seed": self.pass_seed,
-            "stream": job
-            and {
-                "start": self.dataset_at_start,
-                "checksum": self.checksum,
-                "ended": job.has_ended,
-                "state": job.source_state(),
-            },
+            "stream": stream,
         }
 
 
@@ -72,9 +75,9 @@ class ResumePoint:
     checkpoints: list[Checkpoint] = field(default_factory=list)  # as of their delivered batches
     results: int = 0  # from these workers and those whose work they continue
 
-    def save_workers(self) -> State:
-        exported = [export(checkpoint) for checkpoint in self.checkpoints]
-        return {"seeds": self.seeds, "results": self.results, "places": exported}
+    def save_workers(self) -> WorkersState | None:
+        places = [export_checkpoint(checkpoint) for checkpoint in self.checkpoints]
+        return self.seeds and {"seeds": self.seeds, "results": self.results, "places": places}
 
 
 class ResumableWorkers(WorkerIterator):
@@ -83,10 +86,10 @@ class ResumableWorkers(WorkerIterator):
         loader: AnyLoader,
         policy: Policy,
         checks: Sequence[Check],
-        resume_point: ResumePoint,
+        point: ResumePoint,
         saved: State | None,
     ) -> None:
-        self._resume_point = resume_point
+        self._point = point
         self._saved = saved
         self._again: list[int] = []  # the numbers of the draws that are being submitted again
         super().__init__(loader, policy, checks)
@@ -99,34 +102,32 @@ class ResumableWorkers(WorkerIterator):
                     self._note_checkpoint(self._pool.wait_for(task_id))
         super().before_epoch(first=first)
         if self._saved is not None and self._saved["epoch"] is None:
-            self._resume_point.samplers.restore(self._saved["samplers"])  # persistent: no new seed
-        self._epoch = self._resume_point.epoch = Epoch(
-            Cursor(self._resume_point.samplers), self.base_seed
-        )
+            self._point.samplers.restore(self._saved["samplers"])  # persistent: no new seed
+        self._epoch = self._point.epoch = Epoch(Cursor(self._point.samplers), self.base_seed)
 
     def next_batch(self) -> Any:
         try:
             return super().next_batch()
         except StopIteration:
-            self._resume_point.epoch = None
+            self._point.epoch = None
             raise
 
     def _open_pool(self, loader: AnyLoader) -> WorkerPool:
-        resume_point, saved = self._resume_point, self._saved or {}
-        resume_point.checkpoints, resume_point.results = [{} for _ in range(self._worker_count)], 0
-        if workers := saved.get("workers"):
+        point, saved = self._point, self._saved
+        point.checkpoints, point.results = [{} for _ in range(self._worker_count)], 0
+        if workers := saved and saved["workers"]:
             self.base_seed, self.shared_seed = workers["seeds"]
-            resume_point.checkpoints = [restore(place) for place in workers["places"]]
-            resume_point.results = workers["results"]
-        elif saved:  # other workers than then, which must not repeat those workers' numbers
+            point.checkpoints = [import_checkpoint(place) for place in workers["places"]]
+            point.results = workers["results"]
+        elif saved and saved["epoch"]:  # other workers, which must not repeat the old numbers
             self.base_seed = rng.derive(self.base_seed, saved["epoch"]["delivered"])
-        resume_point.seeds = self.base_seed, self.shared_seed
+        point.seeds = self.base_seed, self.shared_seed
         return super()._open_pool(loader)
 
     def _spec(self) -> JobSpec:
         # A generation that no worker has had, for the generators that a dataset owns.
-        generation = self._resume_point.results << 16
-        checkpoints = tuple(self._resume_point.checkpoints)
+        generation = self._point.results << 16
+        checkpoints = tuple(self._point.checkpoints)
         return replace(super()._spec(), checkpoints=checkpoints, generation=generation)
 
     def _start_epoch(self, loader: AnyLoader, *, first: bool) -> None:
@@ -172,9 +173,9 @@ class ResumableWorkers(WorkerIterator):
         return super()._advance(result)
 
     def _note_checkpoint(self, result: Result) -> None:
-        self._resume_point.results += 1
+        self._point.results += 1
         if result.checkpoint is not None:
-            self._resume_point.checkpoints[result.worker] = result.checkpoint
+            self._point.checkpoints[result.worker] = result.checkpoint
 
 
 class ResumableInProcess(InProcessIterator):
@@ -183,17 +184,17 @@ class ResumableInProcess(InProcessIterator):
         loader: AnyLoader,
         policy: Policy,
         checks: Sequence[Check],
-        resume_point: ResumePoint,
+        point: ResumePoint,
         saved: State | None,
     ) -> None:
-        self._resume_point = resume_point
-        self._epoch = epoch = resume_point.epoch = Epoch(Cursor(resume_point.samplers))
-        then: Any = saved and saved["epoch"]
-        stream = then and then["stream"]
+        self._point = point
+        self._epoch = epoch = point.epoch = Epoch(Cursor(point.samplers))
+        then = saved["epoch"] if saved else None
+        stream = then["stream"] if then else None
         is_stream = isinstance(loader.dataset, IterableDataset)
-        if stream:
+        if then and stream:
             source_state.restore(loader.dataset, stream["start"] if stream["state"] is None else ())
-            resume_point.samplers.restore(then["cursor"]["start"])
+            point.samplers.restore(then["cursor"]["start"])
         epoch.dataset_at_start = source_state.snapshot(loader.dataset) if is_stream else ()
         super().__init__(loader, policy, checks, needs_job=is_stream)
         self.wrap_sampler(epoch.cursor.follow)
@@ -213,7 +214,7 @@ class ResumableInProcess(InProcessIterator):
         try:
             return super().__next__()
         except StopIteration:
-            self._resume_point.epoch = None
+            self._point.epoch = None
             raise
 
     def _reissue(self, draw: tuple[int, Any]) -> Any:
@@ -227,7 +228,7 @@ class ResumableInProcess(InProcessIterator):
             self._epoch.checksum = fingerprint(batch, self._epoch.checksum)
         return batch
 
-    def _find_place(self, stream: State, dataset: Any, loader: AnyLoader) -> None:
+    def _find_place(self, stream: StreamState, dataset: Any, loader: AnyLoader) -> None:
         epoch = self._epoch
         assert epoch.job is not None
         epoch.dataset_at_start, delivered = stream["start"], epoch.delivered
@@ -251,14 +252,13 @@ class ResumableInProcess(InProcessIterator):
 
 
 def _seek(
-    iterator: Any, loader: AnyLoader, policy: Policy, epoch: Epoch, then: State
+    iterator: Any, loader: AnyLoader, policy: Policy, epoch: Epoch, then: EpochState
 ) -> dict[int, Any]:
     cursor, epoch.replacement_seed = epoch.cursor, then["spare seed"]
 
     def begin() -> Iterator[Any]:
-        return with_replacements(
-            torch_iterators.indices_of(loader), iterator, policy, epoch.replacement_seed
-        )
+        indices = torch_iterators.indices_of(loader)
+        return with_replacements(indices, iterator, policy, epoch.replacement_seed)
 
     draws = cursor.seek(then["cursor"], begin, {number for number, _ in then["undelivered"]})
     iterator.wrap_sampler(lambda _: cursor)

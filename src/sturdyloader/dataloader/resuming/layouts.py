@@ -1,16 +1,17 @@
-"""Whether a saved state fits a loader."""
+"""Whether a saved state fits a loader. The layout's keys are stored, and shown in errors."""
 
 from collections.abc import Sized
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from sturdyloader.dataloader.resuming.samplers import Samplers, State
+from sturdyloader.dataloader.resuming.samplers import Samplers
+from sturdyloader.dataloader.resuming.state_format import State
 from sturdyloader.errors import LoaderError
-from sturdyloader.pool.metrics import warn_once
+from sturdyloader.log import warn_once
 
 
-def of(loader: Any) -> State:
+def of(loader: Any) -> dict[str, Any]:
     is_stream = isinstance(loader.dataset, IterableDataset)
     batches = loader.batch_sampler
     sampler = getattr(batches, "sampler", loader.sampler)

@@ -2,40 +2,31 @@
 
 import contextlib
 import copy
-import inspect
-import traceback
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset
 
 from sturdyloader import policy as policies
+from sturdyloader import rng
 from sturdyloader.dataloader.iterators import uses_threads
 from sturdyloader.dataloader.loader import DataLoader
-from sturdyloader.dataloader.resuming import layouts
+from sturdyloader.dataloader.resuming import layouts, state_format
 from sturdyloader.dataloader.resuming.iterators import (
     ResumableInProcess,
     ResumableWorkers,
     ResumePoint,
 )
+from sturdyloader.dataloader.resuming.lightning import is_called_by_lightning
 from sturdyloader.dataloader.resuming.samplers import (
     Samplers,
-    State,
-    global_generators,
-    restore_global_generators,
 )
-from sturdyloader.dataloader.resuming.state_format import from_plain, to_plain
-from sturdyloader.errors import LoaderError
+from sturdyloader.dataloader.resuming.state_format import State
 from sturdyloader.fingerprint import fingerprint
 from sturdyloader.loading import checking, source_state
 from sturdyloader.torch_private import iterators as torch_iterators
 
 _T_co = TypeVar("_T_co", covariant=True)
-
-VERSION = 1
-
-_FORMAT = "sturdyloader.StatefulDataLoader"
-_FIELDS = ("layout", "samplers", "dataset", "workers", "epoch")
 
 _restored: set[int] = set()  # states of the global generators that some loader has gone back to
 
@@ -54,15 +45,14 @@ class StatefulDataLoader(DataLoader[_T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that the latest iterator has delivered."""
-        state = self._pending or self._present_state()
-        return {"format": _FORMAT, "version": VERSION, **to_plain(copy.deepcopy(state))}
+        return state_format.to_stored(self._pending or self._present_state())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next iteration go on from there. An empty state changes nothing."""
         if isinstance(state_dict, Mapping) and not state_dict:
             return
-        state = _opened(state_dict)
-        in_lightning = _is_called_by_lightning()
+        state = state_format.from_stored(state_dict)
+        in_lightning = is_called_by_lightning()
         layouts.adapt(state, self, any_rank=in_lightning)
         if in_lightning and state["epoch"]:
             # It stops at len() rather than at the end, and resumes with the next epoch.
@@ -86,28 +76,27 @@ class StatefulDataLoader(DataLoader[_T_co]):
             raise ValueError("StatefulDataLoader cannot save thread workers. Use processes.")
         self.check_worker_number_rationality()
         kind = ResumableWorkers if self.num_workers else ResumableInProcess
-        resume_point, policy = ResumePoint(Samplers(self)), policies.resolve(self.policy)
+        point, policy = ResumePoint(Samplers(self)), policies.resolve(self.policy)
         checks = checking.resolve(self.checks)
-        iterator = kind(self, policy, checks, resume_point, self._beginning_at)
-        self._resume_point = resume_point
+        iterator = kind(self, policy, checks, point, self._beginning_at)
+        self._resume_point = point
         return iterator
 
     def _present_state(self) -> State:
-        resume_point = self._resume_point or ResumePoint(Samplers(self))
-        has_workers = resume_point.seeds and (resume_point.epoch or self.persistent_workers)
+        point = self._resume_point or ResumePoint(Samplers(self))
         owns_stream = isinstance(self.dataset, IterableDataset) and not self.num_workers
         return {
             "layout": layouts.of(self),
-            "samplers": resume_point.samplers.capture(),
+            "samplers": point.samplers.capture(),
             "dataset": source_state.save(self.dataset) if owns_stream else (),
-            "workers": resume_point.save_workers() if has_workers else None,
-            "epoch": resume_point.epoch and resume_point.epoch.save(),
+            "workers": point.save_workers() if point.epoch or self.persistent_workers else None,
+            "epoch": point.epoch.save() if point.epoch else None,
         }
 
     def _resume(self) -> Any:
         if self._pending is None:  # another iterator has been first
             return iter(self)
-        state, present = copy.deepcopy(self._pending), global_generators()
+        state, present = copy.deepcopy(self._pending), rng.get_global_state()
         now = state["samplers"]
         # Loaders that were saved together share one state, and only the first goes back to it.
         if now["global"] is None or _identity(state) in _restored:
@@ -120,12 +109,12 @@ class StatefulDataLoader(DataLoader[_T_co]):
             self._beginning_at = state if state["epoch"] or state["workers"] else None
             iterator = super().__iter__()
         except BaseException:
-            restore_global_generators(present)
+            rng.set_global_state(present)
             raise
         finally:
             self._beginning_at = None
         if state["epoch"] is not None:
-            restore_global_generators(now["global"])
+            rng.set_global_state(now["global"])
         _restored.add(_identity(self._pending))
         self._pending = None
         return iterator
@@ -150,22 +139,6 @@ class _Deferred:
         return next(self._iterator)
 
 
-def _opened(state_dict: Any) -> State:
-    if not isinstance(state_dict, Mapping) or state_dict.get("format") != _FORMAT:
-        raise LoaderError(
-            "this is not the state of a sturdyloader.StatefulDataLoader. Pass what its "
-            "state_dict() returned. torchdata's states have another format."
-        )
-    if state_dict.get("version") != VERSION:
-        raise LoaderError(
-            f"this state has format version {state_dict.get('version')!r}, and this sturdyloader "
-            f"reads version {VERSION}. Upgrade sturdyloader."
-        )
-    if missing := set(_FIELDS) - state_dict.keys():
-        raise LoaderError(f"this state is incomplete: it lacks {', '.join(sorted(missing))}.")
-    return {name: from_plain(copy.deepcopy(state_dict[name])) for name in _FIELDS}
-
-
 def _later_epochs(saved: dict[str, int], present: dict[str, int]) -> dict[str, int]:
     """Between epochs, the trainer may already have called `set_epoch` for the next one."""
     return {name: max(epoch, present.get(name, epoch)) for name, epoch in saved.items()}
@@ -173,9 +146,3 @@ def _later_epochs(saved: dict[str, int], present: dict[str, int]) -> dict[str, i
 
 def _identity(state: State) -> int:
     return fingerprint(state["samplers"]["global"], 0)
-
-
-def _is_called_by_lightning() -> bool:
-    loops = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
-    frames = traceback.walk_stack(inspect.currentframe())
-    return any(frame.f_globals.get("__name__", "").startswith(loops) for frame, _ in frames)

@@ -1,29 +1,15 @@
 """Saving a sampler's place, and finding it again by drawing the same indices."""
 
 import copy
-import pickle
-import random
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
-import numpy as np
-import torch
-
 from sturdyloader import rng
 from sturdyloader.contract.samples import Indices
+from sturdyloader.dataloader.resuming.state_format import CursorState, SamplersState
 from sturdyloader.errors import LoaderError
 from sturdyloader.fingerprint import fingerprint
 from sturdyloader.loading import source_state
-
-State = dict[str, Any]
-
-
-def global_generators() -> Any:
-    return pickle.loads(rng.capture())
-
-
-def restore_global_generators(state: Any) -> None:
-    rng.restore(pickle.dumps(state))
 
 
 class Samplers:
@@ -37,18 +23,18 @@ class Samplers:
                 self._parts[name] = part
                 name, part = f"{name}.sampler", getattr(part, "sampler", None)
 
-    def capture(self) -> State:
+    def capture(self) -> SamplersState:
         parts = self._parts.items()
         return {
-            "global": global_generators(),
-            "generators": {name: _state_of(each) for name, each in self._generators().items()},
+            "global": rng.get_global_state(),
+            "generators": {name: rng.get_state(each) for name, each in self._generators().items()},
             "epochs": {
                 n: int(p.epoch) for n, p in parts if hasattr(getattr(p, "epoch", ""), "__index__")
             },
             "own": {name: source_state.snapshot(part) for name, part in parts},
         }
 
-    def restore(self, state: State, *, own: bool = True) -> None:
+    def restore(self, state: SamplersState, *, own: bool = True) -> None:
         for name, part in self._parts.items():
             if own:
                 source_state.restore(part, copy.deepcopy(state["own"].get(name, ())))
@@ -58,41 +44,18 @@ class Samplers:
                 part.epoch = epoch
         for name, generator in self._generators().items():
             if name in state["generators"]:
-                _set_state(generator, state["generators"][name])
-        restore_global_generators(state["global"])
+                rng.set_state(generator, state["generators"][name])
+        rng.set_global_state(state["global"])
 
     def generator_names(self) -> list[str]:
         return sorted(self._generators())
 
     def _generators(self) -> dict[str, Any]:
-        kinds = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
-        candidates = dict(self._parts)
+        """A stored layout lists these names, so finding more would refuse old states."""
+        found = {name: part for name, part in self._parts.items() if rng.is_generator(part)}
         for name, part in self._parts.items():
-            candidates |= {f"{name}.{key}": v for key, v in getattr(part, "__dict__", {}).items()}
-        return {
-            name: each
-            for name, each in candidates.items()
-            if isinstance(each, kinds) and not isinstance(each, random.SystemRandom)
-        }
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return (
-        generator.getstate() if isinstance(generator, random.Random) else generator.get_state(False)
-    )
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+            found |= {f"{name}.{key}": each for key, each in rng.generators_of(part).items()}
+        return found
 
 
 class Cursor:
@@ -101,7 +64,7 @@ class Cursor:
     def __init__(self, samplers: Samplers) -> None:
         self._samplers = samplers
         self._at_start = samplers.capture()
-        self._at_first_draw: State | None = None  # which is when most samplers shuffle
+        self._at_first_draw: SamplersState | None = None  # which is when most samplers shuffle
         self._checksum = 0
         self._indices: Iterator[Any] = iter(())
         self.drawn = 0
@@ -121,7 +84,7 @@ class Cursor:
         self._checksum = fingerprint(Indices.of(index).index, self._checksum)
         return index
 
-    def save(self) -> State:
+    def save(self) -> CursorState:
         return {
             "start": self._at_start,
             "first draw": self._at_first_draw,
@@ -129,7 +92,7 @@ class Cursor:
             "checksum": self._checksum,
         }
 
-    def _rewind(self, saved: State, begin: Callable[[], Iterator[Any]], *, own: bool) -> None:
+    def _rewind(self, saved: CursorState, begin: Callable[[], Iterator[Any]], *, own: bool) -> None:
         """Go to the start of the saved epoch. `begin` makes its iterator."""
         self._samplers.restore(saved["start"], own=own)
         self._indices, self.drawn, self._checksum = begin(), 0, 0
@@ -138,7 +101,7 @@ class Cursor:
             self._samplers.restore(self._at_first_draw, own=False)
 
     def seek(
-        self, saved: State, begin: Callable[[], Iterator[Any]], wanted: Container[int]
+        self, saved: CursorState, begin: Callable[[], Iterator[Any]], wanted: Container[int]
     ) -> dict[int, Any]:
         """Draw as many indices as the saved run had. Return those with the `wanted` numbers."""
         # Some samplers' own state still counts the previous epoch, and loading it skips ahead.

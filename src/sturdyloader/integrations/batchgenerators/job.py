@@ -11,17 +11,20 @@ import numpy as np
 import torch
 
 from sturdyloader import rng
+from sturdyloader.contract.recovery import Recovery, Replay, Reseed
 from sturdyloader.contract.samples import SampleRef
+from sturdyloader.contract.task import Signal
 from sturdyloader.errors import BadBatch, LoaderError
 from sturdyloader.integrations.nnunet.reader import CaseReader
 from sturdyloader.integrations.nnunet.source import CaseCatalog, is_v1
-from sturdyloader.loading import checking, source_state
+from sturdyloader.loading import checking, culprits, source_state
 from sturdyloader.loading.checking import Check
 from sturdyloader.loading.skipping import HOLE, SkippingReader
 from sturdyloader.processes.status import Phase, StatusPage
 from sturdyloader.transport.arena import Arena
-from sturdyloader.worker.error_handler import ErrorHandler, first_line
-from sturdyloader.worker.job import Job, Signal
+from sturdyloader.transport.exceptions import first_line
+from sturdyloader.worker.error_handler import ErrorHandler
+from sturdyloader.worker.job import Job
 
 
 def is_endless(source: Any) -> bool:
@@ -40,12 +43,18 @@ class AugmenterJob(Job):
     ordered: bool
     endless: bool
 
+    @property
+    def recovery(self) -> Recovery:
+        if self.catalog is not None:
+            return Reseed(self.catalog.cases, "Preprocess that case again, or remove it.")
+        return Reseed() if self.endless else Replay()
+
     def prepare_seeds(self, seeds: Any) -> None:
         """In the trainer, for a job that is to have workers."""
         self._seeds = list(seeds)
         self._entropy = secrets.randbits(128)  # drawn here, so that a replay can use it again
         # Given seeds, the ordered augmenter seeds only NumPy. Forks inherit torch's generator.
-        self._torch_state = rng.capture_torch()
+        self._torch_state = rng.get_state(torch.default_generator)
         self._torch_seed = torch.initial_seed()
         self._stock_forks = multiprocessing.get_start_method() == "fork"
 
@@ -70,13 +79,13 @@ class AugmenterJob(Job):
             if not self.ordered:
                 rng.seed_torch(seed)
             elif self._stock_forks:
-                rng.restore_torch(self._torch_state)
+                rng.set_state(torch.default_generator, self._torch_state)
             elif seeded_on_import:
                 rng.seed_torch(self._torch_seed)
         self.data_loader.set_thread_id(worker)
 
     def load(self, request: Any, arena: Arena) -> Any:
-        self._page.enter(Phase.LOAD)
+        self.page.enter(Phase.LOAD)
         try:
             if self._reader is not None:
                 reader = self._reader
@@ -99,7 +108,7 @@ class AugmenterJob(Job):
 
     def source_state(self) -> Any:
         state = source_state.save(self.data_loader)
-        return (state, self._items.taken) if state and self._items.is_level else None
+        return (state, self._items.taken) if state and self._items.is_in_step else None
 
     def resume(self, state: Any) -> None:
         source_state.restore(self.data_loader, state[0])
@@ -107,7 +116,7 @@ class AugmenterJob(Job):
 
     def _transform(self, item: Any) -> Any:
         if self.transform is not None:
-            self._page.enter(Phase.LOAD)
+            self.page.enter(Phase.LOAD)
             item = self.transform(**item)
         if self.ordered and isinstance(item, str) and item == "end":
             raise StopIteration
@@ -117,8 +126,8 @@ class AugmenterJob(Job):
         try:
             checking.inspect(batch, self.checks)
         except BadBatch as whole:
-            error, ref, keys = whole, self._place(), checking.keys_of(batch)
-            if found := checking.first_bad_row(batch, self.checks):
+            error, ref, keys = whole, self._place(), culprits.keys_of(batch)
+            if found := culprits.first_bad_row(batch, self.checks):
                 row, error = found
                 in_place = SampleRef(f"item {row} of {ref.text}")
                 ref = SampleRef.of_sample(keys[row]) if keys else in_place
@@ -146,7 +155,7 @@ class AugmenterJob(Job):
 
     def _name(self, batch: Any, error: Exception) -> list[SampleRef]:
         if not self.endless:  # the whole batch is lost
-            return [*map(SampleRef.of_sample, checking.keys_of(batch))] or [self._place()]
+            return [*map(SampleRef.of_sample, culprits.keys_of(batch))] or [self._place()]
         if isinstance(error, BadBatch) and error.sample is not None:
             return [SampleRef.of_sample(error.sample)]
         # The same sample will be drawn again, and only its error can tell that it is the same.
@@ -162,16 +171,10 @@ def _reseed_own_generators(source: Any, transform: Any) -> None:
     owners = [source, transform, getattr(source, "transforms", None)]
     owners += [step for owner in owners[1:] for step in _steps_of(owner)]
     for owner in owners:
-        for name, value in getattr(owner, "__dict__", {}).items():
-            if owner is source and name == "rs" and not is_endless(source):
-                continue  # the workers split a finite epoch by this shared shuffle
-            seed = random.getrandbits(32)
-            if isinstance(value, np.random.RandomState | random.Random):
-                value.seed(seed)
-            elif isinstance(value, torch.Generator):
-                value.manual_seed(seed)
-            elif isinstance(value, np.random.Generator):
-                value.bit_generator.state = type(value.bit_generator)(seed).state
+        for name, generator in rng.generators_of(owner).items():
+            # The workers split a finite epoch by the shuffle that they all draw from `rs`.
+            if not (owner is source and name == "rs" and not is_endless(source)):
+                rng.reseed(generator, random.getrandbits(32))
 
 
 def _steps_of(transform: Any) -> list[Any]:

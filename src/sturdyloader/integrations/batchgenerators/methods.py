@@ -1,4 +1,4 @@
-"""The methods that put a batchgenerators augmenter on the engine.
+"""The methods that put a batchgenerators augmenter on supervised workers.
 
 They are plain functions, so that both our subclasses and `install()` can use them.
 """

@@ -2,12 +2,13 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from batchgenerators.dataloading import nondet_multi_threaded_augmenter
 
+from sturdyloader.contract.task import JobSpec, Signal
 from sturdyloader.integrations.batchgenerators.job import AugmenterJob, is_endless
 from sturdyloader.integrations.nnunet import source as nnunet_sources
 from sturdyloader.integrations.nnunet.trainer import calling_trainer, log_writer
@@ -20,7 +21,6 @@ from sturdyloader.policy import Policy
 from sturdyloader.pool.mailbox import Result
 from sturdyloader.pool.pool import WorkerPool
 from sturdyloader.pool.runtime import runtime_of
-from sturdyloader.worker.job import JobSpec, Recovery, Signal
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,9 @@ class Run:
         if workers < 0:
             raise ValueError(f"num_processes must be 0 or more, not {workers}.")
         in_flight = self._in_flight(augmenter)
-        job, spec = _describe(augmenter, augmenter.generator, policy, checks, self.ordered)
+        job = _job_for(augmenter, augmenter.generator, policy, checks, self.ordered)
         job.prepare_seeds(augmenter.seeds)
-        spec = replace(spec, workers=workers, in_flight=in_flight)
+        spec = JobSpec(workers, in_flight, job.recovery, pin=_pin if _pins(augmenter) else None)
         self.pool = runtime_of(augmenter).open_pool(job, spec, policy)
         self._handover = Handover()
         self._worker_raised = False
@@ -135,11 +135,10 @@ class InlineRun:
     def __init__(
         self, augmenter: Any, source: Any, policy: Policy, checks: Sequence[Check], *, ordered: bool
     ) -> None:
-        self._job, spec = _describe(augmenter, source, policy, checks, ordered)
-        metrics = runtime_of(augmenter).metrics
+        self._job = job = _job_for(augmenter, source, policy, checks, ordered)
         self._metrics = InlineMetrics(runtime_of(augmenter), policy)
-        self._inline = Inline(self._job, spec, policy, metrics)
-        self._pin = spec.pin
+        self._inline = Inline(job, job.recovery, policy, runtime_of(augmenter).metrics)
+        self._pins = _pins(augmenter)
 
     def serves(self, source: Any, transform: Any) -> bool:
         return self._job.data_loader is source and self._job.transform is transform
@@ -154,7 +153,7 @@ class InlineRun:
         if batch is Signal.END:
             raise StopIteration
         self._metrics.count()
-        return self._pin(batch) if self._pin else batch
+        return _pin(batch) if self._pins else batch
 
     def abandon(self, grace: float) -> None:
         pass
@@ -163,28 +162,23 @@ class InlineRun:
         return type(None), ()  # a copy of the augmenter makes its own
 
 
-def _describe(
+def _job_for(
     augmenter: Any, source: Any, policy: Policy, checks: Sequence[Check], ordered: bool
-) -> tuple[AugmenterJob, JobSpec]:
+) -> AugmenterJob:
     trainer = calling_trainer()
     catalog = nnunet_sources.describe(source, trainer, checked=policy.nnunet_checks)
     if trainer is not None:
-        metrics = runtime_of(augmenter).metrics
-        metrics.echo = log_writer(trainer)
+        runtime = runtime_of(augmenter)
+        runtime.log.echo = log_writer(trainer)
         if catalog is not None and policy.on_error != "raise":
-            guard_final_validation(trainer, source, catalog, metrics.skips)
+            guard_final_validation(trainer, source, catalog, runtime.metrics.skips)
     endless = not ordered or is_endless(source)
     catalog = catalog if endless else None  # leaving out a case would upset a finite epoch
-    pins = getattr(augmenter, "pin_memory", False) and torch.cuda.is_available()
-    job = AugmenterJob(source, augmenter.transform, checks, catalog, ordered, endless)
-    return job, JobSpec(
-        workers=0,
-        in_flight=0,
-        recovery=Recovery.RESEED if endless else Recovery.REPLAY,
-        may_wait_for_input=not endless,
-        pin=_pin if pins else None,
-        cases=catalog.cases if catalog else (),
-    )
+    return AugmenterJob(source, augmenter.transform, checks, catalog, ordered, endless)
+
+
+def _pins(augmenter: Any) -> bool:
+    return bool(getattr(augmenter, "pin_memory", False)) and torch.cuda.is_available()
 
 
 def _pin(batch: Any) -> Any:

@@ -1,1 +1,4 @@
-"""What is known about nnU-Net. None of it imports nnU-Net."""
+"""What is known about nnU-Net: its loaders, cases, folders and trainer.
+
+It imports `loading` and below, and never nnU-Net itself.
+"""

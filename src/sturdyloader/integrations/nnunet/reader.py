@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from sturdyloader.contract.samples import SampleRef
+from sturdyloader.contract.samples import MOST_IN_A_ROW, SampleRef, Skip
 from sturdyloader.errors import BadBatch, LoaderError
 from sturdyloader.integrations.nnunet import source as sources
 from sturdyloader.integrations.nnunet.source import CaseCatalog
 from sturdyloader.integrations.nnunet.substitution import Entries, Hooked, substituted
-from sturdyloader.loading import checking
+from sturdyloader.loading import checking, culprits
 from sturdyloader.loading.checking import Check
 from sturdyloader.processes.status import Phase, StatusPage
-from sturdyloader.worker.error_handler import MOST_IN_A_ROW, ErrorHandler, Skip
+from sturdyloader.worker.error_handler import ErrorHandler
 
-_REST_SECONDS = 600.0  # before a case that failed is drawn again; its storage may have come back
+_PAUSE_SECONDS = 600.0  # before a case that failed is drawn again; its storage may have come back
 
 
 class CaseReader:
-    """A position on the board is a place in `catalog.cases`.
+    """A position on the status page is a place in `catalog.cases`.
 
     `transform` finishes a batch, and `checks` are the user's own, for the finished batch.
     """
@@ -43,15 +43,15 @@ class CaseReader:
         self._page = page
         self._errors = errors
         self._positions = {case.sample: place for place, case in enumerate(catalog.cases)}
-        self._resting: dict[int, float] = {}  # by position: until when
+        self._paused: dict[int, float] = {}  # by position: until when
         self._read: list[int] = []  # for the present batch
         self._crops = 0  # of those that have entered the source's own transforms
 
     def next_batch(self) -> Any:
         errors, cases = self._errors, self._catalog.cases
         for poison, reason in errors.excluded.items():
-            if self._resting.get(poison) != math.inf:
-                self._resting[poison] = math.inf
+            if self._paused.get(poison) != math.inf:
+                self._paused[poison] = math.inf
                 errors.skips.append(Skip(cases[poison], reason))
         for _ in range(MOST_IN_A_ROW - 1):
             try:
@@ -64,7 +64,7 @@ class CaseReader:
                 if is_last or not self._read or not errors.try_skip(error, self._ref()):
                     raise
                 if position is not None:
-                    self._resting[position] = time.monotonic() + _REST_SECONDS
+                    self._paused[position] = time.monotonic() + _PAUSE_SECONDS
         return self._draw(self._available())
 
     def case_alone(self, position: int) -> Any:
@@ -72,10 +72,10 @@ class CaseReader:
 
     def _available(self) -> set[int] | None:
         now = time.monotonic()
-        self._resting = {place: until for place, until in self._resting.items() if until > now}
-        if not self._resting and not self._errors.carries_on:
+        self._paused = {place: until for place, until in self._paused.items() if until > now}
+        if not self._paused and not self._errors.carries_on:
             return None
-        return set(range(len(self._catalog.cases))) - set(self._resting)
+        return set(range(len(self._catalog.cases))) - set(self._paused)
 
     def _draw(self, available: set[int] | None) -> Any:
         self._read, self._crops = [], 0
@@ -141,7 +141,7 @@ class CaseReader:
         return transforms(*args, **crop)
 
     def _check_rows(self, batch: Any) -> None:
-        keys = checking.keys_of(batch)
+        keys = culprits.keys_of(batch)
         if keys and len(keys) == len(batch.get("data", ())):
             segmentations = batch.get("seg", batch.get("target"))
             for row, key in enumerate(keys):
@@ -159,8 +159,8 @@ class CaseReader:
         try:
             checking.inspect(batch, self._checks)
         except BadBatch as whole:
-            keys, error = checking.keys_of(batch), whole
-            if keys and (found := checking.first_bad_row(batch, self._checks)):
+            keys, error = culprits.keys_of(batch), whole
+            if keys and (found := culprits.first_bad_row(batch, self._checks)):
                 self._enter_case(keys[found[0]], counts=False)
                 error = found[1]
             raise checking.attach_sample(error, self._ref()) from error.__cause__

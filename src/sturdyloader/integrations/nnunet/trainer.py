@@ -24,6 +24,6 @@ def log_writer(trainer: Any) -> Callable[[str], None] | None:
 
     def write(text: str) -> None:
         with contextlib.suppress(OSError), open(str(path), "a", errors="replace") as log:
-            log.write(f"{datetime.datetime.now()}: {text}\n")
+            log.write(f"{datetime.datetime.now()}: sturdyloader: {text}\n")
 
     return write if path else None

@@ -1,15 +1,15 @@
 """Keeping bad cases out of the prediction that ends a training, which uses no loader."""
 
-import logging
 import weakref
 from typing import Any
 
+from sturdyloader import log
 from sturdyloader.integrations.nnunet.source import CaseCatalog, check_shapes
 from sturdyloader.integrations.nnunet.substitution import substituted
 from sturdyloader.integrations.nnunet.trainer import log_writer
 from sturdyloader.loading import checking
 from sturdyloader.pool.skip_budget import SkipBudget
-from sturdyloader.worker.error_handler import first_line
+from sturdyloader.transport.exceptions import first_line
 
 _METHOD = "perform_actual_validation"
 
@@ -64,6 +64,6 @@ class _Guard:
         return False
 
     def _warn(self, text: str) -> None:
-        logging.getLogger("sturdyloader").warning("sturdyloader: %s", text)
+        log.warn(text)
         if write := log_writer(self._trainer()):
-            write(f"sturdyloader: {text}")
+            write(text)

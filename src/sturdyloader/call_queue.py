@@ -1,0 +1,71 @@
+"""Running other people's code, such as log handlers and callbacks, where it holds up no worker."""
+
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable
+
+_PATIENCE = 1.0  # seconds for one call, after which nobody waits for it
+
+
+class CallQueue:
+    """Makes calls in order, in a thread that exists only while there are some."""
+
+    def __init__(self, thread_name: str) -> None:
+        self._thread_name = thread_name
+        self.reset()
+
+    def reset(self) -> None:
+        self._calls: deque[Callable[[], object]] = deque()  # the first may be running
+        self._running = threading.Lock()  # never waited for
+        self._finished = 0
+        self._blocked_at = -1
+
+    def put(self, call: Callable[[], object]) -> None:
+        """Safe under a lock: it never makes the call itself."""
+        self._calls.append(call)
+        self._start_thread()
+
+    def ensure_progress(self) -> None:
+        """Make the calls here if the system refuses a thread."""
+        if self._calls and not self._start_thread():
+            self._run()
+
+    def flush(self) -> None:
+        """Wait for the calls so far. One that blocks is waited for only once, and briefly."""
+        if not self._calls or self._finished == self._blocked_at:
+            return
+        (reached := threading.Lock()).acquire()
+        self._calls.append(reached.release)
+        self.ensure_progress()
+        seen = -1
+        while seen != (seen := self._finished):
+            if reached.acquire(timeout=_PATIENCE):
+                return
+        self._blocked_at = seen
+
+    def _start_thread(self) -> bool:
+        try:
+            if not self._running.locked():
+                threading.Thread(target=self._run, name=self._thread_name, daemon=True).start()
+        except RuntimeError:
+            return False
+        return True
+
+    def _run(self) -> None:
+        # Checked again after the release, as a `put` just before it has started no thread.
+        while self._calls and self._running.acquire(blocking=False):
+            try:
+                while self._calls:
+                    self._call_first()
+            finally:
+                self._running.release()
+
+    def _call_first(self) -> None:
+        try:
+            self._calls[0]()
+        except Exception:
+            traceback.print_exc()
+        finally:
+            self._calls.popleft()
+            self._finished += 1

@@ -1,0 +1,161 @@
+"""The sink that words events as log lines, and summarises a flood of them."""
+
+import textwrap
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from sturdyloader import log
+from sturdyloader.events import types as events
+from sturdyloader.units import counted, size_text
+
+_BURST = 5  # warnings written in full before the rest are summarised
+_SUMMARY_INTERVAL = 60.0
+_QUIET_SPELL = 600.0  # after which warnings are written in full again
+_ROUTINE = (events.PoolStarted, events.PoolClosed, events.WorkerStarted, events.Heartbeat)
+
+_CONSEQUENCES = {
+    "skip": "this loader skips bad samples. Its batches may be smaller or fewer, and metrics "
+    "computed from it no longer cover the whole data set.",
+    "replace": "this loader replaces bad samples. Metrics computed from it now cover other "
+    "samples: some not at all, and some twice.",
+}
+_START_METHODS = {
+    "clean": "{reason}, so workers start in a clean interpreter. They import modules afresh and do "
+    'not see module globals that were changed after import. Policy(start_method="fork") turns this '
+    "off.",
+    "fork": "{reason}, but workers have to be forked. {obstacle}",
+    "fresh": "each worker starts in a new interpreter, which is slower, because importing the "
+    "dataset's modules {reason}.",
+}
+_GROWTH_CAUSES = {
+    True: "It keeps allocating, so the dataset probably leaks or fills a cache.",
+    False: "It is copying pages that it shared with the trainer, as happens on reading a large "
+    "Python list or dict. Keep such data in NumPy arrays.",
+}
+
+
+class TextLog:
+    """One loader's lines."""
+
+    def __init__(self) -> None:
+        self.echo: Callable[[str], None] | None = None  # gets each line too
+        self._is_in_use = False
+        self._in_full = 0
+        self._last_warning = self._last_written = 0.0
+        self._withheld: Counter[str] = Counter()
+
+    def wants(self, event: events.Event) -> bool:
+        """A run in which nothing goes wrong starts no thread."""
+        self._is_in_use = self._is_in_use or not isinstance(event, _ROUTINE)
+        return bool(self._withheld) if type(event) is events.Heartbeat else self._is_in_use
+
+    def write(self, event: events.Event) -> None:
+        who = event.process
+        match event:
+            case events.WorkerDied(is_final=False):
+                text = f"{who}, {death_summary(event)}. It is being replaced.{death_details(event)}"
+                self._throttle(event.cause, text)
+            case events.WorkerRetired():
+                size, limit = size_text(event.memory), size_text(event.limit)
+                text = f"{who}, has {size}, over max_worker_memory={limit}. It is being replaced."
+                self._throttle("over max_worker_memory", text)
+            case events.WorkerSlow():
+                text = f"{who}, has made no progress {event.activity} for {event.seconds:.3g} s."
+                self._throttle("slow", text + indented(event.stack))
+            case events.LauncherSlow():
+                text = f"{who}, has not started a worker for {event.seconds:.3g} s."
+                self._throttle("slow", text)
+            case events.LauncherDied(is_final=False):
+                self._throttle("launcher lost", f"{launcher_summary(event)} Starting it again.")
+            case events.StartRefused():
+                text = f"{event.explanation} The others carry on meanwhile."
+                self._throttle("start refused", text)
+            case events.RingShort():
+                text = f"the ring cannot grow to hold a batch of {size_text(event.needed)}, so "
+                text += f"batches take a slower path. {event.explanation}"
+                self._throttle("no room in the ring", text)
+            case events.JobEvent():
+                kind, text = _job_warning(event)
+                at = f", at {event.sample}" if event.sample else ""
+                self._throttle(kind, f"{who}{at}: {text}." if who else text)
+            case events.WorkerGrowing():
+                self._write(
+                    f"{who}, has grown by {size_text(event.grown)} and is still growing, and the "
+                    f"job has {size_text(event.headroom)} left. {_GROWTH_CAUSES[event.allocates]} "
+                    "Policy(max_worker_memory=...) replaces workers before the kernel kills one."
+                )
+            case events.SampleSkipped():
+                if event.is_first:
+                    self._write(_CONSEQUENCES[event.on_error])
+                self._write(f"leaving out {event.sample} in {who}: {event.cause}.")
+            case events.StartMethodChanged():
+                log.warn_once(_START_METHODS[event.method].format_map(vars(event)))
+            case events.StatsDue():
+                self._write(f"{event.loader}: {event.stats}", log.say)
+            case events.Heartbeat() if time.monotonic() - self._last_written > _SUMMARY_INTERVAL:
+                self._summarise()
+            case events.PoolClosed(at_exit=False):
+                self._summarise()
+
+    def _throttle(self, kind: str, text: str) -> None:
+        """Log `text`, or in a flood count it under `kind` for the next summary."""
+        now = time.monotonic()
+        if now - self._last_warning > _QUIET_SPELL:
+            self._in_full = 0
+        self._last_warning = now
+        if self._in_full >= _BURST:
+            self._withheld[kind] += 1
+            return
+        self._in_full += 1
+        self._last_written = now
+        if self._in_full == _BURST:
+            text += "\nFurther warnings will be summarised once a minute."
+        self._write(text)
+
+    def _summarise(self) -> None:
+        if withheld := self._withheld:
+            self._withheld, self._last_written = Counter(), time.monotonic()
+            kinds = ", ".join(f"{kind}: {count}" for kind, count in withheld.most_common())
+            total = counted(withheld.total(), "more warning")
+            self._write(f"{total} about workers: {kinds}. stats().faults has the latest faults.")
+
+    def _write(self, text: str, to_logger: Callable[[str], None] = log.warn) -> None:
+        to_logger(text)
+        if self.echo is not None:
+            self.echo(text)
+
+
+def _job_warning(event: events.JobEvent) -> tuple[str, str]:
+    if isinstance(event, events.SampleRetried):
+        attempt = f"Retry {event.retry} of {event.retries} in {event.pause:g} s"
+        return "retry", f"{event.cause}. {attempt}"
+    if isinstance(event, events.MemoryLimitIgnored):
+        return "over max_worker_memory", (
+            f"it has {size_text(event.memory)} before its first batch, so replacing it would not "
+            "help, and max_worker_memory is not enforced for it. Raise the limit or, for a stream "
+            "that leaks as it is replayed, give that a state_dict()"
+        )
+    assert isinstance(event, events.InexactRecovery)
+    return "inexact recovery", (
+        f"its source cannot be restored ({event.failure}), so it starts over with a new seed"
+        if event.failure
+        else "its source does not repeat exactly, so it goes on from the source's own "
+        "state_dict(), unchecked"
+    )
+
+
+def death_summary(event: events.WorkerDied) -> str:
+    return f"{'hung' if event.hung else 'died'} ({event.cause}) {event.activity}"
+
+
+def death_details(event: events.WorkerDied) -> str:
+    return indented(event.stack) + (event.explanation and f"\n{event.explanation}")
+
+
+def launcher_summary(event: events.LauncherDied) -> str:
+    return f"{event.process}, {'hung' if event.hung else 'died'} ({event.cause})."
+
+
+def indented(stack: str) -> str:
+    return stack and "\n" + textwrap.indent(stack, "  ")

@@ -1,0 +1,144 @@
+"""The events: frozen records of plain data. None is throttled, and none comes with every batch."""
+
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sturdyloader.stats import Stats
+
+
+class ProcessRef(NamedTuple):
+    name: int | str  # a worker's number, or another process's role
+    pid: int | None
+    host: str
+    rank: int | None
+
+    def __str__(self) -> str:
+        parts = [f"worker {self.name}" if isinstance(self.name, int) else self.name]
+        parts += [f"pid {self.pid}"] if self.pid else []
+        parts += [f"rank {self.rank}"] if self.rank is not None else []
+        return f"{', '.join(parts)} on {self.host}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    process: ProcessRef | None = None  # that it is about, if any
+    time: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True)
+class PoolStarted(Event):
+    workers: int
+
+
+@dataclass(frozen=True)
+class PoolClosed(Event):
+    at_exit: bool
+
+
+class Heartbeat(Event):
+    """Comes every few seconds while a pool runs, for sinks that do something periodically."""
+
+
+class WorkerStarted(Event):
+    """Its process exists. It may still be setting up."""
+
+
+@dataclass(frozen=True)
+class WorkerDied(Event):
+    cause: str
+    activity: str  # such as "while loading sample 7"
+    stack: str
+    explanation: str
+    hung: bool  # and was killed for that
+    out_of_memory: bool
+    is_final: bool = False  # it ends a sample, a task, a start method or the pool
+
+
+@dataclass(frozen=True)
+class WorkerRetired(Event):
+    memory: int
+    limit: int
+
+
+@dataclass(frozen=True)
+class WorkerSlow(Event):
+    activity: str
+    seconds: float
+    stack: str
+
+
+@dataclass(frozen=True)
+class WorkerGrowing(Event):
+    grown: int
+    headroom: int
+    allocates: bool  # or else it copies pages that it shared
+
+
+@dataclass(frozen=True)
+class StartRefused(Event):
+    explanation: str
+
+
+@dataclass(frozen=True)
+class StartMethodChanged(Event):
+    method: str  # "clean" or "fresh", or still "fork" if there is an obstacle
+    reason: str
+    obstacle: str = ""
+
+
+@dataclass(frozen=True)
+class LauncherSlow(Event):
+    seconds: float
+
+
+@dataclass(frozen=True)
+class LauncherDied(Event):
+    cause: str
+    hung: bool
+    is_final: bool
+
+
+@dataclass(frozen=True)
+class SampleSkipped(Event):
+    sample: str
+    cause: str
+    on_error: str
+    is_first: bool
+
+
+@dataclass(frozen=True)
+class RingShort(Event):
+    needed: int
+    explanation: str
+
+
+@dataclass(frozen=True)
+class StatsDue(Event):
+    loader: str
+    stats: Stats
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobEvent(Event):
+    """Made where the job runs. For a worker, the dispatcher fills in `process` and `sample`."""
+
+    sample: str | None = None
+
+
+@dataclass(frozen=True)
+class SampleRetried(JobEvent):
+    cause: str
+    retry: int
+    retries: int
+    pause: float
+
+
+@dataclass(frozen=True)
+class InexactRecovery(JobEvent):
+    failure: str | None  # why it starts over; None if it goes on from an unchecked state
+
+
+@dataclass(frozen=True)
+class MemoryLimitIgnored(JobEvent):
+    memory: int

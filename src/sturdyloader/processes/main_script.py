@@ -1,0 +1,34 @@
+"""What importing the user's script defines, which only its source can tell."""
+
+import ast
+import functools
+import sys
+from pathlib import Path
+
+
+def import_of_main_defines(qualified_name: str) -> bool:
+    """Whether a spawned process will have this name once multiprocessing has imported main."""
+    main = sys.modules["__main__"]
+    spec_name = getattr(getattr(main, "__spec__", None), "name", "")
+    path = getattr(main, "__file__", None)
+    if path is None or spec_name.rpartition(".")[2] == "__main__":
+        return False
+    guarded = _names_under_main_guard(path)
+    return guarded is not None and qualified_name.partition(".")[0] not in guarded
+
+
+@functools.cache
+def _names_under_main_guard(path: str) -> set[str] | None:
+    try:
+        module = ast.parse(Path(path).read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return None
+    names = set()
+    for guard in module.body:
+        if isinstance(guard, ast.If) and "__name__" in ast.unparse(guard.test):
+            for node in (node for statement in guard.body for node in ast.walk(statement)):
+                if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+                    names.add(node.name)
+                elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                    names.add(node.id)
+    return names
