@@ -5,8 +5,7 @@ import threading
 
 import numpy as np
 
-from sturdyloader.platform.channel import Channel, Waker, wait
-from sturdyloader.platform.memory import Mapping, Segment
+from sturdyloader.platform import Channel, Mapping, Segment, Waker, wait
 
 
 def connected(*, blocking=False):

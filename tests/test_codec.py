@@ -17,7 +17,7 @@ from sources import Pair
 from support import STRINGS, exact, in_forked_trainer, needs
 
 from sturdyloader import LoaderError
-from sturdyloader.platform.memory import Segment
+from sturdyloader.platform import Segment
 from sturdyloader.transport import codec
 from sturdyloader.transport.arena import Arena, SlotWriter
 from sturdyloader.transport.ring import Ring

@@ -26,7 +26,7 @@ from sturdyloader import (
     WorkerCrashed,
 )
 from sturdyloader.contract.messages import ResultMessage
-from sturdyloader.platform.channel import Channel
+from sturdyloader.platform import Channel
 from sturdyloader.platform.oom import MemoryCgroup
 from sturdyloader.transport import codec
 

@@ -35,7 +35,7 @@ from sturdyloader import (
     WorkerCrashed,
     WorkerHung,
 )
-from sturdyloader.platform.memory import Segment
+from sturdyloader.platform import Segment
 
 pytestmark = pytest.mark.timeout(240)
 

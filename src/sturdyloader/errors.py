@@ -1,5 +1,6 @@
 """The errors that the loader itself raises. A dataset's own exceptions keep their types."""
 
+from dataclasses import KW_ONLY, InitVar, dataclass
 from typing import Any
 
 
@@ -9,33 +10,23 @@ class LoaderError(RuntimeError):
     __module__ = "sturdyloader"
 
 
+@dataclass(eq=False, repr=False)
 class _WorkerFault(LoaderError):
-    def __init__(
-        self,
-        message: str,
-        *,
-        worker: int | None = None,
-        pid: int | None = None,
-        host: str | None = None,
-        rank: int | None = None,
-        sample: Any = None,
-        batch: Any = None,
-        stack: str = "",
-        signal: str | None = None,
-        exit_code: int | None = None,
-        out_of_memory: bool = False,
-    ) -> None:
+    message: InitVar[str]
+    _: KW_ONLY
+    worker: int | None = None
+    pid: int | None = None
+    host: str | None = None
+    rank: int | None = None
+    sample: Any = None
+    batch: Any = None
+    stack: str = ""
+    signal: str | None = None
+    exit_code: int | None = None
+    out_of_memory: bool = False
+
+    def __post_init__(self, message: str) -> None:
         super().__init__(message)
-        self.worker = worker
-        self.pid = pid
-        self.host = host
-        self.rank = rank
-        self.sample = sample
-        self.batch = batch
-        self.stack = stack
-        self.signal = signal
-        self.exit_code = exit_code
-        self.out_of_memory = out_of_memory
 
 
 class WorkerCrashed(_WorkerFault):

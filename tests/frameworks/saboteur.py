@@ -27,7 +27,7 @@ def counting_next(self):
         os.kill(self._pool.pid_of(0), signal.SIGKILL)
         wait_until(metrics.restarts.total)
     served.update(
-        restarts=metrics.restarts.total(), checks=len(self._checks), policy=vars(self._policy)
+        restarts=metrics.restarts.total(), checks=len(self._checks), policy=vars(self.policy)
     )
     return batch
 

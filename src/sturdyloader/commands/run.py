@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from sturdyloader.platform.lifetime import exec_command
+from sturdyloader.platform import lifetime
 from sturdyloader.policy import SETTINGS, Policy, Setting
 
 _BOOT = str(Path(__file__).with_name("boot"))
@@ -44,7 +44,7 @@ def run(command: tuple[str, ...], **flags: str | bool | None) -> None:
     others = environment.get("PYTHONPATH")
     environment["PYTHONPATH"] = _BOOT + (os.pathsep + others if others else "")
     try:
-        exec_command(command, environment)
+        lifetime.exec_command(command, environment)
     except OSError as error:
         click.echo(f"sturdyloader: cannot run {command[0]!r}: {error.strerror}.", err=True)
         raise SystemExit(127 if isinstance(error, FileNotFoundError) else 126) from None

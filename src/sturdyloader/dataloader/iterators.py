@@ -48,10 +48,8 @@ def recovery_of(iterator: Any) -> Recovery:
     return Replay() if iterator.iterable else Reissue(iterator.batched)
 
 
-def with_replacements(
-    indices: Iterator[Any], iterator: Any, policy: Policy, seed: int
-) -> Iterator[Any]:
-    if policy.on_error != "replace" or iterator.iterable:
+def with_replacements(indices: Iterator[Any], iterator: Any, seed: int) -> Iterator[Any]:
+    if iterator.policy.on_error != "replace" or iterator.iterable:
         return indices
     return Replacements(indices, iterator.batched, seed)
 
@@ -63,6 +61,7 @@ class InProcessIterator(torch_iterators.InProcessIterator):
         self, loader: AnyLoader, policy: Policy, checks: Sequence[Check], *, needs_job: bool = False
     ) -> None:
         super().__init__(loader)
+        self.policy = policy
         self._metrics = InlineMetrics(runtime_of(loader), policy)
         self._job: IterableJob | MapJob | None = None
         if needs_job or checks or policy.retries or policy.on_error != "raise":
@@ -72,7 +71,7 @@ class InProcessIterator(torch_iterators.InProcessIterator):
             self._inline = Inline(self._job, recovery_of(self), policy, runtime_of(loader).metrics)
             if isinstance(self._job, IterableJob):
                 self._job.adopt(self.fetcher)
-            self.wrap_sampler(lambda each: with_replacements(each, self, policy, self.base_seed))
+            self.wrap_sampler(lambda each: with_replacements(each, self, self.base_seed))
 
     def _fetch(self, index: Any) -> Any:
         if self._job is None:
@@ -99,7 +98,7 @@ class WorkerIterator(torch_iterators.BaseIterator):
         super().__init__(loader)
         if not loader.prefetch_factor:
             raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
-        self._policy = policy
+        self.policy = policy
         self._checks = checks
         self._worker_count = loader.num_workers
         self._window = loader.prefetch_factor * loader.num_workers
@@ -160,7 +159,7 @@ class WorkerIterator(torch_iterators.BaseIterator):
             shared_seed=self.shared_seed,
         )
         context = loader.multiprocessing_context
-        return runtime_of(loader).open_pool(job, self._spec(), self._policy, context)
+        return runtime_of(loader).open_pool(job, self._spec(), self.policy, context)
 
     def _spec(self) -> JobSpec:
         pin, recovery = self.pin_function() if self.pins else None, recovery_of(self)
@@ -178,7 +177,7 @@ class WorkerIterator(torch_iterators.BaseIterator):
             self._pool.submit(NewPass(seed), worker, wanted=False)
 
     def _wrap(self, sampler: Iterator[Any]) -> Iterator[Any]:
-        return with_replacements(sampler, self, self._policy, self.base_seed)
+        return with_replacements(sampler, self, self.base_seed)
 
     def _advance(self, result: Result) -> Exception | None:
         self._pool.remove(result)

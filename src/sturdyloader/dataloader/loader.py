@@ -10,7 +10,7 @@ from sturdyloader import policy as policies
 from sturdyloader.dataloader.iterators import iterator_for
 from sturdyloader.loading import checking
 from sturdyloader.loading.checking import Check
-from sturdyloader.loading.supervised import Supervised
+from sturdyloader.loading.supervised import Supervised, settings_of
 from sturdyloader.policy import Policy
 from sturdyloader.torch_private.iterators import require_known_behaviour
 
@@ -38,7 +38,7 @@ class DataLoader(Supervised, torch.utils.data.DataLoader[_T_co]):
         super().__init__(*args, **kwargs)
 
     def _get_iterator(self) -> Any:
-        return iterator_for(self, self.policy, checking.resolve(self.checks))
+        return iterator_for(self, *settings_of(self))
 
 
 def _publish_signature() -> None:

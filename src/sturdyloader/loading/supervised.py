@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from types import TracebackType
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from sturdyloader import policy as policies
+from sturdyloader.loading import checking
 from sturdyloader.loading.checking import Check
 from sturdyloader.policy import Policy
 from sturdyloader.pool.loop import GRACE, SHORT_GRACE
@@ -38,3 +40,8 @@ class Supervised:
 
     def _close(self, grace: float) -> None:
         runtime_of(self).close(grace)
+
+
+def settings_of(loader: Any) -> tuple[Policy, Sequence[Check]]:
+    """Return its policy and checks as they are now, since users may assign to them."""
+    return policies.resolve(loader.policy), checking.resolve(loader.checks)

@@ -8,56 +8,49 @@ as a `LoaderError`.
 
 import errno
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from sturdyloader.contract.messages import ReplayFailed, ResultMessage, RetireRequest, WorkerWarning
 from sturdyloader.contract.task import JobSpec, Signal, Task
 from sturdyloader.errors import LoaderError
 from sturdyloader.events import types as events
-from sturdyloader.platform import locks
-from sturdyloader.platform.channel import Channel
-from sturdyloader.platform.memory import error_number, explain_shortage
+from sturdyloader.platform import Channel, error_number, explain_shortage, locks
 from sturdyloader.policy import Policy
 from sturdyloader.pool import failures, supervisor
 from sturdyloader.pool.failures import Death
 from sturdyloader.pool.hangs import Alarm
 from sturdyloader.pool.mailbox import Mailbox, Result
 from sturdyloader.pool.metrics import Metrics
+from sturdyloader.pool.pinning import Pinner
 from sturdyloader.pool.skip_budget import Skips
 from sturdyloader.pool.start_method import StartMethodChooser
 from sturdyloader.pool.supervisor import Action, Decision, Seat, Supervisor
 from sturdyloader.pool.workers import WorkerHandle, WorkerManager
 from sturdyloader.processes import protocol
-from sturdyloader.processes.spawners import LauncherLost
+from sturdyloader.processes.protocol import LauncherLost
 from sturdyloader.transport import exceptions
 from sturdyloader.transport.ring import Ring
 
 
+@dataclass(eq=False)
 class Dispatcher:
-    def __init__(
-        self,
-        spec: JobSpec,
-        policy: Policy,
-        metrics: Metrics,
-        ring: Ring,
-        chooser: StartMethodChooser,
-        mailbox: Mailbox,
-        post: Callable[[Result], object],
-    ) -> None:
+    spec: JobSpec
+    policy: Policy
+    metrics: Metrics
+    ring: Ring
+    chooser: StartMethodChooser
+
+    def __post_init__(self) -> None:
         self.lock = locks.Lock()
-        self.workers = WorkerManager(chooser.first_spawner(), spec.recovery, policy, ring)
-        self._supervisor = Supervisor(spec, policy)
-        self._spec = spec
-        self._policy = policy
-        self._metrics = metrics
-        self._emit = metrics.events.emit
-        self._ring = ring
-        self._chooser = chooser
-        self._mailbox = mailbox
-        self._post = post
+        self.mailbox = Mailbox()
+        self.emit = self.metrics.events.emit
+        self.pinner = Pinner(self.spec.pin, self.mailbox) if self.spec.pin else None
+        self._post = (self.pinner or self.mailbox).post
+        self._supervisor = Supervisor(self.spec, self.policy)
         self._last_deaths: dict[int, Death] = {}  # by seat
         self._has_warned_of_shortage = False
+        spawner = self.chooser.first_spawner()
+        self.workers = WorkerManager(spawner, self.spec.recovery, self.policy, self.ring)
 
     @property
     def needs_polling(self) -> bool:
@@ -74,11 +67,11 @@ class Dispatcher:
     # Tasks and results.
 
     def dispatch(self) -> None:
-        mailbox = self._mailbox
+        mailbox = self.mailbox
         while mailbox.inbox:
             self._supervisor.submit(mailbox.inbox.popleft())
         mailbox.wants_slots = True  # first, so that no slot comes free unnoticed
-        self._ring.collect()
+        self.ring.collect()
         mailbox.wants_slots = self._supervisor.dispatch(self._send)
 
     def receive(self, ready: list[Channel]) -> bool:
@@ -89,12 +82,12 @@ class Dispatcher:
                 self._read(worker)
                 has_ended = has_ended or channel.ended
         if self._supervisor.has_produced:
-            self._chooser.keep_method()
+            self.chooser.keep_method()
         return has_ended
 
     def _send(self, seat: Seat, task: Task) -> bool:
         """Send `task` unless it had better wait for a slot."""
-        ring, worker, slot = self._ring, self.workers.running[seat.index], None
+        ring, worker, slot = self.ring, self.workers.running[seat.index], None
         if task.wanted:
             idle = not seat.running
             # The caller may be waiting for this very task. Then it goes, with or without a slot.
@@ -102,8 +95,8 @@ class Dispatcher:
             slot = ring.lend(seat.index, idle=idle, urgent=urgent)
             if slot is None and not urgent:
                 return False
-        if (poison := self._metrics.skips.poison) and task.probe is None:
-            for position, ref in enumerate(self._spec.recovery.candidates(task.request)):
+        if (poison := self.metrics.skips.poison) and task.probe is None:
+            for position, ref in enumerate(self.spec.recovery.candidates(task.request)):
                 if ref.key in poison:
                     task.excluded[position] = poison[ref.key]
         try:
@@ -124,13 +117,13 @@ class Dispatcher:
                 self._on_result(worker, ResultMessage._make(message))
             elif isinstance(message, RetireRequest):
                 worker.retirement = message.checkpoint
-                if message.memory and (limit := self._policy.max_worker_memory):
+                if message.memory and (limit := self.policy.max_worker_memory):
                     self._last_deaths.pop(seat.index, None)
-                    self._emit(events.WorkerRetired(message.memory, limit, process=process))
-                    self._metrics.restarts[seat.index] += 1
+                    self.emit(events.WorkerRetired(message.memory, limit, process=process))
+                    self.metrics.restarts[seat.index] += 1
             elif isinstance(message, WorkerWarning):
                 sample = worker.sample(message.position).text if seat.running else None
-                self._emit(replace(message.event, process=process, sample=sample))
+                self.emit(replace(message.event, process=process, sample=sample))
             elif isinstance(message, ReplayFailed):
                 raise failures.replay_error(message, self._last_deaths.get(seat.index))
 
@@ -141,25 +134,23 @@ class Dispatcher:
         self._supervisor.on_result(seat, message.checkpoint, ends_pass=ends_pass)
         if result is None:
             return
-        if self._spec.checkpoints:
+        if self.spec.checkpoints:
             result.checkpoint = dict(seat.checkpoint)
         if slot is not None:
             try:
-                result.lease = self._ring.publish(
-                    slot, message.slot_size or slot.size, message.used
-                )
+                result.lease = self.ring.publish(slot, message.slot_size or slot.size, message.used)
             except OSError as error:
                 if error.errno is None:  # a signal handler's
                     raise
                 result.encoded, result.error = None, failures.mapping_error(message.used, error)
-        shortage = message.shortage or (message.needed > message.used and self._ring.shortage)
+        shortage = message.shortage or (message.needed > message.used and self.ring.shortage)
         if shortage and not self._has_warned_of_shortage:
             self._has_warned_of_shortage = True
-            self._emit(events.RingShort(message.needed, explain_shortage(shortage)))
+            self.emit(events.RingShort(message.needed, explain_shortage(shortage)))
         self._post(result)
 
     def _result_of(self, worker: WorkerHandle, message: ResultMessage) -> Result:
-        seat, outcome, pace = worker.seat, message.outcome, self._metrics.pace
+        seat, outcome, pace = worker.seat, message.outcome, self.metrics.pace
         result = Result(seat.running[0].id, seat.index)
         if message.load_time:
             pace.note_load_time(seat.index, message.load_time)
@@ -167,7 +158,7 @@ class Dispatcher:
             pace.note_slow(message.slowest[0], worker.sample(message.slowest[1]))
         if isinstance(outcome, tuple):
             result.encoded = outcome
-            self._ring.record_need(message.needed)
+            self.ring.record_need(message.needed)
         elif not isinstance(outcome, exceptions.PackedException):
             result.batch = outcome
         elif message.during_start:
@@ -177,7 +168,7 @@ class Dispatcher:
             result.error = outcome
             result.note = worker.sample(message.position, message.suspects).note(worker.process)
         if message.skips:
-            shortens = self._spec.recovery.skip_shortens_epoch or outcome is Signal.NOTHING
+            shortens = self.spec.recovery.skip_shortens_epoch or outcome is Signal.NOTHING
             result.skips = Skips(message.skips, worker.process, shortens)
         return result
 
@@ -200,7 +191,7 @@ class Dispatcher:
             if isinstance(message, protocol.Ready):
                 workers.spawner_is_ready = True
             elif isinstance(message, protocol.Unforkable):
-                self._chooser.use_fresh_workers(message.reason)
+                self.chooser.use_fresh_workers(message.reason)
                 self._change_spawner()
             elif isinstance(message, LauncherLost):
                 self.on_launcher_lost(message.code)
@@ -209,7 +200,7 @@ class Dispatcher:
             elif isinstance(message, protocol.Started):
                 workers.set_pid(worker, message.pid)
                 self._supervisor.on_started(worker.seat)
-                self._emit(events.WorkerStarted(process=worker.process))
+                self.emit(events.WorkerStarted(process=worker.process))
             elif isinstance(message, protocol.Refused):
                 workers.remove(worker, is_dead=True)
                 self._on_refused(worker.seat, message.error_number)
@@ -228,11 +219,11 @@ class Dispatcher:
         self._last_deaths[seat.index] = death
         causes = {"from_outside": death.from_outside, "out_of_memory": death.event.out_of_memory}
         decision = self._supervisor.on_death(seat, death.status, time.monotonic(), **causes)
-        self._metrics.faults.append(death.fault)
-        self._emit(replace(death.event, is_final=decision.action is not Action.RESTART))
+        self.metrics.faults.append(death.fault)
+        self.emit(replace(death.event, is_final=decision.action is not Action.RESTART))
         if decision.action is not Action.RESTART:
             self._carry_out(decision, seat, death)
-        self._metrics.restarts[seat.index] += 1
+        self.metrics.restarts[seat.index] += 1
 
     def on_launcher_lost(self, code: int | None, *, hung: bool = False) -> None:
         workers, launcher = self.workers, self.workers.launcher
@@ -241,25 +232,34 @@ class Dispatcher:
             self._read(worker, to_the_end=True)
         workers.close(grace=0)
         may_restart = self._supervisor.on_launcher_lost() is Action.RESTART
-        if restarts := may_restart and self._chooser.may_launch_again(code):
-            workers.spawner = self._chooser.new_spawner()
-        cause = Alarm.STALLED.cause(self._policy) if hung else failures.exit_text(code)
-        self._emit(event := events.LauncherDied(cause, hung, not restarts, process=launcher))
+        if restarts := may_restart and self.chooser.may_launch_again(code):
+            workers.spawner = self.chooser.new_spawner()
+        cause = Alarm.STALLED.cause(self.policy) if hung else failures.exit_text(code)
+        self.emit(event := events.LauncherDied(cause, hung, not restarts, process=launcher))
         if not restarts:
-            raise failures.launcher_error(event, code, for_memory, self._chooser.obstacle)
+            raise failures.launcher_error(event, code, for_memory, self.chooser.obstacle)
+
+    def stop_workers(self) -> bool:
+        """Return whether all have ended in good order. If so, the spawner is left running."""
+        workers = self.workers
+        if workers.spawner_is_ready:
+            workers.stop_all(lambda: self.mailbox.stop_by or 0)
+        if not (in_order := workers.spawner_is_ready and not workers.running):
+            workers.close(grace=0)
+        return in_order
 
     def _carry_out(self, decision: Decision, seat: Seat, death: Death) -> None:
         if decision.action is Action.CHANGE_START_METHOD:
-            if self._chooser.fall_back_to_clean():
+            if self.chooser.fall_back_to_clean():
                 self._change_spawner()
                 return
             decision = self._supervisor.on_start_method_kept(decision)
-        error = failures.death_error(decision, death, self._policy, self._spec.recovery)
+        error = failures.death_error(decision, death, self.policy, self.spec.recovery)
         if decision.action is Action.FAIL_POOL:
             raise error
         assert decision.task is not None and death.sample is not None
         if decision.action is Action.EXCLUDE:
-            reason = self._metrics.skips.poison[death.sample.key] = exceptions.pack(error)
+            reason = self.metrics.skips.poison[death.sample.key] = exceptions.pack(error)
             self._supervisor.exclude(seat, decision.task, reason)
         else:
             self._supervisor.fail_task(seat, decision.task)
@@ -268,12 +268,12 @@ class Dispatcher:
     def _change_spawner(self) -> None:
         self.workers.close(grace=1)
         self._supervisor.reset_deaths()
-        self.workers.spawner = self._chooser.new_spawner()
+        self.workers.spawner = self.chooser.new_spawner()
 
     def _on_refused(self, seat: Seat, code: int | None) -> None:
-        text = f"worker {seat.index} of {self._spec.workers} cannot be started. "
+        text = f"worker {seat.index} of {self.spec.workers} cannot be started. "
         text += explain_shortage(code or errno.EAGAIN)
         if self._supervisor.on_start_refused(seat, time.monotonic()) is Action.FAIL_POOL:
             raise LoaderError(text)
         if seat.refusals == len(supervisor.RETRY_DELAYS) + 1:
-            self._emit(events.StartRefused(text))
+            self.emit(events.StartRefused(text))

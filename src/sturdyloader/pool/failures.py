@@ -8,8 +8,7 @@ from sturdyloader.contract.samples import SampleRef
 from sturdyloader.errors import LoaderError, WorkerCrashed, WorkerHung
 from sturdyloader.events.text import death_details, death_summary, launcher_summary
 from sturdyloader.events.types import LauncherDied, WorkerDied
-from sturdyloader.platform import signals
-from sturdyloader.platform.memory import error_number, explain_shortage
+from sturdyloader.platform import error_number, explain_shortage, signals
 from sturdyloader.policy import Policy
 from sturdyloader.pool.ranks import this_process
 from sturdyloader.pool.supervisor import Decision, Reason

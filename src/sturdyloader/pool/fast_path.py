@@ -16,18 +16,16 @@ from typing import Any
 
 from sturdyloader.contract.messages import QUICK
 from sturdyloader.errors import LoaderError, interrupted
-from sturdyloader.platform import channel
-from sturdyloader.platform.channel import Channel
-from sturdyloader.platform.memory import error_number
+from sturdyloader.platform import Channel, error_number, wait
 from sturdyloader.pool.dispatcher import Dispatcher
-from sturdyloader.pool.mailbox import Mailbox
 
 
 class FastPath:
-    def __init__(self, dispatcher: Dispatcher, mailbox: Mailbox, *, is_allowed: bool) -> None:
+    def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._mailbox = mailbox
-        self._is_allowed = is_allowed and Channel.SERVES_ANY_THREAD
+        self._mailbox = dispatcher.mailbox
+        spec = dispatcher.spec
+        self._is_allowed = spec.caller_may_help and not spec.pin and Channel.SERVES_ANY_THREAD
         self._last_submission = 0.0
         self._wanted_until = 0.0
         self._holder: int | None = None  # the caller's thread, during a step
@@ -52,12 +50,12 @@ class FastPath:
         control = [workers.spawner.control] if workers.spawner.control else []
         if not self.is_enabled:
             channels = [*workers.channels, *control]
-            return channel.wait(channels, mailbox.waker, until - time.monotonic())
+            return wait(channels, mailbox.waker, until - time.monotonic())
         ready: list[Channel] = []
         while self.is_enabled and not ready and not mailbox.woken:
             if (left := min(until, self._wanted_until) - time.monotonic()) <= 0:
                 break
-            ready = channel.wait(control, mailbox.waker, left)
+            ready = wait(control, mailbox.waker, left)
         return ready
 
     # For the caller's thread.
@@ -82,7 +80,7 @@ class FastPath:
         mailbox, dispatcher = self._mailbox, self._dispatcher
         left = min(seconds, self._wanted_until - time.monotonic()) if self.is_enabled else 0
         if left > 0 and (not mailbox.wants_slots or self._step(dispatcher.dispatch)):
-            ready = channel.wait(dispatcher.workers.channels, None, left)
+            ready = wait(dispatcher.workers.channels, None, left)
             if self._step(dispatcher.receive, ready):
                 return
         if self.is_held_by_this_thread:

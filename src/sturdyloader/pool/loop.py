@@ -3,26 +3,19 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from sturdyloader.contract.task import JobSpec
 from sturdyloader.errors import LoaderError
 from sturdyloader.events import bus
 from sturdyloader.events.types import PoolClosed, PoolStarted
-from sturdyloader.platform.channel import Channel
+from sturdyloader.platform import Channel
 from sturdyloader.platform.scheduling import WakePolicy
-from sturdyloader.policy import Policy
 from sturdyloader.pool import failures
 from sturdyloader.pool.dispatcher import Dispatcher
 from sturdyloader.pool.fast_path import FastPath
-from sturdyloader.pool.mailbox import Mailbox
-from sturdyloader.pool.metrics import Metrics
 from sturdyloader.pool.monitor import Monitor
-from sturdyloader.pool.pinning import Pinner
-from sturdyloader.pool.start_method import StartMethodChooser
 from sturdyloader.processes import children
 from sturdyloader.processes.spawners import LauncherSpawner
-from sturdyloader.transport.ring import Ring
 
 GRACE = 5.0
 """Seconds that a busy worker gets to finish its sample, as it would from the stock loader."""
@@ -36,40 +29,23 @@ _POLL_SECONDS = 0.005
 
 class Loop:
     def __init__(
-        self,
-        spec: JobSpec,
-        policy: Policy,
-        metrics: Metrics,
-        ring: Ring,
-        chooser: StartMethodChooser,
-        on_end: Callable[["Loop", LauncherSpawner | None], None],
+        self, dispatcher: Dispatcher, on_end: Callable[["Loop", LauncherSpawner | None], None]
     ) -> None:
-        self.spec = spec
-        self.ring = ring
-        self.mailbox = mailbox = Mailbox()
-        self._emit = metrics.events.emit
-        self._chooser = chooser
+        self.dispatcher = dispatcher
+        self.mailbox = dispatcher.mailbox
+        self.fast_path = FastPath(dispatcher)
+        self._monitor = Monitor(dispatcher)
+        self._pinner = dispatcher.pinner
         self._on_end = on_end
-        self._pinner = Pinner(spec.pin, mailbox) if spec.pin else None
-        post = (self._pinner or mailbox).post
-        self._dispatcher = Dispatcher(spec, policy, metrics, ring, chooser, mailbox, post)
-        self._monitor = Monitor(self._dispatcher, policy, metrics)
-        may_help = spec.caller_may_help and not spec.pin
-        self.fast_path = FastPath(self._dispatcher, mailbox, is_allowed=may_help)
         self._thread = threading.Thread(target=self._run, name="sturdyloader", daemon=True)
         self._stopped = threading.Event()  # the workers are gone, and the ring is handed back
         self._ownership = threading.Lock()  # taken by whoever is to shut the pool down
         self._cancel_exit_hook = children.call_at_exit(self._stop_at_exit)
 
-    @property
-    def pids(self) -> Mapping[int, int]:
-        """The workers that run now, by seat."""
-        return self._dispatcher.workers.pids
-
     def start(self) -> None:
         """Whether or not this succeeds, `on_end` is called once."""
         try:
-            self._emit(PoolStarted(self.spec.workers))
+            self.dispatcher.emit(PoolStarted(self.dispatcher.spec.workers))
             if self._pinner:
                 self._pinner.start()
             self._thread.start()
@@ -114,7 +90,7 @@ class Loop:
             ready: list[Channel] = []
             while self.mailbox.stop_by is None:
                 ready = self._turn(ready)
-            with self._dispatcher.lock:
+            with self.dispatcher.lock:
                 self.fast_path.disable()
         except LoaderError as error:
             failure = error.with_traceback(None)
@@ -131,7 +107,7 @@ class Loop:
 
     def _turn(self, ready: list[Channel]) -> list[Channel]:
         """Deal with the channels that are `ready`, and wait for the next."""
-        mailbox, dispatcher, monitor = self.mailbox, self._dispatcher, self._monitor
+        mailbox, dispatcher, monitor = self.mailbox, self.dispatcher, self._monitor
         workers = dispatcher.workers
         with dispatcher.lock:
             self.fast_path.disable()
@@ -157,25 +133,21 @@ class Loop:
         return self.fast_path.wait_in_loop(until)
 
     def _shut_down(self) -> None:
-        workers, mailbox = self._dispatcher.workers, self.mailbox
-        spawner, kept, in_order = workers.spawner, None, False
+        dispatcher, spawner = self.dispatcher, self.dispatcher.workers.spawner
+        kept, in_order = None, False
         try:
             if self._pinner:
                 self._pinner.finish(0)
-            with self._dispatcher.lock:
+            with dispatcher.lock:
                 self.fast_path.is_enabled = False
-                if workers.spawner_is_ready:
-                    workers.stop_all(lambda: mailbox.stop_by or 0)
-                in_order = workers.spawner_is_ready and not workers.running
-                if not in_order:
-                    workers.close(grace=0)
-                elif self._chooser.is_clean and isinstance(spawner, LauncherSpawner):
-                    kept = spawner
-            self._emit(PoolClosed(mailbox.exiting))
+                in_order = dispatcher.stop_workers()
+            if in_order and dispatcher.chooser.is_clean and isinstance(spawner, LauncherSpawner):
+                kept = spawner
+            dispatcher.emit(PoolClosed(self.mailbox.exiting))
         finally:
-            mailbox.close()
+            self.mailbox.close()
             if self.fast_path.is_interrupted:
-                self.ring.close()
+                dispatcher.ring.close()
             self._on_end(self, kept)
             self._stopped.set()
             if in_order and kept is None:

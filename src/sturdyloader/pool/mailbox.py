@@ -17,8 +17,7 @@ from typing import Any
 from sturdyloader.call_queue import CallQueue
 from sturdyloader.contract.task import Checkpoint, Signal, Task
 from sturdyloader.errors import LoaderError
-from sturdyloader.platform import locks
-from sturdyloader.platform.channel import Waker
+from sturdyloader.platform import Waker, locks
 from sturdyloader.pool.skip_budget import Skips
 from sturdyloader.transport import codec, exceptions
 from sturdyloader.transport.ring import Lease

@@ -8,13 +8,11 @@ from dataclasses import dataclass
 from sturdyloader.events import types as events
 from sturdyloader.events.text import indented
 from sturdyloader.platform import procinfo
-from sturdyloader.policy import Policy
 from sturdyloader.pool import failures
 from sturdyloader.pool.dispatcher import Dispatcher
 from sturdyloader.pool.growth import Growth
 from sturdyloader.pool.hangs import Alarm, HangDetector, tick_length
 from sturdyloader.pool.mailbox import StackRequest
-from sturdyloader.pool.metrics import Metrics
 from sturdyloader.pool.stacks import shows_crash, tidy_stack
 from sturdyloader.pool.workers import WorkerHandle
 from sturdyloader.processes.status import Phase, Status
@@ -38,16 +36,13 @@ class StackDump:
 class Monitor:
     """It needs the dispatcher's lock."""
 
-    def __init__(self, dispatcher: Dispatcher, policy: Policy, metrics: Metrics) -> None:
+    def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._workers = dispatcher.workers
-        self._policy = policy
-        self._metrics = metrics
-        self._emit = metrics.events.emit
-        self._tick = tick_length(policy)
+        self._workers, self._emit = dispatcher.workers, dispatcher.emit
+        self._tick = tick_length(dispatcher.policy)
         self._last_check = self._last_rss_check = time.monotonic()
         self._next_growth_check = self._last_check + _RSS_CHECK_SECONDS
-        self._launcher_hangs = HangDetector(policy, may_wait_for_input=False)
+        self._launcher_hangs = HangDetector(dispatcher.policy, may_wait_for_input=False)
         self._dumps: list[StackDump] = []
 
     @property
@@ -71,8 +66,7 @@ class Monitor:
             for seat, pid in workers.pids.items():
                 worker = workers.running[seat]
                 worker.memory = procinfo.resident_memory(pid) or worker.memory
-            is_moot = self._policy.max_worker_memory or self._metrics.has_warned_of_growth
-            if now >= self._next_growth_check and not is_moot:
+            if now >= self._next_growth_check:
                 self._check_growth()
                 self._next_growth_check = now + (time.monotonic() - now) / _GROWTH_CHECK_SHARE
 
@@ -123,6 +117,9 @@ class Monitor:
             self._dispatcher.on_launcher_lost(None, hung=True)
 
     def _check_growth(self) -> None:
+        metrics = self._dispatcher.metrics
+        if self._dispatcher.policy.max_worker_memory or metrics.has_warned_of_growth:
+            return
         workers = [worker for worker in self._workers.running.values() if worker.seat.answered]
         for worker in workers:
             if private := worker.process.pid and procinfo.private_memory(worker.process.pid):
@@ -132,7 +129,7 @@ class Monitor:
         headroom = self._workers.oom.cgroup.headroom()
         for worker in workers:
             if (growth := worker.growth) and growth.is_alarming(grown, headroom):
-                self._metrics.has_warned_of_growth = True
+                metrics.has_warned_of_growth = True
                 facts = growth.grown, headroom, growth.allocates
                 self._emit(events.WorkerGrowing(*facts, process=worker.process))
                 return

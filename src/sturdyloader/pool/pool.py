@@ -9,10 +9,8 @@ from typing import Any
 from sturdyloader.contract.task import Task
 from sturdyloader.errors import LoaderError, WorkerHung
 from sturdyloader.events import bus
-from sturdyloader.policy import Policy
 from sturdyloader.pool.loop import GRACE, Loop
 from sturdyloader.pool.mailbox import Result, StackRequest
-from sturdyloader.pool.metrics import Metrics
 from sturdyloader.pool.ranks import this_process
 from sturdyloader.transport import codec
 
@@ -25,13 +23,13 @@ class WorkerPool:
     Dropping it ends the workers.
     """
 
-    def __init__(self, job: object, loop: Loop, policy: Policy, metrics: Metrics) -> None:
+    def __init__(self, job: object, loop: Loop) -> None:
         self._job = job  # the loop holds it only weakly
         self._loop = loop
         self._mailbox = loop.mailbox
         self._fast_path = loop.fast_path
-        self._policy = policy
-        self._metrics = metrics
+        self._policy = loop.dispatcher.policy
+        self._metrics = loop.dispatcher.metrics
         self._owner = os.getpid()
         self._ids = itertools.count()
         weakref.finalize(self, _stop, loop, self._owner).atexit = False
@@ -43,7 +41,7 @@ class WorkerPool:
     def pid_of(self, worker: int) -> int | None:
         """Wait until a process has this worker's seat. Return None once the pool has closed."""
         while self.is_open:
-            if pid := self._loop.pids.get(worker):
+            if pid := self._loop.dispatcher.workers.pids.get(worker):
                 return pid
             time.sleep(0.005)
         return None

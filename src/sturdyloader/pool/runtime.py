@@ -16,10 +16,11 @@ from sturdyloader.events import bus
 from sturdyloader.events.bus import EventBus
 from sturdyloader.events.text import TextLog
 from sturdyloader.events.types import StatsDue
+from sturdyloader.platform import error_number, explain_shortage
 from sturdyloader.platform.handles import on_fork
-from sturdyloader.platform.memory import error_number, explain_shortage
 from sturdyloader.platform.procinfo import resident_memory
 from sturdyloader.policy import Policy
+from sturdyloader.pool.dispatcher import Dispatcher
 from sturdyloader.pool.loop import GRACE, Loop
 from sturdyloader.pool.metrics import Metrics
 from sturdyloader.pool.pool import WorkerPool
@@ -125,11 +126,11 @@ class Runtime:
             idle.ring.configure(spec.in_flight, policy.ring_memory)
             events, history = self.metrics.events, self._history
             chooser = StartMethodChooser(job, policy, context, history, events, idle.launcher)
-            loop = Loop(spec, policy, self.metrics, idle.ring, chooser, self._on_end)
+            loop = Loop(Dispatcher(spec, policy, self.metrics, idle.ring, chooser), self._on_end)
         except BaseException:
             idle.close()
             raise
-        pool = WorkerPool(job, loop, policy, self.metrics)
+        pool = WorkerPool(job, loop)
         self._loops.add(loop)
         loop.start()
         return pool
@@ -149,10 +150,11 @@ class Runtime:
             idle.close()
 
     def stats(self) -> Stats:
-        loops, idle, metrics = list(self._loops), _idle.get(self), self.metrics
-        rings = {loop.ring for loop in loops} | ({idle.ring} if idle else set())
-        pids = [each for loop in loops for each in loop.pids.items()]
-        fills = [min(1.0, len(loop.mailbox.results) / loop.spec.in_flight) for loop in loops]
+        idle, metrics = _idle.get(self), self.metrics
+        pools = [loop.dispatcher for loop in list(self._loops)]
+        rings = {pool.ring for pool in pools} | ({idle.ring} if idle else set())
+        pids = [each for pool in pools for each in pool.workers.pids.items()]
+        fills = [min(1.0, len(pool.mailbox.results) / pool.spec.in_flight) for pool in pools]
         skipped = tuple(metrics.skips.samples.copy().values())
         pace, restarts = metrics.pace, metrics.restarts.copy()
         return Stats(
@@ -176,7 +178,7 @@ class Runtime:
         )
 
     def _on_end(self, loop: Loop, launcher: LauncherSpawner | None) -> None:
-        idle = _Idle(loop.ring, launcher)
+        idle = _Idle(loop.dispatcher.ring, launcher)
         if _idle.setdefault(self, idle) is not idle:
             idle.close()
         if not self.stays_warm or loop.mailbox.exiting:  # checked last, against a racing close()

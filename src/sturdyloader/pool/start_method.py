@@ -1,6 +1,7 @@
 """Choosing how workers start, and again when that way fails. `processes/spawners` does it."""
 
 import multiprocessing
+import os
 import weakref
 from dataclasses import dataclass
 from multiprocessing.context import BaseContext
@@ -12,8 +13,8 @@ from sturdyloader.platform import CAN_FORK_AFTER_IMPORTS
 from sturdyloader.policy import Policy
 from sturdyloader.pool import failures
 from sturdyloader.processes import hazards, serialized_job
-from sturdyloader.processes.protocol import LoadJob
-from sturdyloader.processes.spawners import FreshSpawner, JobPayload, LauncherSpawner, Spawner
+from sturdyloader.processes.protocol import JobPayload, LoadJob
+from sturdyloader.processes.spawners import FreshSpawner, LauncherSpawner, Spawner
 from sturdyloader.worker import main as worker
 
 _LAUNCHES = 3
@@ -133,14 +134,14 @@ class StartMethodChooser:
 
     def new_spawner(self) -> Spawner:
         if self._context is not None and self.forks:
-            return LauncherSpawner.forked(self._context, worker.main, self._live_job())
+            return LauncherSpawner(self._context, os.getpid(), worker.main, self._live_job())
         assert self._payload is not None
         if self._fresh or not CAN_FORK_AFTER_IMPORTS:
             # Never the fork server: a fresh worker must be our own child to end with us.
             spawn = None if self.is_clean else multiprocessing.get_context("spawn")
             return FreshSpawner(spawn, self._payload)
         try:
-            spawner = LauncherSpawner.unforked(self._context)
+            spawner = LauncherSpawner(self._context)
         except (ConnectionError, EOFError) as error:  # newer fork servers import the script first
             raise failures.fork_server_error() from error
         spawner.load(self._payload)

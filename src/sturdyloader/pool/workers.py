@@ -12,10 +12,8 @@ from sturdyloader.contract.recovery import Recovery
 from sturdyloader.contract.samples import SampleRef
 from sturdyloader.contract.task import Checkpoint, NewPass, Task
 from sturdyloader.events.types import ProcessRef, WorkerDied
-from sturdyloader.platform import channel, signals
-from sturdyloader.platform.channel import Channel
+from sturdyloader.platform import Channel, StackLog, signals, wait
 from sturdyloader.platform.oom import MemoryCgroup, OomWatch
-from sturdyloader.platform.stacks import StackLog
 from sturdyloader.policy import Policy
 from sturdyloader.pool import failures
 from sturdyloader.pool.failures import Death
@@ -24,8 +22,8 @@ from sturdyloader.pool.hangs import Alarm, HangDetector
 from sturdyloader.pool.ranks import this_process
 from sturdyloader.pool.stacks import tidy_stack
 from sturdyloader.pool.supervisor import Seat
-from sturdyloader.processes.protocol import Exited, Refused
-from sturdyloader.processes.spawners import LauncherLost, Spawner
+from sturdyloader.processes.protocol import Exited, LauncherLost, Refused
+from sturdyloader.processes.spawners import Spawner
 from sturdyloader.processes.status import Phase, Status, StatusPage
 from sturdyloader.transport.ring import Ring, Slot
 
@@ -205,7 +203,7 @@ class WorkerManager:
 
     def _reap(self, seconds: float) -> None:
         control = self.spawner.control
-        channel.wait([control] if control else [], None, min(seconds, 1 if control else 0.002))
+        wait([control] if control else [], None, min(seconds, 1 if control else 0.002))
         for message in self.spawner.messages():
             if isinstance(message, LauncherLost):
                 self._remove_all()

@@ -6,8 +6,7 @@ import os
 import threadpoolctl
 import torch
 
-from sturdyloader.platform import lifetime, signals
-from sturdyloader.platform.channel import Channel
+from sturdyloader.platform import Channel, lifetime, signals
 from sturdyloader.platform.handles import Handle
 from sturdyloader.processes import children
 

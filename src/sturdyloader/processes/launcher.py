@@ -18,19 +18,8 @@ from sturdyloader.platform import procinfo
 from sturdyloader.platform.handles import Handle
 from sturdyloader.platform.posix import lifetime, signals
 from sturdyloader.platform.posix.channel import Channel, Waker, wait
-from sturdyloader.processes import children, hazards
+from sturdyloader.processes import children, hazards, protocol
 from sturdyloader.processes.fresh import use_one_thread
-from sturdyloader.processes.protocol import (
-    Entry,
-    Exited,
-    LoadJob,
-    Ready,
-    Refused,
-    SendSignal,
-    Start,
-    Started,
-    Unforkable,
-)
 
 SPARE_DELAY = 1.0
 """Seconds after which a launcher keeps one fork ready for the next restart."""
@@ -38,7 +27,7 @@ SPARE_DELAY = 1.0
 _SPARE = -1  # its key, which the trainer never uses
 
 
-def run_forked(descriptor: int, entry: Entry, job: Any, trainer: int) -> None:
+def run_forked(descriptor: int, trainer: int, entry: protocol.Entry, job: Any) -> None:
     """The main function of a launcher that inherited the job."""
     launcher = _Launcher(descriptor)
     launcher.hold(entry, lambda _: job, [], trainer)
@@ -68,7 +57,7 @@ class _Launcher:
 
     def hold(
         self,
-        entry: Entry,
+        entry: protocol.Entry,
         open_job: Callable[[list[int]], Any],
         handles: list[Handle],
         trainer: int,
@@ -78,7 +67,7 @@ class _Launcher:
         self._spare_due = time.monotonic() + SPARE_DELAY
         use_one_thread()
         gc.freeze()
-        self._control.send(Ready())
+        self._control.send(protocol.Ready())
 
     def serve(self) -> None:
         try:
@@ -106,14 +95,14 @@ class _Launcher:
         return self._trainer is None or lifetime.exists(self._trainer)
 
     def _handle(self, message: Any, handles: list[Handle]) -> None:
-        if isinstance(message, LoadJob):
+        if isinstance(message, protocol.LoadJob):
             self._load(message, handles)
-        elif isinstance(message, Start) and not self._control.ended:
+        elif isinstance(message, protocol.Start) and not self._control.ended:
             self._start(message, handles[0])
-        elif isinstance(message, SendSignal) and message.key in self._workers:
+        elif isinstance(message, protocol.SendSignal) and message.key in self._workers:
             lifetime.ProcessTree(self._workers[message.key]).send_signal(message.number)
 
-    def _load(self, load: LoadJob, handles: list[Handle]) -> None:
+    def _load(self, load: protocol.LoadJob, handles: list[Handle]) -> None:
         if _SPARE in self._workers:  # it holds the previous job; it will be reaped as an orphan
             lifetime.kill_tree(self._workers.pop(_SPARE))
         first, self._trainer = self._trainer is None, load.trainer
@@ -125,7 +114,7 @@ class _Launcher:
         if first:
             self._helpers = procinfo.children(os.getpid())
         if reason := hazards.after_imports():
-            self._control.send(Unforkable(reason))
+            self._control.send(protocol.Unforkable(reason))
             self._control.ended = True
         else:
             self.hold(load.entry, load.job.open, handles, load.trainer)
@@ -147,17 +136,17 @@ class _Launcher:
             done.set()
             thread.join()
 
-    def _start(self, request: Start, end: Handle) -> None:
+    def _start(self, request: protocol.Start, end: Handle) -> None:
         try:
             if _SPARE not in self._workers:
                 self._fork_spare()
             self._spare_line.send(request.name, [end])
         except OSError as error:
-            self._control.send(Refused(request.key, error.errno))
+            self._control.send(protocol.Refused(request.key, error.errno))
         else:
             self._spare_line.close()
             self._workers[request.key] = pid = self._workers.pop(_SPARE)
-            self._control.send(Started(request.key, pid))
+            self._control.send(protocol.Started(request.key, pid))
         end.close()
 
     def _keep_a_spare(self) -> None:
@@ -199,5 +188,5 @@ class _Launcher:
         for key, pid in list(self._workers.items()):
             if (ending := lifetime.reap(pid)) is not None:
                 del self._workers[key]
-                self._control.send(Exited(key, *ending))
+                self._control.send(protocol.Exited(key, *ending))
         lifetime.reap_orphans(spared=[*self._workers.values(), *self._helpers])

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sturdyloader.platform.channel import Channel
+from sturdyloader.platform import Channel
+from sturdyloader.platform.handles import Handle
 from sturdyloader.processes.serialized_job import SerializedJob
 
 Entry = Callable[[Channel, Callable[[], Any]], None]
@@ -75,3 +76,18 @@ class Exited(NamedTuple):
     key: int
     code: int | None
     peak_memory: int = 0
+
+
+class LauncherLost(NamedTuple):
+    pid: int
+    code: int | None
+
+
+SpawnerMessage = Ready | Unforkable | Started | Refused | Exited | LauncherLost
+
+
+class JobPayload(NamedTuple):
+    """A serialised job and the descriptors that travel with it."""
+
+    load: LoadJob
+    handles: list[Handle]

@@ -2,38 +2,11 @@
 
 import os
 from multiprocessing.context import BaseContext
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-from sturdyloader.platform import signals
-from sturdyloader.platform.channel import Channel
-from sturdyloader.platform.handles import Handle
-from sturdyloader.processes import children, fresh
-from sturdyloader.processes.protocol import (
-    Entry,
-    Exited,
-    LoadJob,
-    Ready,
-    Refused,
-    SendSignal,
-    Start,
-    Started,
-    Unforkable,
-)
-
-
-class LauncherLost(NamedTuple):
-    pid: int
-    code: int | None
-
-
-SpawnerMessage = Ready | Unforkable | Started | Refused | Exited | LauncherLost
-
-
-class JobPayload(NamedTuple):
-    """A serialised job and the descriptors that travel with it."""
-
-    load: LoadJob
-    handles: list[Handle]
+from sturdyloader.platform import Channel, signals
+from sturdyloader.processes import children, fresh, protocol
+from sturdyloader.processes.protocol import JobPayload, SpawnerMessage
 
 
 class Spawner(Protocol):
@@ -57,28 +30,15 @@ class Spawner(Protocol):
 
 
 class LauncherSpawner:
-    """It imports the launcher only when it starts one, as that module needs POSIX."""
+    def __init__(self, context: BaseContext | None, *inherited: Any) -> None:
+        """A fork inherits the arguments of `run_forked`. Any other launcher needs a `load`."""
+        from sturdyloader.processes import launcher  # only now, as it needs POSIX
 
-    def __init__(self, control: Channel, child: children.Child) -> None:
-        self.control = control
-        self._child = child
+        self.control, end = Channel.pair()
+        main = launcher.run_forked if inherited else launcher.run_unforked
+        self._child = child = children.start(context, main, end, *inherited)
         self._owner = os.getpid()
         self.launcher_pid = child.pid
-
-    @classmethod
-    def forked(cls, context: BaseContext, entry: Entry, job: Any) -> "LauncherSpawner":
-        from sturdyloader.processes import launcher
-
-        control, end = Channel.pair()
-        child = children.start(context, launcher.run_forked, end, entry, job, os.getpid())
-        return cls(control, child)
-
-    @classmethod
-    def unforked(cls, context: BaseContext | None) -> "LauncherSpawner":
-        from sturdyloader.processes import launcher
-
-        control, end = Channel.pair()
-        return cls(control, children.start(context, launcher.run_unforked, end))
 
     @property
     def usable(self) -> bool:
@@ -89,19 +49,19 @@ class LauncherSpawner:
 
     def start(self, key: int, name: str) -> Channel:
         channel, end = Channel.pair()
-        self.control.send(Start(key, name), [end])
+        self.control.send(protocol.Start(key, name), [end])
         channel.let_go_of(end)
         return channel
 
     def signal(self, key: int, number: int) -> None:
-        self.control.send(SendSignal(key, number))
+        self.control.send(protocol.SendSignal(key, number))
 
     def messages(self) -> list[SpawnerMessage]:
         self.control.flush()
         ended = self._child.has_ended()  # a simultaneous fork may be holding its channel open
         messages = [message for message, _ in self.control.take_arrived(to_the_end=True)]
         if ended or self.control.ended:
-            messages.append(LauncherLost(self.launcher_pid, self._child.wait(1)))
+            messages.append(protocol.LauncherLost(self.launcher_pid, self._child.wait(1)))
         return messages
 
     def close(self, grace: float = 1) -> None:
@@ -122,13 +82,13 @@ class FreshSpawner:
         self._context = context
         self._payload = payload
         self._children: dict[int, children.Child] = {}
-        self._messages: list[SpawnerMessage] = [Ready()]
+        self._messages: list[SpawnerMessage] = [protocol.Ready()]
 
     def start(self, key: int, name: str) -> Channel:
         channel, end = Channel.pair()
         self._children[key] = child = children.start(self._context, fresh.run_worker, end)
         channel.meet(child.pid)
-        self._messages.append(Started(key, child.pid))
+        self._messages.append(protocol.Started(key, child.pid))
         channel.send(*self._payload)
         return channel
 
@@ -140,7 +100,7 @@ class FreshSpawner:
         messages, self._messages = self._messages, []
         for key, child in list(self._children.items()):
             if child.has_ended():
-                messages.append(Exited(key, self._children.pop(key).end(0)))
+                messages.append(protocol.Exited(key, self._children.pop(key).end(0)))
         return messages
 
     def close(self, grace: float = 1) -> None:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sturdyloader.platform import Mapping, Segment
 from sturdyloader.platform.handles import Handle
-from sturdyloader.platform.memory import Mapping, Segment
 
 _PHASE, _POSITION, _SAMPLES, _BEAT, _STOP, _EXITED, _SUSPECT_COUNT, _SUSPECTS = range(8)
 _MOST_SUSPECTS = 9

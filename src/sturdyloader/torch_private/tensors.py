@@ -1,34 +1,27 @@
 """Taking tensors and storages apart."""
 
-import dataclasses
-from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from torch.multiprocessing import reductions
 
 
-@dataclasses.dataclass(frozen=True)
-class SubclassRecipe:
-    """torch's pickle of a tensor subclass, with a plain tensor in place of the whole storage."""
-
-    rebuild: Callable[..., Any]
-    plain: torch.Tensor
-    cls: type
-    state: Any
-
-
-def subclass_recipe(tensor: torch.Tensor, reduced: Any) -> SubclassRecipe | None:
-    """Return None unless `reduced`, the tensor's own reduction, is the standard one."""
+def reduce_subclass(tensor: torch.Tensor) -> Any:
+    """Return its own reduction, if that is torch's, with a plain tensor in place of the storage."""
+    reduced = tensor.__reduce_ex__(5)
     if not isinstance(reduced, tuple) or reduced[0] is not torch._tensor._rebuild_from_type_v2:
-        return None
+        return reduced
     inner, cls, _, state = reduced[1]
     if inner.__name__ not in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
-        return None
+        return reduced
     with torch._C.DisableTorchFunctionSubclass():
         plain = torch.Tensor.as_subclass(tensor, torch.Tensor).detach()
         plain.requires_grad_(tensor.requires_grad)
-    return SubclassRecipe(reduced[0], plain, cls, state)
+    return (reduced[0], (_itself, cls, (plain,), state), *reduced[2:])
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from sturdyloader.platform.memory import Mapping, Segment, error_number
+from sturdyloader.platform import Mapping, Segment, error_number
 
 Bytes = npt.NDArray[np.uint8]
 

@@ -1,4 +1,4 @@
-"""Tensors and arrays as bytes plus a recipe, and back."""
+"""Each kind of leaf as bytes plus a recipe, and back. `codec` sends a type here by its class."""
 
 import ctypes
 import math
@@ -100,11 +100,7 @@ class LeafWriter:
                 return _as_mkldnn, (tensor.to_dense(),)
             if tensor.is_cpu and not (tensor.is_quantized or tensor.is_nested):
                 return self._strided(tensor)
-        reduced = tensor.__reduce_ex__(5)
-        recipe = torch_tensors.subclass_recipe(tensor, reduced)
-        if recipe is None:
-            return reduced
-        return (recipe.rebuild, (_itself, recipe.cls, (recipe.plain,), recipe.state), *reduced[2:])
+        return torch_tensors.reduce_subclass(tensor)
 
     def storage(self, storage: torch.UntypedStorage) -> Recipe:
         return _storage_of, (
@@ -179,10 +175,6 @@ def _compact_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int,
         compact[axis] = step
         step *= shape[axis]
     return tuple(compact)
-
-
-def _itself(value: Any) -> Any:
-    return value
 
 
 def _as_mkldnn(tensor: torch.Tensor) -> torch.Tensor:

@@ -17,8 +17,8 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+from sturdyloader.platform import Mapping, Segment, error_number
 from sturdyloader.platform.handles import fork_lock, on_fork
-from sturdyloader.platform.memory import Mapping, Segment, error_number
 
 HELD_LIMIT = 4
 """Slots that the trainer may hold. While it holds this many, batches are copied out."""

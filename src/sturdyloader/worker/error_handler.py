@@ -47,7 +47,7 @@ class ErrorHandler:
         """Return `load()`. If that is `end` after a failure, the failure is raised."""
         if not self.retries_left:
             return load()
-        # A retry draws the same numbers, so it reads the same cases and gives the same bytes.
+        # A retry draws the same numbers, so it reads the same samples and gives the same bytes.
         generators = rng.capture()
         failures = self._failures = Counter()
         latest: Exception | None = None

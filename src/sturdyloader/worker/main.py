@@ -18,12 +18,9 @@ from sturdyloader.contract.samples import Skip
 from sturdyloader.contract.task import Signal
 from sturdyloader.errors import LoaderError
 from sturdyloader.events.types import JobEvent
-from sturdyloader.platform import allocator
-from sturdyloader.platform.channel import Channel
+from sturdyloader.platform import Channel, Segment, StackLog, allocator, memory
 from sturdyloader.platform.handles import Handle
-from sturdyloader.platform.memory import Segment, explain_exception
 from sturdyloader.platform.scheduling import WakePolicy
-from sturdyloader.platform.stacks import StackLog
 from sturdyloader.processes import children
 from sturdyloader.processes.status import Phase, StatusPage, Stopped
 from sturdyloader.transport import codec, exceptions
@@ -169,7 +166,7 @@ def _pack(error: BaseException | PackedException) -> PackedException:
     """Start the traceback at the user's code, if it has any."""
     if isinstance(error, PackedException):
         return error
-    if cause := explain_exception(error):
+    if cause := memory.explain_exception(error):
         exceptions.add_note(error, f"sturdyloader: {cause}")
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("sturdyloader."):

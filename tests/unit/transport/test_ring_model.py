@@ -5,7 +5,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from sturdyloader.platform.memory import Segment
+from sturdyloader.platform import Segment
 from sturdyloader.transport import codec, ring
 from sturdyloader.transport.arena import Arena, SlotWriter
 

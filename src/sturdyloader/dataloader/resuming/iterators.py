@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,8 +25,7 @@ from sturdyloader.dataloader.round_robin import RoundRobin
 from sturdyloader.errors import LoaderError
 from sturdyloader.fingerprint import fingerprint
 from sturdyloader.loading import source_state
-from sturdyloader.loading.checking import Check
-from sturdyloader.policy import Policy
+from sturdyloader.loading.supervised import settings_of
 from sturdyloader.pool.mailbox import Result
 from sturdyloader.pool.pool import WorkerPool
 from sturdyloader.torch_private import iterators as torch_iterators
@@ -81,18 +80,11 @@ class ResumePoint:
 
 
 class ResumableWorkers(WorkerIterator):
-    def __init__(
-        self,
-        loader: AnyLoader,
-        policy: Policy,
-        checks: Sequence[Check],
-        point: ResumePoint,
-        saved: State | None,
-    ) -> None:
+    def __init__(self, loader: AnyLoader, point: ResumePoint, saved: State | None) -> None:
         self._point = point
         self._saved = saved
         self._again: list[int] = []  # the numbers of the draws that are being submitted again
-        super().__init__(loader, policy, checks)
+        super().__init__(loader, *settings_of(loader))
         self._saved = None
 
     def before_epoch(self, *, first: bool) -> None:
@@ -145,7 +137,7 @@ class ResumableWorkers(WorkerIterator):
             epoch.answered = set(then["answered"])
         if self.iterable:
             self._begin_passes(set(range(self._worker_count)) - epoch.answered, epoch.pass_seed)
-        draws = _seek(self, loader, self._policy, epoch, then)
+        draws = _seek(self, loader, epoch, then)
         self._again = [number for number, _ in then["undelivered"]]
         for number, worker in then["undelivered"]:
             self._submit(
@@ -179,14 +171,7 @@ class ResumableWorkers(WorkerIterator):
 
 
 class ResumableInProcess(InProcessIterator):
-    def __init__(
-        self,
-        loader: AnyLoader,
-        policy: Policy,
-        checks: Sequence[Check],
-        point: ResumePoint,
-        saved: State | None,
-    ) -> None:
+    def __init__(self, loader: AnyLoader, point: ResumePoint, saved: State | None) -> None:
         self._point = point
         self._epoch = epoch = point.epoch = Epoch(Cursor(point.samplers))
         then = saved["epoch"] if saved else None
@@ -196,12 +181,12 @@ class ResumableInProcess(InProcessIterator):
             source_state.restore(loader.dataset, stream["start"] if stream["state"] is None else ())
             point.samplers.restore(then["cursor"]["start"])
         epoch.dataset_at_start = source_state.snapshot(loader.dataset) if is_stream else ()
-        super().__init__(loader, policy, checks, needs_job=is_stream)
+        super().__init__(loader, *settings_of(loader), needs_job=is_stream)
         self.wrap_sampler(epoch.cursor.follow)
         epoch.replacement_seed = self.base_seed
         epoch.job = self._job if isinstance(self._job, IterableJob) else None
         if saved and then:
-            draws = _seek(self, loader, policy, epoch, then)
+            draws = _seek(self, loader, epoch, then)
             epoch.delivered = then["delivered"]
             # What workers had under way comes first.
             epoch.undelivered = {number: (number, 0) for number, _ in then["undelivered"]}
@@ -251,14 +236,11 @@ class ResumableInProcess(InProcessIterator):
         epoch.delivered, epoch.checksum = delivered, stream["checksum"]
 
 
-def _seek(
-    iterator: Any, loader: AnyLoader, policy: Policy, epoch: Epoch, then: EpochState
-) -> dict[int, Any]:
+def _seek(iterator: Any, loader: AnyLoader, epoch: Epoch, then: EpochState) -> dict[int, Any]:
     cursor, epoch.replacement_seed = epoch.cursor, then["spare seed"]
 
     def begin() -> Iterator[Any]:
-        indices = torch_iterators.indices_of(loader)
-        return with_replacements(indices, iterator, policy, epoch.replacement_seed)
+        return with_replacements(torch_iterators.indices_of(loader), iterator, then["spare seed"])
 
     draws = cursor.seek(then["cursor"], begin, {number for number, _ in then["undelivered"]})
     iterator.wrap_sampler(lambda _: cursor)

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset
 
-from sturdyloader import policy as policies
 from sturdyloader import rng
 from sturdyloader.dataloader.iterators import uses_threads
 from sturdyloader.dataloader.loader import DataLoader
@@ -18,12 +17,10 @@ from sturdyloader.dataloader.resuming.iterators import (
     ResumePoint,
 )
 from sturdyloader.dataloader.resuming.lightning import is_called_by_lightning
-from sturdyloader.dataloader.resuming.samplers import (
-    Samplers,
-)
+from sturdyloader.dataloader.resuming.samplers import Samplers
 from sturdyloader.dataloader.resuming.state_format import State
 from sturdyloader.fingerprint import fingerprint
-from sturdyloader.loading import checking, source_state
+from sturdyloader.loading import source_state
 from sturdyloader.torch_private import iterators as torch_iterators
 
 _T_co = TypeVar("_T_co", covariant=True)
@@ -76,9 +73,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
             raise ValueError("StatefulDataLoader cannot save thread workers. Use processes.")
         self.check_worker_number_rationality()
         kind = ResumableWorkers if self.num_workers else ResumableInProcess
-        point, policy = ResumePoint(Samplers(self)), policies.resolve(self.policy)
-        checks = checking.resolve(self.checks)
-        iterator = kind(self, policy, checks, point, self._beginning_at)
+        iterator = kind(self, point := ResumePoint(Samplers(self)), self._beginning_at)
         self._resume_point = point
         return iterator
 

@@ -11,7 +11,7 @@ from sturdyloader import policy as policies
 from sturdyloader.integrations.batchgenerators import methods
 from sturdyloader.loading import checking
 from sturdyloader.loading.checking import Check
-from sturdyloader.loading.supervised import Supervised
+from sturdyloader.loading.supervised import Supervised, settings_of
 from sturdyloader.policy import Policy
 
 
@@ -22,7 +22,7 @@ class _Augmenter(Supervised):
         return methods.next_batch(self, cast(Any, super()).__next__)
 
     def _start(self) -> None:
-        methods.start(self, self.policy, checking.resolve(self.checks))
+        methods.start(self, *settings_of(self))
 
     def _finish(self, timeout: float = 10, force: bool = False) -> None:
         methods.finish(self, timeout, force)

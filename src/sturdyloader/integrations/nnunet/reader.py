@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,34 +22,28 @@ from sturdyloader.worker.error_handler import ErrorHandler
 _PAUSE_SECONDS = 600.0  # before a case that failed is drawn again; its storage may have come back
 
 
+@dataclass(eq=False)
 class CaseReader:
     """A position on the status page is a place in `catalog.cases`.
 
     `transform` finishes a batch, and `checks` are the user's own, for the finished batch.
     """
 
-    def __init__(
-        self,
-        source: Any,
-        catalog: CaseCatalog,
-        transform: Callable[[Any], Any],
-        checks: Sequence[Check],
-        page: StatusPage,
-        errors: ErrorHandler,
-    ) -> None:
-        self._source = source
-        self._catalog = catalog
-        self._transform = transform
-        self._checks = checks
-        self._page = page
-        self._errors = errors
-        self._positions = {case.sample: place for place, case in enumerate(catalog.cases)}
+    source: Any
+    catalog: CaseCatalog
+    transform: Callable[[Any], Any]
+    checks: Sequence[Check]
+    page: StatusPage
+    errors: ErrorHandler
+
+    def __post_init__(self) -> None:
+        self._positions = {case.sample: place for place, case in enumerate(self.catalog.cases)}
         self._paused: dict[int, float] = {}  # by position: until when
         self._read: list[int] = []  # for the present batch
         self._crops = 0  # of those that have entered the source's own transforms
 
     def next_batch(self) -> Any:
-        errors, cases = self._errors, self._catalog.cases
+        errors, cases = self.errors, self.catalog.cases
         for poison, reason in errors.excluded.items():
             if self._paused.get(poison) != math.inf:
                 self._paused[poison] = math.inf
@@ -59,7 +54,7 @@ class CaseReader:
             except StopIteration:
                 raise
             except Exception as error:
-                position = self._page.read().position
+                position = self.page.read().position
                 is_last = position is not None and self._available() == {position}
                 if is_last or not self._read or not errors.try_skip(error, self._ref()):
                     raise
@@ -73,35 +68,35 @@ class CaseReader:
     def _available(self) -> set[int] | None:
         now = time.monotonic()
         self._paused = {place: until for place, until in self._paused.items() if until > now}
-        if not self._paused and not self._errors.carries_on:
+        if not self._paused and not self.errors.carries_on:
             return None
-        return set(range(len(self._catalog.cases))) - set(self._paused)
+        return set(range(len(self.catalog.cases))) - set(self._paused)
 
     def _draw(self, available: set[int] | None) -> Any:
         self._read, self._crops = [], 0
-        self._page.set_suspects(())
-        self._page.enter(Phase.LOAD)
+        self.page.set_suspects(())
+        self.page.enter(Phase.LOAD)
         with contextlib.ExitStack() as stack:
             for owner, name, value in self._substitutions(available):
                 stack.enter_context(substituted(owner, name, value))
-            batch = next(self._source)
-        self._page.set_suspects(self._read)
-        if self._catalog.checks and not self._crops:  # before 2.5, the augmenter transforms
+            batch = next(self.source)
+        self.page.set_suspects(self._read)
+        if self.catalog.checks and not self._crops:  # before 2.5, the augmenter transforms
             self._check_rows(batch)
-        self._page.enter(Phase.LOAD)
-        batch = self._transform(batch)
+        self.page.enter(Phase.LOAD)
+        batch = self.transform(batch)
         self._run_own_checks(batch)
         return batch
 
     def _substitutions(self, available: set[int] | None) -> Iterator[tuple[Any, str, Any]]:
-        source = self._source
+        source = self.source
         if sources.is_v1(source):
             yield source, "_data", Entries(source._data, self._enter_case)
         else:
             yield source._data, "load_case", Hooked(source._data.load_case, self._load_case)
         if getattr(source, "transforms", None) is not None:
             yield source, "transforms", Hooked(source.transforms, self._transform_crop)
-        if available is None or len(available) == len(self._catalog.cases):
+        if available is None or len(available) == len(self.catalog.cases):
             return
         name = sources.keys_attribute(source)
         keys = getattr(source, name)
@@ -114,28 +109,28 @@ class CaseReader:
             yield source, "sampling_probabilities", odds / odds.sum() if odds.any() else None
 
     def _none_left(self) -> BaseException:
-        for reason in self._errors.excluded.values():
+        for reason in self.errors.excluded.values():
             return reason.rebuild()
         return LoaderError("every case of this loader is bad. `sturdyloader scan` lists why.")
 
     def _enter_case(self, key: Any, *, counts: bool = True) -> None:
         position = self._positions.get(str(key))
-        self._page.enter(Phase.LOAD, -1 if position is None else position)
+        self.page.enter(Phase.LOAD, -1 if position is None else position)
         if position is not None and counts:
             self._read.append(position)
 
     def _load_case(self, load: Callable[..., Any], key: Any, *args: Any, **kwargs: Any) -> Any:
         self._enter_case(key)
         case = load(key, *args, **kwargs)
-        if self._catalog.checks and isinstance(case, tuple):
+        if self.catalog.checks and isinstance(case, tuple):
             with self._naming_case():
-                sources.check_shapes(self._catalog.channels, *case[:3])
+                sources.check_shapes(self.catalog.channels, *case[:3])
         return case
 
     def _transform_crop(self, transforms: Callable[..., Any], *args: Any, **crop: Any) -> Any:
         if self._read and "image" in crop:
             # 2.5 and 2.6 read all cases first, and later releases one at a time.
-            self._page.enter(Phase.LOAD, self._read[min(self._crops, len(self._read) - 1)])
+            self.page.enter(Phase.LOAD, self._read[min(self._crops, len(self._read) - 1)])
             self._crops += 1
             self._check_crop(crop["image"], crop.get("segmentation"))
         return transforms(*args, **crop)
@@ -153,14 +148,14 @@ class CaseReader:
         channels = np.empty(0) if channels is None else channels
         crop = {"image": image, "label": channels[:1], "previous stage": channels[1:2]}
         with self._naming_case():
-            checking.inspect(crop, self._catalog.checks)
+            checking.inspect(crop, self.catalog.checks)
 
     def _run_own_checks(self, batch: Any) -> None:
         try:
-            checking.inspect(batch, self._checks)
+            checking.inspect(batch, self.checks)
         except BadBatch as whole:
             keys, error = culprits.keys_of(batch), whole
-            if keys and (found := culprits.first_bad_row(batch, self._checks)):
+            if keys and (found := culprits.first_bad_row(batch, self.checks)):
                 self._enter_case(keys[found[0]], counts=False)
                 error = found[1]
             raise checking.attach_sample(error, self._ref()) from error.__cause__
@@ -174,9 +169,9 @@ class CaseReader:
             raise
 
     def _ref(self) -> SampleRef:
-        position = self._page.read().position
-        places = self._page.suspects() if position is None else [position]
-        cases = [self._catalog.cases[place] for place in places]
+        position = self.page.read().position
+        places = self.page.suspects() if position is None else [position]
+        cases = [self.catalog.cases[place] for place in places]
         return SampleRef.of_several(cases) if cases else SampleRef("a batch")
 
 
