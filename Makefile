@@ -1,17 +1,25 @@
 PYTHON ?= python3
 
-.PHONY: test test-versions test-oldest test-newest test-posix test-windows test-package test-slurm
+.PHONY: test test-quick test-versions test-oldest test-newest test-posix test-windows test-package test-slurm
 .PHONY: lint lint-workflow demo benchmark soak
 
 OLD_NNUNETS = $(addprefix .venv-dev/old/,nnunet-1.7.1 nnunetv2-2.2.1 nnunetv2-2.4.2 nnunetv2-2.5.2 nnunetv2-2.6.2)
 
 CORE = -m pytest -n 2 --ignore tests/frameworks $(ARGS)
+QUICK = tests/unit tests/released $(addprefix tests/test_,$(addsuffix .py, \
+	augmenters bad_samples deaths events exceptions layers public_names replay scan))
 CONDA = micromamba create --quiet --yes -c conda-forge --prefix $(CURDIR)/$(@D)
+
+# Hundreds of tests start a new Python, which would otherwise compile our source each time.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Apart, because a process that has imported the frameworks is slow to fork.
 test: .venv-dev/ready $(OLD_NNUNETS)
 	.venv-dev/bin/python $(CORE)
 	.venv-dev/bin/python -m pytest -n 2 tests/frameworks $(ARGS)
+
+test-quick: .venv-dev/ready
+	.venv-dev/bin/python -m pytest -n 2 $(QUICK) $(ARGS)
 
 test-versions: test-oldest test-newest
 

@@ -8,7 +8,7 @@ import threading
 import psutil
 import pytest
 from hypothesis import HealthCheck, settings
-from support import TESTS, own_children, wait_until
+from support import own_children, wait_until
 
 settings.register_profile(
     "seeded",
@@ -19,24 +19,16 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-PORTABLE = (
-    "channels",
-    "codec",
-    "everywhere",
-    "layers",
-    "policy",
-    "public_names",
-    "state_machines",
-)
-
 if sys.platform == "linux":
     # Most tests reach into workers by changing this process. `test_starting` has the other ways.
     multiprocessing.set_start_method("fork", force=True)
-else:
-    collect_ignore = [
-        "frameworks",
-        *(path for path in TESTS.glob("test_*.py") if path.stem[5:] not in PORTABLE),
-    ]
+
+
+def pytest_ignore_collect(collection_path):
+    """Elsewhere most files cannot even be imported, so their marker is looked for in the text."""
+    if sys.platform == "linux" or not collection_path.match("test_*.py"):
+        return None
+    return "pytest.mark.portable" not in collection_path.read_text(encoding="utf-8") or None
 
 
 @pytest.fixture(autouse=True)

@@ -70,27 +70,24 @@ def record(cls, dataset, arguments, epochs=2):
     return loader, batches
 
 
-@pytest.mark.parametrize("kills", [False, True], ids=["undisturbed", "killed"])
 @pytest.mark.parametrize("dataset", [Noisy, NoisyTogether])
 @pytest.mark.parametrize("name", MAP_ARGUMENTS)
-def test_map_style(name, dataset, kills, tmp_path):
-    accident = Accident(tmp_path, kill, {0, 3, 10, 17}) if kills else no_accident
-    _, expected = record(data.DataLoader, dataset(), MAP_ARGUMENTS[name]())
-    loader, actual = record(sturdyloader.DataLoader, dataset(22, accident), MAP_ARGUMENTS[name]())
-    assert actual == expected
-    assert loader.stats().restarts == (4 if kills else 0)
+def test_map_style_undisturbed_and_killed(name, dataset, tmp_path):
+    arguments = MAP_ARGUMENTS[name]
+    _, expected = record(data.DataLoader, dataset(), arguments())
+    for accident, restarts in (no_accident, 0), (Accident(tmp_path, kill, {0, 3, 10, 17}), 4):
+        loader, actual = record(sturdyloader.DataLoader, dataset(22, accident), arguments())
+        assert (loader.stats().restarts, actual) == (restarts, expected)
 
 
-@pytest.mark.parametrize("kills", [False, True], ids=["undisturbed", "killed"])
 @pytest.mark.parametrize("name", STREAM_ARGUMENTS)
-def test_iterable(name, kills, tmp_path):
-    places = {0, 7, 12, 103, 1000, 1005, 2101}
-    accident = Accident(tmp_path, kill, places) if kills else no_accident
-    _, expected = record(data.DataLoader, Shards(), STREAM_ARGUMENTS[name](), 3)
-    dataset = Shards(accident=accident)
-    loader, actual = record(sturdyloader.DataLoader, dataset, STREAM_ARGUMENTS[name](), 3)
-    assert actual == expected
-    assert loader.stats().restarts == (0 if not kills else 7 if name == "persistent" else 4)
+def test_iterable_undisturbed_and_killed(name, tmp_path):
+    arguments, kills = STREAM_ARGUMENTS[name], 7 if name == "persistent" else 4
+    killing = Accident(tmp_path, kill, {0, 7, 12, 103, 1000, 1005, 2101})
+    _, expected = record(data.DataLoader, Shards(), arguments(), 3)
+    for accident, restarts in (no_accident, 0), (killing, kills):
+        loader, actual = record(sturdyloader.DataLoader, Shards(accident=accident), arguments(), 3)
+        assert (loader.stats().restarts, actual) == (restarts, expected)
 
 
 @pytest.mark.parametrize("dataset", [Noisy(), Shards()], ids=["map", "iterable"])

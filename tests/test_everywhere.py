@@ -37,7 +37,7 @@ from sturdyloader import (
 )
 from sturdyloader.platform import Segment
 
-pytestmark = pytest.mark.timeout(240)
+pytestmark = [pytest.mark.portable, pytest.mark.timeout(240)]
 
 COMMAND = [sys.executable, "-m", "sturdyloader"]
 

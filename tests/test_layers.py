@@ -8,6 +8,8 @@ import re
 import pytest
 from support import ROOT
 
+pytestmark = pytest.mark.portable
+
 SOURCE = ROOT / "src"
 
 # A module may import those in earlier rows, and those in its own group.

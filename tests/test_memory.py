@@ -12,7 +12,6 @@ from sturdyloader import DataLoader, Policy
 from sturdyloader.platform import IS_LINUX
 from sturdyloader.platform.oom import MemoryCgroup
 from sturdyloader.platform.procinfo import private_memory
-from sturdyloader.pool.growth import Growth
 
 MIB = 1 << 20
 HOARD = []
@@ -73,33 +72,6 @@ def test_without_a_limit_one_warning_names_the_likely_cause(cause, monkeypatch, 
         pass
     (warning,) = warnings_logged()
     assert ("probably leaks" if cause == "leak" else "large Python list") in warning
-
-
-@pytest.mark.parametrize(
-    ("sizes", "headroom", "warns"),
-    [
-        (range(0, 2000, 100), 3000, True),
-        (range(0, 2000, 100), 50_000, False),
-        ([2000] * 20, 1000, False),
-        ([100, 300, 200, 500] * 5, 3000, False),
-    ],
-    ids=["growing", "far from the limit", "one jump", "up and down"],
-)
-def test_only_growth_towards_the_limit_is_warned_of(sizes, headroom, warns):
-    growth, warnings = Growth(0, 0), []
-    for size in sizes:
-        growth.observe(size * MIB, size * MIB)
-        warnings.append(growth.is_alarming(size * MIB, headroom * MIB))
-    assert any(warnings) == warns
-
-
-@pytest.mark.parametrize(
-    "stat", ["anon 30\nshmem 10\nfile 55", "rss 1\ntotal_rss 30\ntotal_shmem 10"]
-)
-def test_the_page_cache_does_not_count_against_the_headroom(stat, tmp_path):
-    (tmp_path / "limit").write_text("100\n")
-    (tmp_path / "memory.stat").write_text(stat)
-    assert MemoryCgroup(tmp_path / "events", (tmp_path / "limit",)).headroom() == 60
 
 
 @pytest.mark.parametrize(

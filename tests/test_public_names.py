@@ -4,10 +4,13 @@ import dataclasses
 import inspect
 import sys
 
+import pytest
 from support import run
 
 import sturdyloader
 from sturdyloader.commands.cli import main
+
+pytestmark = pytest.mark.portable
 
 
 def fields(cls):

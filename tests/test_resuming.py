@@ -105,7 +105,7 @@ def train(loader, epochs, *, draws, states=None):
 
     def save(next_epoch):
         if states is not None:
-            states.append((next_epoch, len(seen), stored(loader.state_dict())))
+            states.append((next_epoch, len(seen), loader.state_dict()))
 
     for epoch in epochs:
         getattr(loader.sampler, "set_epoch", int)(epoch)
@@ -126,20 +126,20 @@ def test_the_rest_of_this_epoch_and_the_next_are_the_same(kind, workers, persist
     draws = bool(workers) or kind != "stream"  # without workers, only a state can undo that
     seed_everything(1)
     first = loader()
-    states = [(0, 0, stored(first.state_dict()))]
+    states = [(0, 0, first.state_dict())]
     whole = train(first, range(3), draws=draws, states=states)
     steps = (len(states) - 1) // 3
     # Before any batch, then the first, a middle and the last batch and the end of two epochs.
     for number in (0, 1, steps - 1, steps, steps + 1, steps + 3, 2 * steps - 1):
         epoch, done, state = states[number]
         seed_everything(99)
-        resumed, again = loader(), []
-        resumed.load_state_dict(state)
+        resumed, again = loader(), [] if number == 1 else None
+        resumed.load_state_dict(state := stored(state))
         assert exact(resumed.state_dict()) == exact(state)
         assert train(resumed, range(epoch, 3), draws=draws, states=again) == whole[done:], number
         if number == 1:  # a resumed loader's own state is as good
             epoch, more, state = again[0]
-            (resumed := loader()).load_state_dict(state)
+            (resumed := loader()).load_state_dict(stored(state))
             assert train(resumed, range(epoch, 3), draws=draws) == whole[done + more :]
 
 

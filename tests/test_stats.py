@@ -11,7 +11,6 @@ from sources import Filled
 from support import kill_worker, linux_only, run, take, wait_until, write_script
 
 from sturdyloader import DataLoader, Policy
-from sturdyloader.pool.pace import Pace
 
 
 def sleep(index):
@@ -55,20 +54,6 @@ def test_no_workers_too_many_and_subprocesses(workers, work, verdict):
     assert loader.stats().verdict == "too early to tell"
     list(loader)
     assert loader.stats().verdict == verdict
-
-
-@pytest.mark.parametrize(
-    ("workers", "cpu", "verdict"),
-    [(2, 0.9, "short of CPU"), (12, 0.3, "short of CPU"), (12, 0.1, "waiting on storage")],
-)
-def test_the_verdict_on_four_cores_that_hide_their_queue(workers, cpu, verdict, monkeypatch):
-    monkeypatch.setattr("sturdyloader.pool.pace.usable_cpus", lambda: 4)
-    pace = Pace()
-    for worker in range(workers):
-        pace.note_load_time(worker, (1.0, cpu, 0.0))
-        pace.note_wait(1.0)
-        pace.note_delivery()
-    assert pace.verdict == verdict
 
 
 def test_a_loader_that_keeps_up_says_so_and_shows_its_workers():

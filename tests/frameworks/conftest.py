@@ -1,8 +1,6 @@
 import shutil
 
 import pytest
-from filelock import FileLock
-from nnunet_data import demo
 
 
 def pytest_collection_modifyitems(items):
@@ -15,6 +13,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def pristine(tmp_path_factory, worker_id):
     """nnU-Net's three folders, with one data set that it has preprocessed. Built once."""
+    from filelock import FileLock  # only now, as other systems have neither
+    from nnunet_data import demo
+
     base = tmp_path_factory.getbasetemp()
     folder = (base if worker_id == "master" else base.parent) / "nnunet"
     with FileLock(folder.with_suffix(".lock")):

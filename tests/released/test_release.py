@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import release
 import torch
-from support import TESTS, needs
+from support import TESTS, in_forked_trainer, needs
 
 import sturdyloader
 
@@ -95,10 +95,12 @@ def test_no_name_argument_default_or_flag_is_gone():
 @needs("monai")
 @pytest.mark.filterwarnings("ignore")
 def test_monais_loader_keeps_its_name_and_arguments():
-    cls = sturdyloader.MonaiDataLoader
-    assert (cls.__module__, cls.__name__) == ("sturdyloader", "MonaiDataLoader")
+    def describe():  # importing MONAI here would slow every later fork
+        cls = sturdyloader.MonaiDataLoader
+        return cls.__module__, cls.__name__, " ".join(inspect.signature(cls.__init__).parameters)
+
     arguments = "self dataset num_workers policy checks kwargs"
-    assert " ".join(inspect.signature(cls.__init__).parameters) == arguments
+    assert in_forked_trainer(describe) == ("sturdyloader", "MonaiDataLoader", arguments)
 
 
 def test_what_an_earlier_run_imports_into_each_process_is_still_there():

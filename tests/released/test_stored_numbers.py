@@ -8,6 +8,8 @@ from sturdyloader.contract.task import Signal
 from sturdyloader.fingerprint import fingerprint
 from sturdyloader.rng import derive
 
+pytestmark = pytest.mark.portable
+
 
 @pytest.mark.parametrize(
     ("value", "checksum"),

@@ -11,6 +11,8 @@ from sturdyloader.contract.task import JobSpec, Task
 from sturdyloader.pool.supervisor import RETRY_DELAYS, Action, Reason, Supervisor
 from sturdyloader.processes.status import Phase, Status
 
+pytestmark = pytest.mark.portable
+
 WORKERS = 3
 workers = st.integers(0, WORKERS - 1)
 

@@ -1,6 +1,7 @@
 """A seeded property test of the ring, with no processes."""
 
 import numpy as np
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -8,6 +9,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from sturdyloader.platform import Segment
 from sturdyloader.transport import codec, ring
 from sturdyloader.transport.arena import Arena, SlotWriter
+
+pytestmark = pytest.mark.portable
 
 WORKERS, IN_FLIGHT = 3, 4
 workers = st.integers(0, WORKERS - 1)

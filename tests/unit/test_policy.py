@@ -9,6 +9,8 @@ import sturdyloader
 from sturdyloader import Policy
 from sturdyloader.policy import SETTINGS
 
+pytestmark = pytest.mark.portable
+
 
 @pytest.mark.parametrize(
     ("name", "value"),

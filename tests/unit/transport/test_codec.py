@@ -22,6 +22,8 @@ from sturdyloader.transport import codec
 from sturdyloader.transport.arena import Arena, SlotWriter
 from sturdyloader.transport.ring import Ring
 
+pytestmark = pytest.mark.portable
+
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*(experimental|beta state|prototype stage|deprecated)"),
     pytest.mark.filterwarnings("ignore:Sparse invariant checks"),

@@ -4,8 +4,11 @@ import os
 import threading
 
 import numpy as np
+import pytest
 
 from sturdyloader.platform import Channel, Mapping, Segment, Waker, wait
+
+pytestmark = pytest.mark.portable
 
 
 def connected(*, blocking=False):

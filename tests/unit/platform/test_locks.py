@@ -1,12 +1,14 @@
 """A signal handler that raises never leaves one of the loader's locks taken."""
 
 import signal
+import sys
 
 import pytest
 
 from sturdyloader.platform import locks
 
 
+@pytest.mark.skipif(sys.version_info[:2] != (3, 14), reason="elsewhere they are Python's own")
 @pytest.mark.parametrize("kind", ["Lock", "RLock"])
 def test_a_handler_that_raises_leaves_the_lock_free(kind):
     def interrupt(*_):

@@ -81,3 +81,12 @@ def test_each_kill_is_credited_once_and_only_while_it_is_recent(tmp_path):
     watch.age()
     watch.age()
     assert not watch.claim_kill()
+
+
+@pytest.mark.parametrize(
+    "stat", ["anon 30\nshmem 10\nfile 55", "rss 1\ntotal_rss 30\ntotal_shmem 10"]
+)
+def test_the_page_cache_does_not_count_against_the_headroom(stat, tmp_path):
+    (tmp_path / "limit").write_text("100\n")
+    (tmp_path / "memory.stat").write_text(stat)
+    assert MemoryCgroup(tmp_path / "events", (tmp_path / "limit",)).headroom() == 60
