@@ -329,10 +329,12 @@ def test_a_retry_does_not_hide_the_error_that_ended_a_generator(cls):
         next(cls(Generating(), None, 1, policy=Policy(retries=3, retry_delay=0.01)))
 
 
-def test_iteration_goes_on_past_any_number_of_poison_samples(tmp_path):
-    poison = range(1, 10, 2)
-    batches = iter(DataLoader(Filled(10, 1, Accident(tmp_path, kill, poison, None)), num_workers=1))
+@pytest.mark.parametrize("dataset", [Noisy, NoisyTogether])
+def test_iteration_goes_on_past_any_number_of_poison_samples(dataset, tmp_path):
+    poison = range(1, 8, 2)
+    samples = dataset(10, Accident(tmp_path, kill, poison, None))
+    batches = iter(DataLoader(samples, 2, num_workers=1, policy=Policy(max_restarts=6)))
     for index in poison:
-        assert firsts([next(batches)]) == [index - 1]
         with pytest.raises(WorkerCrashed, match=f"^sample {index} crashed 3 workers"):
             next(batches)
+    assert next(batches)["index"].tolist() == [8, 9]

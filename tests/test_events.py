@@ -7,7 +7,7 @@ import threading
 import pytest
 from front_ends import COUNT, MAP, every_front_end
 from sources import Accident, Filled, kill
-from support import in_forked_trainer, kill_worker, take, wait_until, worker_pids
+from support import in_forked_trainer, kill_worker, run_script, take, wait_until, worker_pids
 
 from sturdyloader.events import types as events
 from sturdyloader.pool.runtime import runtime_of
@@ -85,6 +85,40 @@ def test_a_fork_neither_repeats_nor_waits_for_its_parents_lines(handle):
             del batches
     finally:
         release.set()
+
+
+SLOW_HANDLER = """
+    import logging, time
+    from sources import Calling
+    from sturdyloader import DataLoader, Policy
+
+    class Slow(logging.Handler):
+        def emit(self, record):
+            time.sleep(1.2)
+            print(record.getMessage()[14:34])
+
+    logging.getLogger("sturdyloader").addHandler(Slow())
+    list(DataLoader(Calling(lambda index: 1 / index), policy=Policy(on_error="skip")))
+"""
+
+
+def test_lines_that_a_very_slow_handler_has_not_written_are_waited_for_at_exit(tmp_path):
+    lines = run_script(tmp_path, SLOW_HANDLER).stdout.splitlines()
+    assert lines == ["this loader skips ba", "leaving out sample 0"]
+
+
+def test_without_a_thread_for_it_a_warning_comes_while_the_caller_waits(handle, tmp_path):
+    def trainer():
+        def refuse(thread):
+            raise RuntimeError("can't start new thread")
+
+        handle(lambda line: (tmp_path / "warned").touch())
+        wait = Accident(tmp_path, lambda: wait_until((tmp_path / "warned").exists), {3})
+        with MAP.make(wait, stall_warning=0.2) as loader:
+            batches, threading.Thread.start = iter(loader), refuse
+            MAP.check_delivers_all(batches)
+
+    in_forked_trainer(trainer)
 
 
 class Recording(list):

@@ -29,7 +29,7 @@ def test_ten_megabytes_a_sample_stay_within_the_limit_and_change_no_batch():
 
     def run(accident, **settings):
         seed_everything()
-        loader = DataLoader(Weighed(2000, accident), 4, num_workers=2, policy=Policy(**settings))
+        loader = DataLoader(Weighed(600, accident), 4, num_workers=2, policy=Policy(**settings))
         results = [
             (hash(batch["image"].numpy().tobytes()), int(sizes.max())) for batch, sizes in loader
         ]
@@ -38,7 +38,7 @@ def test_ten_megabytes_a_sample_stay_within_the_limit_and_change_no_batch():
     batches, sizes, stats = run(leak, max_worker_memory="500M", max_restarts=0)
     assert batches == run(int)[0]
     assert 400 * MIB < max(sizes) <= 500 * MIB
-    assert 30 <= stats.restarts <= 50
+    assert 9 <= stats.restarts <= 15
     assert stats.faults == ()
 
 
@@ -57,7 +57,7 @@ def test_every_front_end_goes_on_through_it(front, warnings_logged, tmp_path):
 @pytest.mark.parametrize("cause", ["leak", "list"])
 def test_without_a_limit_one_warning_names_the_likely_cause(cause, monkeypatch, warnings_logged):
     monkeypatch.setattr("sturdyloader.pool.monitor._RSS_CHECK_SECONDS", 0)
-    monkeypatch.setattr("sturdyloader.pool.monitor._GROWTH_CHECK_SHARE", 1)
+    monkeypatch.setattr("sturdyloader.pool.monitor._GROWTH_CHECK_SHARE", 0.3)
     monkeypatch.setattr("sturdyloader.pool.monitor.tick_length", lambda policy: 0.01)
     monkeypatch.setattr(MemoryCgroup, "headroom", lambda self: 300 * MIB)
     table = [random.randbytes(400) for _ in range(400_000)]

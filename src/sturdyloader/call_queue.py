@@ -5,7 +5,8 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 
-_PATIENCE = 1.0  # seconds for one call, after which nobody waits for it
+PATIENCE = 1.0
+"""Seconds for one call, after which it counts as blocked."""
 
 
 class CallQueue:
@@ -18,8 +19,9 @@ class CallQueue:
     def reset(self) -> None:
         self._calls: deque[Callable[[], object]] = deque()  # the first may be running
         self._running = threading.Lock()  # never waited for
+        self._runner: int | None = None
         self._finished = 0
-        self._blocked_at = -1
+        self._given_up = -1, 0.0  # at which call, and after how long
 
     def put(self, call: Callable[[], object]) -> None:
         """Safe under a lock: it never makes the call itself."""
@@ -31,24 +33,32 @@ class CallQueue:
         if self._calls and not self._start_thread():
             self._run()
 
-    def flush(self) -> None:
-        """Wait for the calls so far. One that blocks is waited for only once, and briefly."""
-        if not self._calls or self._finished == self._blocked_at:
+    def flush(self, patience: float = PATIENCE) -> None:
+        if self._calls:
+            self.ensure_progress()
+            self.wait(patience)
+
+    def wait(self, patience: float = PATIENCE) -> None:
+        """Wait for the calls so far. One that blocks is waited for only once."""
+        is_in_vain = (self._finished, patience) <= self._given_up
+        if not self._calls or is_in_vain or self._runner == threading.get_ident():
             return
         (reached := threading.Lock()).acquire()
         self._calls.append(reached.release)
-        self.ensure_progress()
-        seen = -1
-        while seen != (seen := self._finished):
-            if reached.acquire(timeout=_PATIENCE):
-                return
-        self._blocked_at = seen
+        if self._start_thread():
+            seen = -1
+            while seen != (seen := self._finished):
+                if reached.acquire(timeout=patience):
+                    return
+            self._given_up = seen, patience
 
     def _start_thread(self) -> bool:
         try:
             if not self._running.locked():
                 threading.Thread(target=self._run, name=self._thread_name, daemon=True).start()
-        except RuntimeError:
+        except RuntimeError as error:
+            if "new thread" not in str(error):  # a signal handler's
+                raise
             return False
         return True
 
@@ -56,15 +66,17 @@ class CallQueue:
         # Checked again after the release, as a `put` just before it has started no thread.
         while self._calls and self._running.acquire(blocking=False):
             try:
+                self._runner = threading.get_ident()
                 while self._calls:
                     self._call_first()
             finally:
+                self._runner = None
                 self._running.release()
 
     def _call_first(self) -> None:
         try:
             self._calls[0]()
-        except Exception:
+        except (Exception, SystemExit):
             traceback.print_exc()
         finally:
             self._calls.popleft()

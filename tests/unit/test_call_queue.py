@@ -39,14 +39,13 @@ def test_each_threads_calls_are_made_once_and_in_order(queue):
     assert set(complete) == {True}
 
 
-def test_a_call_that_blocks_is_waited_for_once_and_loses_no_later_one(queue, monkeypatch):
+def test_a_call_that_blocks_is_waited_for_once_and_loses_no_later_one(queue):
     release, made = threading.Event(), []
-    monkeypatch.setattr("sturdyloader.call_queue._PATIENCE", 0.01)
     queue.put(release.wait)
-    queue.flush()
-    monkeypatch.setattr("sturdyloader.call_queue._PATIENCE", 1000)
+    queue.flush(0.2)
     queue.put(lambda: made.append(1))
-    queue.flush()
+    for _ in range(10_000):  # which would outlast the test's timeout
+        queue.flush(0.2)
     assert made == []
     queue.put((done := threading.Event()).set)
     release.set()
@@ -54,9 +53,11 @@ def test_a_call_that_blocks_is_waited_for_once_and_loses_no_later_one(queue, mon
     assert made == [1]
 
 
-def test_a_call_that_raises_is_printed_and_the_rest_are_made(queue, capsys):
+def test_a_call_may_raise_exit_or_flush_and_the_rest_are_made(queue, capsys):
     made = []
     queue.put(lambda: 1 / 0)
+    queue.put(sys.exit)
+    queue.put(lambda: queue.flush(1000))
     queue.put(lambda: made.append(1))
     queue.flush()
     assert (made, "ZeroDivisionError" in capsys.readouterr().err) == ([1], True)
@@ -69,6 +70,16 @@ def test_without_a_thread_the_calls_wait_for_whoever_flushes(queue, monkeypatch)
     made = []
     monkeypatch.setattr(threading.Thread, "start", refuse)
     queue.put(lambda: made.append(threading.current_thread()))
+    queue.wait(1000)
     assert made == []
     queue.flush()
     assert made == [threading.current_thread()]
+
+
+def test_a_signal_handlers_error_is_not_taken_for_a_refused_thread(queue, monkeypatch):
+    def interrupted(thread):
+        raise RuntimeError("out of time")
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(RuntimeError, match="out of time"):
+        queue.put(int)

@@ -39,6 +39,7 @@ class Task:
     probe: int | None = None  # load only this position of the `parent` task
     parent: "Task | None" = None
     deaths: list[int | None] = field(default_factory=list)  # the position at each
+    restarts: int = 0  # that it and its probes have cost
     excluded: dict[int, Any] = field(default_factory=dict)  # by position: the reason
 
 

@@ -1,5 +1,6 @@
 """Getting events to their sinks, which run in a thread of their own and may block."""
 
+import atexit
 import functools
 import os
 from typing import Protocol
@@ -12,8 +13,11 @@ _queue = CallQueue("sturdyloader-events")  # one for all loaders, which keeps th
 flush = _queue.flush
 """Call it before returning to the user, so that a log line precedes its batch or error."""
 
+flush_at_exit = functools.partial(flush, patience=5)
+atexit.register(flush_at_exit)
+
 if hasattr(os, "register_at_fork"):  # a child must not inherit a stream's lock in mid-write
-    os.register_at_fork(before=flush, after_in_child=_queue.reset)
+    os.register_at_fork(before=_queue.wait, after_in_child=_queue.reset)
 
 
 class Sink(Protocol):

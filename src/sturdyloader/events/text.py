@@ -1,5 +1,6 @@
 """The sink that words events as log lines, and summarises a flood of them."""
 
+import logging
 import textwrap
 import time
 from collections import Counter
@@ -8,6 +9,8 @@ from collections.abc import Callable
 from sturdyloader import log
 from sturdyloader.events import types as events
 from sturdyloader.units import counted, size_text
+
+logging.getLogger("sturdyloader")  # so that a configuration which lists or disables loggers sees it
 
 _BURST = 5  # warnings written in full before the rest are summarised
 _SUMMARY_INTERVAL = 60.0

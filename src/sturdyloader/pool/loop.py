@@ -59,7 +59,7 @@ class Loop:
         """Safe in a finalizer: it takes no lock and waits for nothing."""
         mailbox, deadline = self.mailbox, time.monotonic() + grace
         mailbox.stop_by = min(deadline, mailbox.stop_by or deadline)
-        mailbox.fail(LoaderError("the loader was closed. Iterate again to start new workers."))
+        mailbox.fail(None)
         mailbox.wake_loop()
 
     def join(self, *, launcher_too: bool = True) -> None:
@@ -74,6 +74,7 @@ class Loop:
             grace = max((self.mailbox.stop_by or 0) - time.monotonic(), 0)
             (self._thread.join if launcher_too else self._stopped.wait)(grace + _OVERHEAD_SECONDS)
         bus.flush()
+        self.mailbox.callbacks.flush()
 
     def _stop_at_exit(self) -> None:
         self.mailbox.exiting = True
@@ -88,7 +89,7 @@ class Loop:
         failure = None
         try:
             ready: list[Channel] = []
-            while self.mailbox.stop_by is None:
+            while self.mailbox.stop_by is None and self.mailbox.failure is None:
                 ready = self._turn(ready)
             with self.dispatcher.lock:
                 self.fast_path.disable()
@@ -101,6 +102,7 @@ class Loop:
                 self._pinner.finish(1)
             if failure is not None:
                 self.mailbox.fail(failure)
+            if failure is not None or self.mailbox.stop_by is None:
                 self.ask_to_stop(SHORT_GRACE)
         finally:
             self._shut_down()

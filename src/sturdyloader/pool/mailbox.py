@@ -22,6 +22,8 @@ from sturdyloader.pool.skip_budget import Skips
 from sturdyloader.transport import codec, exceptions
 from sturdyloader.transport.ring import Lease
 
+_CLOSED = "the loader was closed. Iterate again to start new workers."
+
 
 @dataclass(eq=False)
 class Result:
@@ -84,7 +86,7 @@ class Mailbox:
         self.stack_requests: deque[StackRequest] = deque()
         self.results: dict[int, Result] = {}  # in order of arrival
         self._unsettled: dict[int, Task] = {}
-        self._callbacks = CallQueue("sturdyloader-callbacks")
+        self.callbacks = CallQueue("sturdyloader-callbacks")
         self.arrivals = self._announced = 0
         self.failure: LoaderError | None = None
         self.stop_by: float | None = None  # the time at which busy workers are killed
@@ -122,18 +124,19 @@ class Mailbox:
                 self.results[result.task_id] = result
             self.arrivals += 1
         if task is not None and task.callback is not None:
-            self._callbacks.put(functools.partial(self._call_back, task.callback, result))
+            self.callbacks.put(functools.partial(task.callback, result))
         return task
 
     def announce(self) -> None:
         """Best called just before blocking: the caller wakes up to wait for the GIL."""
-        self._callbacks.ensure_progress()
+        self.callbacks.ensure_progress()
         if self._announced != self.arrivals or self._is_yielding:
             self._announced = self.arrivals
             self._wake_caller()
 
-    def fail(self, error: LoaderError) -> None:
-        self.failure = self.failure or error
+    def fail(self, error: LoaderError | None) -> None:
+        """The first failure counts. None stands for an ordinary close."""
+        self.failure = self.failure or error or LoaderError(_CLOSED)
         self._wake_caller()
 
     def copy_of_failure(self) -> LoaderError:
@@ -146,12 +149,11 @@ class Mailbox:
 
     def close(self) -> None:
         """The dispatcher has stopped. Whoever waits for a callback gets the failure."""
+        self.fail(None)
         self.waker = None
         self.inbox.clear()
         for task in self._unsettled.copy().values():
-            if task.callback is None:
-                self._unsettled.pop(task.id, None)
-            else:
+            if task.callback is not None:
                 self.post(Result(task.id, -1, error=self.copy_of_failure()))
         self.announce()
 
@@ -165,7 +167,9 @@ class Mailbox:
 
     def abandon(self) -> None:
         with self._lock:
-            self._unsettled.clear()
+            for task in self._unsettled.copy().values():
+                if task.callback is None:
+                    del self._unsettled[task.id]
             self.results.clear()
         self.wake_loop()
 
@@ -180,11 +184,6 @@ class Mailbox:
     def sleep(self, seconds: float) -> None:
         """Return when something may have arrived since the last call, or after `seconds`."""
         self._wakeup.acquire(timeout=seconds)
-
-    def _call_back(self, callback: Callable[[Result], None], result: Result) -> None:
-        result.decode()
-        self.wake_loop()  # a task may be waiting for the slot
-        callback(result)
 
     def _wake_caller(self) -> None:
         if self._wakeup.locked():

@@ -1,18 +1,23 @@
 """One set of workers, as a front end sees it: submit tasks, and take their results."""
 
+import functools
 import itertools
 import os
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from sturdyloader.contract.task import Task
 from sturdyloader.errors import LoaderError, WorkerHung
 from sturdyloader.events import bus
+from sturdyloader.pool.dispatcher import Dispatcher
 from sturdyloader.pool.loop import GRACE, Loop
 from sturdyloader.pool.mailbox import Result, StackRequest
 from sturdyloader.pool.ranks import this_process
 from sturdyloader.transport import codec
+
+Callback = Callable[[Result], None]
 
 _LONGEST_WAIT = 1.0  # so that nothing depends on a single wake-up
 
@@ -46,17 +51,22 @@ class WorkerPool:
             time.sleep(0.005)
         return None
 
-    def submit(self, request: Any, worker: int | None, **options: Any) -> int:
+    def submit(
+        self, request: Any, worker: int | None, callback: Callback | None = None, **options: Any
+    ) -> int:
         """Queue `request` for that worker, or for any, and return the id of its `Task`.
 
-        With a `callback`, the decoded `Result` goes to that, in a thread of its own.
+        With a `callback`, the decoded result goes to that, in a thread of its own.
         """
         try:
             data = codec.dumps(request)
         except Exception as error:
             raise codec.unsendable(request, "the sampler's index", error) from error
-        self._mailbox.submit(task := Task(next(self._ids), data, worker, **options))
-        self._fast_path.dispatch()
+        task = Task(next(self._ids), data, worker, **options)
+        task.callback = callback and functools.partial(_call_back, self._loop.dispatcher, callback)
+        self._mailbox.submit(task)
+        # On the fast path results are received only by a caller that waits for one.
+        (self._mailbox.wake_loop if callback else self._fast_path.dispatch)()
         return task.id
 
     def cancel(self, task_id: int) -> bool:
@@ -66,6 +76,7 @@ class WorkerPool:
     def peek(self, task_id: int | None, timeout: float = 0) -> Result:
         """Wait for that result, or for any, and return it decoded. It stays until `remove`.
 
+        Results hold slots, so take those of one worker in the order of their tasks.
         As in torch, `timeout` limits the time between arrivals, and 0 means no limit.
         """
         if os.getpid() != self._owner:
@@ -76,12 +87,7 @@ class WorkerPool:
         if len(self._mailbox.inbox) > 1 and self._mailbox.results:
             self._mailbox.yield_to_loop()
         result = self._look(task_id) or self._wait(task_id, timeout)
-        result.decode()
-        if result.skips:
-            refused = self._metrics.skips.charge(result.skips, self._policy)
-            if refused is not None and result.error is None:
-                result.batch, result.error = None, refused
-            result.skips = None
+        _open(result, self._loop.dispatcher)
         bus.flush()
         return result
 
@@ -100,7 +106,7 @@ class WorkerPool:
             self._metrics.count_batch(self._policy.stats_interval)
 
     def abandon_results(self) -> None:
-        """Discard the results of all tasks so far. Those that are under way still run."""
+        """Discard the results of all tasks so far that have no callback. The tasks still run."""
         self._metrics.pace.resume()
         self._mailbox.abandon()
 
@@ -123,6 +129,7 @@ class WorkerPool:
         try:
             while True:
                 failure = mailbox.failure  # read first: results are posted before it
+                bus.flush()
                 if result := self._look(task_id):
                     return result
                 if failure is not None:
@@ -135,7 +142,6 @@ class WorkerPool:
                 self._fast_path.wait(min(left, _LONGEST_WAIT))
         finally:
             self._metrics.count_wait(time.monotonic() - began)
-            bus.flush()
 
     def _timed_out(self, timeout: float) -> WorkerHung:
         request, trainer = StackRequest(), this_process()
@@ -144,6 +150,23 @@ class WorkerPool:
         request.answered.wait(2)
         text = f"DataLoader timed out after {timeout} seconds{request.text}"
         return WorkerHung(text, host=trainer.host, rank=trainer.rank, stack=request.text.strip())
+
+
+def _open(result: Result, dispatcher: Dispatcher) -> None:
+    result.decode()
+    if result.skips:
+        refused = dispatcher.metrics.skips.charge(result.skips, dispatcher.policy)
+        if refused is not None and result.error is None:
+            result.batch, result.error = None, refused
+        result.skips = None
+
+
+def _call_back(dispatcher: Dispatcher, callback: Callback, result: Result) -> None:
+    _open(result, dispatcher)
+    dispatcher.mailbox.wake_loop()  # a task may be waiting for the slot
+    if result.error is None:
+        dispatcher.metrics.count_batch(None)
+    callback(result)
 
 
 def _stop(loop: Loop, owner: int, grace: float = GRACE) -> bool:

@@ -72,7 +72,7 @@ def _forget(loader_id: int) -> None:
 def _release_all() -> None:
     for runtime in list(_runtimes.values()):
         runtime.release()
-    bus.flush()
+    bus.flush_at_exit()  # a child of multiprocessing runs no atexit hook
 
 
 def _disown_all() -> None:

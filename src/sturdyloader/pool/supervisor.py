@@ -166,6 +166,8 @@ class Supervisor:
         while seat.restarts and seat.restarts[0] <= now - self._policy.restart_window:
             seat.restarts.popleft()
         seat.restarts.append(now)
+        if task is not None:
+            (task.parent or task).restarts += 1
 
         if limit := self._limit_reached(seat, task, from_outside):
             decision = Decision(Action.CHANGE_START_METHOD, *limit, task)
@@ -189,20 +191,20 @@ class Supervisor:
     def exclude(self, seat: Seat, probe: Task, reason: Any) -> None:
         """Have the probe's task run without that sample."""
         assert probe.parent is not None and probe.probe is not None
-        self._refund(seat, probe)
+        self._refund(seat, probe.parent)
         seat.waiting = deque(task for task in seat.waiting if task.probe is None)
         probe.parent.deaths.clear()
         probe.parent.excluded[probe.probe] = reason
 
     def fail_task(self, seat: Seat, task: Task) -> None:
         """Remove a task and its probes."""
-        self._refund(seat, task)
+        self._refund(seat, task.parent or task)
         seat.waiting = deque(other for other in seat.waiting if other.id != task.id)
 
     def reset_deaths(self) -> None:
         """All workers are gone, and the next ones start from another launcher."""
         for task in self.tasks():
-            task.deaths.clear()
+            task.deaths, task.restarts = [], 0
         for seat in self.seats:
             self._requeue(seat)
             seat.waiting = deque(task for task in seat.waiting if task.probe is None)
@@ -237,10 +239,9 @@ class Supervisor:
 
     def _refund(self, seat: Seat, task: Task) -> None:
         """Deaths whose cause is found and removed use none of the restart budget."""
-        before_probes = 1 if self._recovery.probes_at_once else DEATHS_TO_SUSPECT
-        deaths = len(task.deaths) + (before_probes if task.parent else 0)
-        for _ in range(min(deaths, len(seat.restarts))):
+        for _ in range(min(task.restarts, len(seat.restarts))):
             seat.restarts.pop()
+        task.restarts = 0
         seat.deaths_without_progress = 0
 
 

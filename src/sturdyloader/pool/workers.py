@@ -70,8 +70,8 @@ class WorkerHandle:
     def sample(self, position: int | None, suspects: Sequence[int] = ()) -> SampleRef:
         """Name that position in its oldest task."""
         task = self.seat.running[0]
-        if name := (task.parent or task).name:
-            return SampleRef(name)
+        if task.name and position is None:
+            return SampleRef(task.name)
         if isinstance(request := pickle.loads(task.request), NewPass):
             return SampleRef("the start of its stream")
         item = "" if position is None else f"item {position} of "

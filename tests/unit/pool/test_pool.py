@@ -13,6 +13,7 @@ from support import wait_until
 
 from sturdyloader import LoaderError, Policy, WorkerCrashed
 from sturdyloader.contract.recovery import Reissue
+from sturdyloader.contract.samples import SampleRef
 from sturdyloader.contract.task import JobSpec
 from sturdyloader.pool.runtime import Runtime
 from sturdyloader.worker.job import Job
@@ -31,9 +32,12 @@ class Calls(Job):
 @pytest.fixture
 def open_pool():
     runtime = Runtime("test")
-    yield lambda workers=2, **settings: runtime.open_pool(
-        Calls(), JobSpec(workers, 2 * workers, Reissue()), Policy(**settings)
-    )
+
+    def open_one(workers=2, spec=(), job=None, **settings):
+        spec = JobSpec(workers, 2 * workers, Reissue(), **dict(spec))
+        return runtime.open_pool(job or Calls(), spec, Policy(**settings))
+
+    yield open_one
     runtime.close(0)
 
 
@@ -49,7 +53,8 @@ def test_many_threads_submit_and_cancel_and_each_task_settles_once(open_pool, tm
             task = pool.submit((filled, number, accident), worker, callback=results.put)
             outcomes[task] = None if number % 7 == 1 and pool.cancel(task) else number
 
-    pool, accident = open_pool(), Accident(tmp_path, kill, {100, 300, 500})
+    pool = open_pool(spec={"caller_may_help": True})  # which must not keep callbacks waiting
+    accident = Accident(tmp_path, kill, {100, 300, 500})
     results, outcomes = queue.SimpleQueue(), {}
     threads = [threading.Thread(target=submit, args=(first,)) for first in range(8)]
     for thread in threads:
@@ -113,8 +118,10 @@ def test_every_callback_hears_of_the_pools_end(open_pool, ending, monkeypatch):
     pool, results = open_pool(1, max_restarts=0), queue.SimpleQueue()
     for _ in range(3):
         pool.submit((kill if ending == "failed" else block,), None, callback=results.put)
+    pool.abandon_results()
     if ending == "closed":
         pool.close(0)
+        assert results.qsize() == 3
         pool.submit((abs, 1), None, callback=results.put)
     elif ending == "dropped":
         del pool
@@ -122,3 +129,24 @@ def test_every_callback_hears_of_the_pools_end(open_pool, ending, monkeypatch):
     for _ in range(3 + (ending == "closed")):
         with pytest.raises(LoaderError, match="SIGKILL" if ending == "failed" else "was closed"):
             results.get(timeout=60).unwrap()
+
+
+def test_callbacks_hear_of_a_pinning_thread_that_has_failed(open_pool, monkeypatch):
+    monkeypatch.setattr("sturdyloader.pool.pinning.current_device_binder", lambda: lambda: 1 / 0)
+    pool, results = open_pool(1, {"pin": abs}), queue.SimpleQueue()
+    pool.submit((abs, 1), None, callback=results.put)
+    with pytest.raises(LoaderError, match="pins memory failed"):
+        results.get(timeout=60).unwrap()
+
+
+def test_results_for_callbacks_count_against_the_budget_for_skips(open_pool):
+    class Skipping(Calls):
+        def load(self, request, arena):
+            return self.errors.try_skip(OSError(request), SampleRef.of_sample(request))
+
+    pool = open_pool(1, job=Skipping(), on_error="skip", max_skipped=1)
+    results = queue.SimpleQueue()
+    for number in range(2):
+        pool.submit(number, 0, callback=results.put)
+    assert results.get(timeout=60).unwrap() is True
+    assert "max_skipped=1" in results.get(timeout=60).error.__notes__[-1]
