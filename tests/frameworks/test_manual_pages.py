@@ -19,7 +19,7 @@ SABOTEUR = str(Path(__file__).with_name("saboteur.py"))
 
 
 def on_two_ranks(folder, *arguments):
-    """Return what the engine served on each rank, and the ranks' warnings."""
+    """Return what sturdyloader served on each rank, and the ranks' warnings."""
     torchrun = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     variables = environment(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     done = run(

@@ -26,7 +26,7 @@ class Meter:
             self._cpu = time.process_time()
 
     def end(self) -> LoadTime | None:
-        """Return the effort since the last time that this returned one."""
+        """Return the load time since the last time that this returned one."""
         now = time.perf_counter()
         self.latest = now - self._began
         self._busy += self.latest

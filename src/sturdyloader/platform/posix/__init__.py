@@ -1,1 +1,1 @@
-"""Linux, and with fewer means macOS and other POSIX systems."""
+"""Linux, and with fewer means macOS and other POSIX systems. It imports only `platform`."""
