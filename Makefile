@@ -1,16 +1,17 @@
 PYTHON ?= python3
 
 .PHONY: test test-quick test-versions test-oldest test-newest test-posix test-windows test-package test-slurm
-.PHONY: lint lint-workflow demo benchmark soak
+.PHONY: lint lint-style lint-types lint-windows-types lint-workflow demo benchmark soak
 
 OLD_NNUNETS = $(addprefix .venv-dev/old/,nnunet-1.7.1 nnunetv2-2.2.1 nnunetv2-2.4.2 nnunetv2-2.5.2 nnunetv2-2.6.2)
 
-CORE = -m pytest -n 2 --ignore tests/frameworks $(ARGS)
+# Three processes for two cores, as many of these tests wait for a time limit to pass.
+CORE = -m pytest -n 3 --ignore tests/frameworks $(ARGS)
 QUICK = tests/unit tests/released $(addprefix tests/test_,$(addsuffix .py, \
 	augmenters bad_samples deaths events exceptions layers public_names replay scan))
 CONDA = micromamba create --quiet --yes -c conda-forge --prefix $(CURDIR)/$(@D)
 
-# Hundreds of tests start a new Python, which would otherwise compile our source each time.
+# Bytecode is written on first use: most installed modules are never imported, and ours very often.
 unexport PYTHONDONTWRITEBYTECODE
 
 # Apart, because a process that has imported the frameworks is slow to fork.
@@ -39,10 +40,16 @@ test-package: .venv-dev/ready
 test-slurm: .venv-dev/ready
 	PATH="$(CURDIR)/.venv-dev/bin:$$PATH" tests/beds/slurm.sh $(ARGS)
 
-lint: .venv-dev/ready
+lint: lint-style lint-types lint-windows-types
+
+lint-style: .venv-dev/ready
 	.venv-dev/bin/ruff check .
 	.venv-dev/bin/ruff format --check .
+
+lint-types: .venv-dev/ready
 	.venv-dev/bin/mypy --exclude 'windows'
+
+lint-windows-types: .venv-dev/ready
 	.venv-dev/bin/mypy --exclude 'posix|launcher' --platform win32 --follow-imports silent --cache-dir .mypy_cache/win32
 
 lint-workflow: .venv-actionlint/ready
@@ -80,5 +87,5 @@ soak: .venv-dev/ready
 .PRECIOUS: .venv-%/ready
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install --quiet --editable ".[$*]"
+	.venv-$*/bin/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@

@@ -14,13 +14,13 @@ def pytest_collection_modifyitems(items):
 def pristine(tmp_path_factory, worker_id):
     """nnU-Net's three folders, with one data set that it has preprocessed. Built once."""
     from filelock import FileLock  # only now, as other systems have neither
-    from nnunet_data import demo
+    from nnunet_data import build
 
     base = tmp_path_factory.getbasetemp()
     folder = (base if worker_id == "master" else base.parent) / "nnunet"
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
-            demo["build_dataset"](folder, ["2d", "3d_fullres"])
+            build(folder)
     return folder
 
 

@@ -1,5 +1,6 @@
 """The demo's data set, and ways to spoil its cases."""
 
+import json
 import os
 import runpy
 
@@ -14,6 +15,16 @@ demo = runpy.run_path(str(ROOT / "examples/nnunet/demo.py"))
 
 def variables(folder, **extra):
     return demo["environment"](folder) | {"DEMO_ITERATIONS": "6", "OMP_NUM_THREADS": "1"} | extra
+
+
+def build(folder):
+    demo["build_dataset"](folder, ["2d", "3d_fullres"])
+    path = dataset_of(folder) / "nnUNetPlans.json"
+    plans = json.loads(path.read_text())
+    for configuration in plans["configurations"].values():  # the network is not under test
+        network = configuration["architecture"]["arch_kwargs"]
+        network["features_per_stage"] = [4] * network["n_stages"]
+    path.write_text(json.dumps(plans))
 
 
 def dataset_of(folder):

@@ -144,7 +144,7 @@ def test_an_exception_names_the_case_and_its_file(folder, tmp_path):
 @pytest.mark.parametrize(("action", "kind"), [(segfault, WorkerCrashed), (block, WorkerHung)])
 def test_a_case_that_always_kills_is_named(folder, tmp_path, action, kind, warnings_logged):
     source = source_for(folder, accident=Accident(tmp_path, action, {"case2"}, None))
-    error = error_from(augmenter(source, hang_timeout=1.5), kind)
+    error = error_from(augmenter(source, hang_timeout=1.5, start_method="fork"), kind)
     assert error.sample == "case2"
     assert "3 workers in a row, loaded alone" in str(error)
     assert "load_case" in error.stack

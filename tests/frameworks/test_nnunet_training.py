@@ -2,18 +2,22 @@
 
 import json
 import shutil
+import subprocess
 import sys
+from itertools import takewhile
 
 import pytest
 import torch
 from nnunet_data import SPOILERS, cases_of, dataset_of, demo, variables
-from support import ROOT, run, write_script
+from support import ROOT, run, started, write_script
 
 
 def test_run_resumes_a_stock_training_survives_a_kill_and_leaves_a_stock_model(folder, tmp_path):
     fold = folder / demo["MODEL"] / "fold_0"
-    stock = run(demo["TRAIN"], env=variables(folder, DEMO_EPOCHS="1"), seconds=400)
-    assert "sturdyloader:" not in stock.stdout + stock.stderr
+    options = {"env": variables(folder, DEMO_EPOCHS="1"), "stderr": subprocess.STDOUT}
+    with started(demo["TRAIN"], **options) as stock:  # and ended before its slow validation
+        output = "".join(takewhile(lambda line: "Training done" not in line, stock.stdout))
+    assert (output.count("step done"), "sturdyloader:" in output) == (6, False)
 
     command = ["sturdyloader", "run", "--", *demo["TRAIN"], "--c"]
     output = demo["train_through_a_kill"](command, variables(folder, DEMO_EPOCHS="3"))
@@ -110,6 +114,7 @@ def test_scan_names_all_four_bad_cases_and_replace_finishes_the_training(folder,
 def test_ranks_started_by_spawn_are_supervised_checked_and_logged(folder, tmp_path):
     script = """
         import sys
+from itertools import takewhile
         import torch
         from nnunetv2.run.run_training import get_trainer_from_args
 
