@@ -114,7 +114,6 @@ def test_scan_names_all_four_bad_cases_and_replace_finishes_the_training(folder,
 def test_ranks_started_by_spawn_are_supervised_checked_and_logged(folder, tmp_path):
     script = """
         import sys
-from itertools import takewhile
         import torch
         from nnunetv2.run.run_training import get_trainer_from_args
 
