@@ -5,8 +5,7 @@ PYTHON ?= python3
 
 OLD_NNUNETS = $(addprefix .venv-dev/old/,nnunet-1.7.1 nnunetv2-2.2.1 nnunetv2-2.4.2 nnunetv2-2.5.2 nnunetv2-2.6.2)
 
-# Three processes for two cores, as many of these tests wait for a time limit to pass.
-CORE = -m pytest -n 3 --ignore tests/frameworks $(ARGS)
+CORE = -m pytest -n 2 --ignore tests/frameworks $(ARGS)
 QUICK = tests/unit tests/released $(addprefix tests/test_,$(addsuffix .py, \
 	augmenters bad_samples deaths events exceptions layers public_names replay scan))
 CONDA = micromamba create --quiet --yes -c conda-forge --prefix $(CURDIR)/$(@D)
