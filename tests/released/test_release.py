@@ -17,6 +17,7 @@ import torch
 from support import TESTS, in_forked_trainer, needs
 
 import sturdyloader
+from sturdyloader.platform import IS_LINUX
 
 FIXTURES = TESTS / "fixtures/0.2.1"
 
@@ -109,4 +110,8 @@ def test_what_an_earlier_run_imports_into_each_process_is_still_there():
 
 @pytest.mark.parametrize("incident", release.INCIDENTS)
 def test_the_log_and_the_errors_read_the_same(incident, tmp_path):
-    assert release.messages(incident, tmp_path) == fixture("messages")[incident]
+    on_linux = "The kernel counted no kill for memory, so another process sent the signal."
+    elsewhere = "The system sends SIGKILL when memory runs out, but so may another process."
+    expected = fixture("messages")[incident]
+    expected = expected if IS_LINUX else [line.replace(on_linux, elsewhere) for line in expected]
+    assert release.messages(incident, tmp_path) == expected
