@@ -7,8 +7,6 @@ from support import STRINGS
 
 from sturdyloader.fingerprint import fingerprint
 
-pytestmark = pytest.mark.portable
-
 
 class Box:
     def __init__(self, content):

@@ -1,5 +1,8 @@
 """The verdict on whether a loader keeps up, from given times."""
 
+import itertools
+import types
+
 import pytest
 
 from sturdyloader.pool.pace import Pace
@@ -13,6 +16,8 @@ pytestmark = pytest.mark.portable
 )
 def test_the_verdict_on_four_cores_that_hide_their_queue(workers, cpu, verdict, monkeypatch):
     monkeypatch.setattr("sturdyloader.pool.pace.usable_cpus", lambda: 4)
+    clock = types.SimpleNamespace(monotonic=itertools.count(1).__next__)
+    monkeypatch.setattr("sturdyloader.pool.pace.time", clock)
     pace = Pace()
     for worker in range(workers):
         pace.note_load_time(worker, (1.0, cpu, 0.0))
