@@ -45,6 +45,7 @@ class Handle:
     """Owns one descriptor."""
 
     _close = staticmethod(_close)  # at exit, a finalizer may outlast this module's globals
+    _descriptor = -1  # if Ctrl-C cuts `__init__` short
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor

@@ -112,7 +112,8 @@ class Channel(framing.Reader):
         self._pipe.close()
 
     def __del__(self) -> None:
-        self.close()
+        if hasattr(self, "_outbox"):
+            self.close()
 
     def _is_complete(self, operation: _winapi.Overlapped) -> bool:
         return operation.GetOverlappedResult(self._blocking)[1] != _INCOMPLETE
