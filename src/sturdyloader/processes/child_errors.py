@@ -14,8 +14,8 @@ on_fork(after_in_child=_handled.clear)
 
 
 def watch() -> None:
-    """Later Pythons run those hooks only once multiprocessing has handled the exception."""
-    if sys.version_info >= (3, 12) and multiprocessing.parent_process() is not None:
+    """From 3.13, Python runs those hooks only once multiprocessing has handled the exception."""
+    if sys.version_info >= (3, 13) and multiprocessing.parent_process() is not None:
         monitoring, code = sys.monitoring, cast(Any, multiprocessing.Process)._bootstrap.__code__
         with contextlib.suppress(ValueError):  # the number is taken, perhaps by ourselves
             monitoring.use_tool_id(_TOOL, "sturdyloader")

@@ -116,7 +116,7 @@ def become_process(target: Callable[[], None], name: str, parent_sentinel: int) 
     code = 1
     try:
         atexit._clear()  # these belong to the parent
-        atexit.register(_util._exit_function)  # which `_bootstrap` calls only before 3.12.4
+        atexit.register(_util._exit_function)  # which `_bootstrap` calls only before 3.13
         process = cast(Any, multiprocessing.Process(target=target, name=name, daemon=False))
         process._parent_pid = os.getppid()
         code = process._bootstrap(parent_sentinel=parent_sentinel)
