@@ -13,7 +13,6 @@ import signal
 import subprocess
 import sys
 import textwrap
-import threading
 import time
 import traceback
 from collections.abc import Mapping
@@ -122,39 +121,9 @@ def ring_mappings(pid="self"):
     return sum(map(is_ring, Path(f"/proc/{pid}/maps").read_text().splitlines()))
 
 
-def job_memory():
-    """What this process and its descendants hold, without page cache, as the kernel splits it."""
-    total = 0
-    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
-        with contextlib.suppress(OSError):
-            text = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
-            total += sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text))) << 10
-    return total
-
-
 def own_memory():
     """With what it shares with the test runner, of which its forks will take a growing part."""
     return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
-
-
-class MemoryPeak(contextlib.AbstractContextManager):
-    """Samples `job_memory` in a thread."""
-
-    def __enter__(self):
-        self.size, self._done = 0, threading.Event()
-        self._thread = threading.Thread(target=self._sample)
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_):
-        self._done.set()
-        self._thread.join()
-
-    def _sample(self):
-        while not self._done.wait(0.02):
-            size = job_memory()
-            if size > self.size:  # a fork between two readings counts its pages twice
-                self.size = max(self.size, min(size, job_memory()))
 
 
 def in_forked_trainer(function, *, daemon=False, seconds=120):

@@ -82,7 +82,7 @@ def test_only_a_command_in_the_shell_of_srun_pty_is_alone(given, has_terminal, i
     def task():
         os.environ["SLURM_TASK_PID"] = str(os.getpid())
         if has_terminal:
-            os.open(os.ttyname(terminal), os.O_RDWR)  # which becomes this session's
+            os.open(os.ttyname(terminal), os.O_RDWR)  # which makes it the controlling terminal
         if not (pid := os.fork()):
             if is_typed:
                 os.setpgrp()

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 from sources import Noisy, Shards
 from support import (
-    MemoryPeak,
     in_forked_trainer,
     linux_only,
     own_memory,
@@ -22,6 +21,7 @@ from support import (
 
 from sturdyloader import DataLoader, NonDetMultiThreadedAugmenter, Policy, WorkerCrashed
 from sturdyloader.platform.oom import MemoryCgroup
+from sturdyloader_stress.scenarios.memory import MemoryPeak
 
 pytestmark = linux_only
 
