@@ -162,9 +162,11 @@ def _linked(entries: list[tblib.Traceback]) -> tblib.Traceback:
 
 
 def _real_frames(frames: tblib.Traceback) -> types.TracebackType:
-    # From a generator, whose frame forgets its caller. Otherwise the rebuilt frames would refer
-    # to ours, and that cycle would keep the iterator's workers alive.
-    return cast(types.TracebackType, next(each.as_traceback() for each in [frames]))
+    # From a generator, which has no caller while it is suspended. Otherwise the rebuilt frames
+    # would refer to ours, and that cycle would keep the iterator's workers alive.
+    # They keep it suspended, by way of `frames`: in Python 3.12 it would remember who closed it.
+    frames.maker = (each.as_traceback() for each in [frames])
+    return cast(types.TracebackType, next(frames.maker))
 
 
 def _builtin_base(cls: type) -> Any:
