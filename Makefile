@@ -1,6 +1,8 @@
 PYTHON ?= python3
 
-.PHONY: test test-slow test-quick test-versions test-oldest test-newest test-posix test-windows test-package test-slurm
+VERSIONS = test-oldest test-py312 test-py313 test-newest
+
+.PHONY: test test-slow test-quick test-versions $(VERSIONS) test-posix test-windows test-package test-slurm
 .PHONY: requirements test-libraries lint lint-style lint-types lint-windows-types lint-workflow demo benchmark soak
 
 OLD_NNUNETS = $(addprefix .venv-dev/old/,nnunet-1.7.1 nnunetv2-2.2.1 nnunetv2-2.4.2 nnunetv2-2.5.2 nnunetv2-2.6.2 \
@@ -36,9 +38,9 @@ test-libraries: .venv-libraries/ready
 	.venv-libraries/bin/python -m pytest -n 2 tests/libraries --ignore $(FASTAI) $(ARGS)
 	.venv-libraries/bin/python -m pytest -n 2 $(FASTAI) $(ARGS)
 
-test-versions: test-oldest test-newest
+test-versions: $(VERSIONS)
 
-test-oldest test-newest: test-%: .venv-%/ready
+$(VERSIONS): test-%: .venv-%/ready
 	.venv-$*/bin/python $(CORE)
 
 test-posix: .venv-dev/ready
@@ -95,6 +97,13 @@ soak: .venv-dev/ready
 .venv-oldest/ready: pyproject.toml
 	$(CONDA) python=3.10 pip 'pytorch=2.1.0=cpu*' numpy=1.24
 	$(@D)/bin/python -m pip install --quiet --editable '.[test]' $(OLDEST)
+	touch $@
+
+.venv-py312/ready: PINS = python=3.12 'pytorch=2.5.1=cpu*'
+.venv-py313/ready: PINS = python=3.13 'pytorch=2.8.0=cpu*'
+.venv-py312/ready .venv-py313/ready: pyproject.toml
+	$(CONDA) $(PINS) pip numpy
+	$(@D)/bin/python -m pip install --quiet --editable '.[test]'
 	touch $@
 
 .venv-newest/ready: pyproject.toml

@@ -335,7 +335,7 @@ def test_a_killed_training_ends_with_the_weights_of_an_undisturbed_one(tmp_path)
         for attempt in attempts:
             command = [sys.executable, write_script(folder, attempt)]
             run(command, cwd=folder, expect=0 if attempt is script else -signal.SIGKILL)
-        weights.append(exact(torch.load(folder / "weights.pt")))
+        weights.append(exact(torch.load(folder / "weights.pt", weights_only=True)))
     assert weights[0] == weights[1]
 
 
