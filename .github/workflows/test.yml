@@ -21,6 +21,8 @@ jobs:
           - make test-slow
           - make test-libraries
           - make test-oldest
+          - make test-py312
+          - make test-py313
           - make test-newest
           - make test-posix
           - make test-package
