@@ -325,6 +325,7 @@ def test_a_stored_state_of_version_one_resumes(kind, workers):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")  # torch 2.1's own `load`
 def test_a_killed_training_ends_with_the_weights_of_an_undisturbed_one(tmp_path):
     script = example("long-runs.md")
     fatal = script.replace("optimizer.step()", "optimizer.step(); die(step)")

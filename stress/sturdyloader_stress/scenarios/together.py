@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as distributed
 
 from sturdyloader_stress.scenarios.data import Pattern
@@ -22,11 +23,12 @@ def distributed_kills(stage: Stage) -> str:
         "gloo", store=store, rank=place.rank, world_size=place.size, timeout=patience
     )
     pattern = Pattern(4 * steps, seed=stage.options.seed + place.rank)
+    # It outlives the group. If gloo's thread had to free it, torch 2.1 could deadlock on the GIL.
+    total = torch.zeros(4, dtype=torch.int64)
 
     def in_step() -> Iterator[Any]:
         for batch in pattern.checked(stage.loader(pattern, 4), 4):
-            total = batch["index"].clone()
-            distributed.all_reduce(total)
+            distributed.all_reduce(total.copy_(batch["index"]))
             if not total.equal(batch["index"] * place.size):
                 raise Failed("the ranks are at different batches.")
             yield batch
