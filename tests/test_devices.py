@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from sources import Accident, Filled, firsts, kill
+from front_ends import every_front_end
+from sources import Accident, Calling, Filled, firsts, kill
 from support import in_forked_trainer, linux_only, run_script
 
 from sturdyloader import DataLoader
@@ -77,3 +78,44 @@ def test_asynchronous_copies_to_mps_arrive_intact():
         work @ work  # so that the copy starts when the loader has moved on
         on_device.append(batch.to("mps", non_blocking=True))
     assert firsts(each.cpu() for each in on_device) == list(range(100))
+
+
+@linux_only
+def test_a_tensor_on_a_device_keeps_its_class_and_attributes():
+    backend = pytest.importorskip("torch._lazy.ts_backend")
+
+    def load(device):
+        def sample(index):
+            boxes, marked = torch.ones(2).to(device).as_subclass(Boxes), torch.ones(2).to(device)
+            boxes.canvas = marked.canvas = 8
+            return boxes, marked, torch.nn.Parameter(torch.ones(2, device=device))
+
+        (batch,) = DataLoader(Calling(sample, 1), num_workers=1, collate_fn=lambda each: each[0])
+        assert {each.device.type for each in batch} == {device}
+        return [(type(t), vars(t), t.requires_grad, t.detach().cpu().tolist()) for t in batch]
+
+    on_cpu, on_device = in_forked_trainer(lambda: (backend.init(), load("cpu"), load("lazy"))[1:])
+    assert on_device == on_cpu
+    assert [kind for kind, *_ in on_cpu] == [Boxes, torch.Tensor, torch.nn.Parameter]
+
+
+class Boxes(torch.Tensor):
+    pass
+
+
+class CudaGenerator(torch.Generator):
+    """In a fork of a process that has used CUDA, each call to the driver fails."""
+
+    device = torch.device("cuda", 0)
+
+    def get_state(self, *_):
+        raise RuntimeError("CUDA error: initialization error")
+
+    set_state = manual_seed = get_state
+
+
+@every_front_end
+def test_workers_leave_the_trainers_cuda_generator_alone(front, tmp_path):
+    samples = Filled(24, accident=Accident(tmp_path, kill, {9}))
+    samples.noise = CudaGenerator()
+    assert front.check(front.make(samples=samples)).restarts == 1

@@ -107,6 +107,9 @@ def test_a_batch_script_that_was_submitted_from_a_step_is_alone(given):
     assert found == (1, 24)
 
 
+TWO_RANKS = {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
+
+
 def find_gpu(monkeypatch, build, files, working):
     """With a stand-in for the driver. `working` says of each visible GPU whether it can be used."""
     current = [0]
@@ -156,6 +159,11 @@ def find_gpu(monkeypatch, build, files, working):
         ({"PBS_JOBID": "7"}, "cuda", "nvidia0", [], None),
         ({"PBS_JOBID": "7", "CUDA_VISIBLE_DEVICES": "0"}, "cuda", "null", [], "problem"),
         ({"LOCAL_RANK": "3"}, "cuda", "nvidia0", [True], "cuda:0"),
+        ({}, "cuda", "nvidia0", [True] + [False] * 7, "problem"),
+        ({}, "cuda", "nvidia0", [True, True], "cuda:0, cuda:1"),
+        (TWO_RANKS, "cuda", "nvidia0", [False, True, False, True], "cuda:1, cuda:3"),
+        (TWO_RANKS, "cuda", "nvidia0", [True, True, True, False], "problem"),
+        (STEP | slurm(GPUS_ON_NODE=4, LOCALID=1), "cuda", "nvidia0", [False, True], "problem"),
         ({"LOCAL_RANK": "1"}, "cuda", "nvidia0", [False, True], "cuda:1"),
         (STEP | slurm(STEP_GPUS="2,3", LOCALID=1), "cuda", "nvidia0", [False, True], "cuda:1"),
     ],

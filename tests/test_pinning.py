@@ -6,11 +6,16 @@ import warnings
 import pytest
 import threadpoolctl
 import torch
+from batchgenerators.dataloading import nondet_multi_threaded_augmenter
+from front_ends import ENDLESS, MAP
 from sources import Accident, Calling, Cases, Filled, add_noise, firsts, kill
+from support import in_forked_trainer, wait_until
 
 from sturdyloader import DataLoader, LoaderError, NonDetMultiThreadedAugmenter
 from sturdyloader.pool import pinning
+from sturdyloader.pool.runtime import runtime_of
 
+StockAugmenter = nondet_multi_threaded_augmenter.NonDetMultiThreadedAugmenter
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA or ROCm")
 
 
@@ -135,3 +140,38 @@ def test_no_background_thread_lists_the_libraries(pinned, monkeypatch):
     first, second = (DataLoader(Filled(8), num_workers=1, pin_memory=True) for _ in range(2))
     assert len(list(zip(first, second, strict=True))) == 8
     assert threads == {threading.current_thread()}
+
+
+@pytest.mark.parametrize("kind", [StockAugmenter, NonDetMultiThreadedAugmenter])
+def test_an_augmenter_asks_for_the_gpu_only_after_it_has_forked(kind, pinned, monkeypatch):
+    asked = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: asked.append(1) or True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: asked.append(1) or 3)
+
+    def first_batch():
+        source = Cases(9, 1, infinite=True)
+        return next(kind(source, lambda **_: {"asked": len(asked)}, 1, pin_memory=True)), asked
+
+    batch, asked_by_then = in_forked_trainer(first_batch)
+    assert batch == {"asked": 0}
+    assert asked_by_then
+
+
+def test_a_loader_chooses_its_device_only_after_it_has_forked(pinned, monkeypatch):
+    asked = []
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: asked.append(1) or 3)
+    dataset = Calling(lambda _: len(asked))
+    assert list(DataLoader(dataset, None, num_workers=1, pin_memory=True)) == [0] * 4
+    assert asked
+
+
+@pytest.mark.parametrize("front", [MAP, ENDLESS], ids=repr)
+def test_pinned_batches_count_towards_ring_memory(front, pinned):
+    with front.make(samples=Filled(60, 1 << 19), ring_memory="9M") as loader:  # four batches
+        loader.pin_memory, loader.prefetch_factor, loader.num_cached = True, 10, 18
+        batches = front.batches(loader)
+        (loop,) = runtime_of(loader)._loops
+        for delivered in range(1, 30):
+            next(batches)
+            wait_until(lambda: not any(w.lent for w in loop.dispatcher.workers.channels.values()))
+            assert len(pinned) - delivered <= 4

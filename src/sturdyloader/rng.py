@@ -42,6 +42,14 @@ def is_generator(value: Any) -> bool:
     return issubclass(kind, _GENERATORS) and not issubclass(kind, random.SystemRandom)
 
 
+def is_readable(generator: Any) -> bool:
+    """Reading a GPU's generator starts that device in this process, and fails in a fork."""
+    if not isinstance(generator, torch.Generator) or generator.device.type == "cpu":
+        return True
+    backend = getattr(torch, generator.device.type, None)
+    return bool(getattr(backend, "is_initialized", bool)())
+
+
 def is_global(generator: Any) -> bool:
     return any(generator is each for each in _GLOBAL)
 

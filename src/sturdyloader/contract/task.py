@@ -56,5 +56,6 @@ class JobSpec:
     recovery: Recovery
     caller_may_help: bool = False  # if it names each task's worker, and an interrupt may end it
     pin: Callable[[Any], Any] | None = None
+    has_device: Callable[[], bool] = lambda: True  # to pin for. It is asked after the fork
     checkpoints: Sequence[Checkpoint] = ()  # for the first workers to go on from
     generation: int = 0  # of the first workers

@@ -43,7 +43,7 @@ class OwnGenerators:
             self._search()
         found = {}
         for path, node in self._nodes.items():
-            if _is_own(value := _look_again(node)):
+            if _is_own(value := _look_again(node)) and rng.is_readable(value):
                 found[path] = value
         return found
 

@@ -53,16 +53,21 @@ class Dispatcher:
         self.lock = locks.Lock()
         self.mailbox = Mailbox()
         self.emit = self.metrics.events.emit
-        self.pinner = Pinner(self.spec.pin, self.mailbox) if self.spec.pin else None
-        self._post = (self.pinner or self.mailbox).post
         self._supervisor = Supervisor(self.spec, self.policy)
         self._last_deaths: dict[int, Death] = {}  # by seat
         self.held_locks = HeldLocks(self.chooser.parts_of_job, self.policy)
         self._has_warned_of_shortage = False
         self.latest_sent = -1
         self.workers = WorkerManager(self.chooser.first_spawner, self.spec, self.policy, self.ring)
+        try:  # only now, as a fork cannot use a GPU that its parent has asked for
+            pin = self.spec.pin if self.spec.pin and self.spec.has_device() else None
+            self.pinner = Pinner(pin, self.mailbox) if pin else None
+        except BaseException:
+            self.workers.close(grace=0)
+            raise
+        self._post = (self.pinner or self.mailbox).post
         self.memory = MemoryWatch(
-            self.policy.memory_limit, self.spec, self.workers, self.ring, self.metrics
+            self.policy.memory_limit, self.spec, self.workers, self.ring, self.metrics, self.pinner
         )
         self.calls = self.memory.calls
         dispatcher = weakref.proxy(self)  # a cycle would keep its descriptors open
@@ -111,6 +116,8 @@ class Dispatcher:
         """Send `task` unless it had better wait for a slot."""
         ring, worker, slot = self.ring, self.workers.running[seat.index], None
         if task.wanted:
+            if self.pinner and self._are_too_many_pinned(self.pinner.undelivered(), seat, task):
+                return False
             idle = not seat.running
             # The caller may be waiting for this very task. Then it goes, with or without a slot.
             urgent = idle and (task.seat is None or not ring.awaits(seat.index))
@@ -131,6 +138,12 @@ class Dispatcher:
         if task.id > self.latest_sent:
             self.latest_sent = task.id
         return True
+
+    def _are_too_many_pinned(self, pinned: list[int], seat: Seat, task: Task) -> bool:
+        """Pinned batches have left their slots, but still count towards the ring's limits."""
+        may_be_due = task.seat is not None and not seat.running and seat.index not in pinned
+        is_full = len(pinned) + len(self.ring.slots) > self.ring.budget
+        return bool(pinned) and is_full and not may_be_due
 
     def _read(self, worker: WorkerHandle, *, to_the_end: bool = False) -> None:
         seat, process = worker.seat, worker.process

@@ -17,6 +17,7 @@ from sturdyloader.pool.batch_memory import BatchMemory
 from sturdyloader.pool.call_memory import CallMemory
 from sturdyloader.pool.memory_gauge import MemoryGauge, reserve
 from sturdyloader.pool.metrics import Metrics
+from sturdyloader.pool.pinning import Pinner
 from sturdyloader.pool.sizes import Sizes
 from sturdyloader.pool.workers import WorkerHandle, WorkerManager
 from sturdyloader.transport.ring import Ring
@@ -38,7 +39,9 @@ class MemoryWatch:
         workers: WorkerManager,
         ring: Ring,
         metrics: Metrics,
+        pinner: Pinner | None,
     ) -> None:
+        self._pinner = pinner
         self._workers, self._ring, self._metrics = workers, ring, metrics
         self._emit, self._seats = metrics.events.emit, spec.workers
         self.gauge = None if limit is None else MemoryGauge(limit, workers)
@@ -89,7 +92,8 @@ class MemoryWatch:
         least = _LEAST_GROWTH + 2 * self._ring.largest_batch  # which the allocator may keep
         grown = [each for each in workers if each.sizes.grown >= least and self._would_help(each)]
         if grown or room.free < reserve(room) / 2:
-            if (spare := self._ring.keep_fewer(self._seats + 2, NEGLIGIBLE)) > 0:
+            pinned = len(self._pinner.undelivered()) if self._pinner else 0
+            if (spare := self._ring.keep_fewer(self._seats + 2, NEGLIGIBLE, pinned)) > 0:
                 self._emit(events.SlotsReleased(spare, room.limit))
                 wanted -= spare
             self._look_at_trainer(room, workers)

@@ -7,6 +7,7 @@ does not own, so a slot could be rewritten while the device still reads it.
 import functools
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -52,13 +53,22 @@ class Pinner:
         self._bind_device = current_device_binder()
         self._openmp = _openmp_libraries()
         self._queue: queue.SimpleQueue[Result | None] = queue.SimpleQueue()
+        self._queued: deque[int] = deque()  # the worker of each, until it is in the mailbox
         self._thread = threading.Thread(target=self._run, name="sturdyloader-pin", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
     def post(self, result: Result) -> None:
+        self._queued.append(result.worker)
         self._queue.put(result)
+
+    def undelivered(self) -> list[int]:
+        """List the worker of each batch that is being pinned, or that waits for the caller."""
+        return [
+            *self._queued.copy(),
+            *(each.worker for each in self._mailbox.results.copy().values()),
+        ]
 
     def finish(self, seconds: float) -> None:
         self._queue.put(None)
@@ -87,5 +97,6 @@ class Pinner:
         if result is not None and self._mailbox.stop_by is None:
             result.decode(then=self._pin)
             self._mailbox.post(result)
+            self._queued.popleft()
             self._mailbox.announce()
         return result is not None

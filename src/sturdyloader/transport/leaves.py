@@ -83,10 +83,10 @@ class LeafWriter:
         if stacked := self._arena.stacked.get(id(tensor)):
             self._placements[id(stacked.placement[0])] = stacked.placement
             return stacked.recipe
-        if not tensor.is_cpu and not tensor.is_meta:
-            # By way of main memory: torch's handles to a device's memory die with the worker.
-            return _on_device, (tensor.detach().cpu(), tensor.device, tensor.requires_grad)
         if type(tensor) is torch.Tensor and not tensor.__dict__:
+            if not tensor.is_cpu and not tensor.is_meta:
+                # By way of main memory: torch's handles to a device's memory die with the worker.
+                return _on_device, (tensor.detach().cpu(), tensor.device, tensor.requires_grad)
             if tensor.layout in _SPARSE:
                 return self._sparse(tensor)
             if tensor.is_mkldnn:

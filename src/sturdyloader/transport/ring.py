@@ -96,7 +96,7 @@ class Ring:
     def configure(self, in_flight: int, memory_limit: int | None) -> None:
         """Get ready for a new set of workers. No slot may be lent."""
         self._in_flight = in_flight
-        self._most_slots = in_flight + HELD_LIMIT
+        self._most_batches = _UNLIMITED  # until memory runs short
         self._memory_limit = memory_limit or _UNLIMITED
         self.collect()
         for slot in list(self.slots.values()):
@@ -104,8 +104,13 @@ class Ring:
                 self._let_go(slot)
 
     @property
+    def budget(self) -> int:
+        """How many batches the limits on memory allow."""
+        return min(self._most_batches, self._memory_limit // max(self._peak, 1))
+
+    @property
     def capacity(self) -> int:
-        return max(1, min(self._most_slots, self._memory_limit // max(self._peak, 1)))
+        return max(1, min(self._in_flight + HELD_LIMIT, self.budget))
 
     @property
     def memory(self) -> int:
@@ -115,13 +120,13 @@ class Ring:
     def largest_batch(self) -> int:
         return self._peak
 
-    def keep_fewer(self, slots: int, least: int) -> int:
-        """Keep at most `slots` from now on, if that frees `least` bytes. Return those."""
-        sizes = sorted(slot.size for slot in self.slots.values())
+    def keep_fewer(self, slots: int, least: int, pinned: int = 0) -> int:
+        """Keep at most `slots` batches from now on, if that frees `least` bytes. Return those."""
+        sizes = sorted([*(slot.size for slot in self.slots.values()), *[self._peak] * pinned])
         spare = sum(sizes[: max(len(sizes) - slots, 0)])
-        if slots >= self._most_slots or spare < least:
+        if slots >= self._most_batches or spare < least:
             return 0
-        self._most_slots = slots
+        self._most_batches = slots
         self.collect()
         return spare
 

@@ -349,7 +349,7 @@ def _gpu(facts: Facts) -> Finding:
             Slurm="--gpus-per-node=1",
         )
     return found.fail(
-        f"This rank should have a GPU, but {error}.",
+        f"This rank cannot use a GPU that it was given: {error}.",
         shell="compare the driver in `nvidia-smi` with the CUDA version that torch was built for",
         Docker="--gpus all",
         Kubernetes="put nvidia.com/gpu in resources.limits, and check the device plugin",

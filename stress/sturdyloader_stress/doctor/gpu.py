@@ -1,6 +1,7 @@
-"""Whether this rank has been given a GPU, which one, and whether it works."""
+"""Whether this rank has been given GPUs, which ones, and whether they work."""
 
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 
 from sturdyloader_stress import allocation, isolation
 
-_SECONDS = 60
+_SECONDS = 120
 _DEVICE_FILES = Path("/dev")
 _OTHER_SCHEDULERS = "PBS_JOBID", "LSB_JOBID"
 
@@ -47,13 +48,33 @@ def _is_withheld() -> bool:
     return is_scheduled and not allocation.has_slurm_gpus()
 
 
-def select() -> torch.device | None:
-    """Make this rank's GPU the current one, as pinning would otherwise use GPU 0."""
+def _devices() -> list[torch.device]:
+    """Return this rank's share of the GPUs that it sees. The ranks of a node cover them all."""
     if _is_withheld() or not torch.cuda.is_available():
-        return None
+        return []
     # Where each rank is shown only its own GPU, every rank's is number 0.
-    device = torch.device("cuda", allocation.local_rank() % torch.cuda.device_count())
-    torch.cuda.set_device(device)
+    count, rank, ranks = (
+        torch.cuda.device_count(),
+        allocation.local_rank(),
+        allocation.local_ranks(),
+    )
+    if _is_bound_to_task():
+        rank, ranks = 0, 1
+    indices = range(rank % count, count, max(ranks, rank + 1))
+    return [torch.device("cuda", index) for index in indices]
+
+
+def _is_bound_to_task() -> bool:
+    """Whether Slurm shows this rank only GPUs that no other rank on the node sees."""
+    on_node = allocation.whole("SLURM_GPUS_ON_NODE") or 0
+    is_part = "SLURM_GPUS_PER_TASK" in os.environ or torch.cuda.device_count() < on_node
+    return is_part and allocation.ranks_in_task() == 1
+
+
+def select() -> torch.device | None:
+    """Make this rank's first GPU the current one, as pinning would otherwise use GPU 0."""
+    if device := next(iter(_devices()), None):
+        torch.cuda.set_device(device)
     return device
 
 
@@ -65,11 +86,14 @@ def facts() -> dict[str, Any]:
 
 
 def _try() -> tuple[str | None, str | None]:
-    """Return the GPU's name and its error. There is neither for a rank that has none."""
+    """Return the GPUs' names and their errors. There is neither for a rank that has none."""
     try:
-        if (device := select()) is not None:
-            total = torch.ones(8).pin_memory().to(device, non_blocking=True).sum().item()
-            return torch.cuda.get_device_name(device), None if total == 8 else "it computes wrongly"
+        if devices := _devices():
+            errors = [f"GPU {each.index}: {error}" for each in devices if (error := _fault(each))]
+            if errors:
+                return None, "; ".join(errors)
+            names = Counter(map(torch.cuda.get_device_name, devices))
+            return ", ".join(f"{n} x {name}" if n > 1 else name for name, n in names.items()), None
         if _is_withheld() or not (_is_required() or _selection()):
             return None, None
         if not (torch.version.cuda or torch.version.hip):
@@ -77,4 +101,17 @@ def _try() -> tuple[str | None, str | None]:
         torch.cuda.init()  # for the driver's own reason
         return None, "torch finds none"
     except Exception as error:
-        return None, (str(error).strip() or type(error).__name__).splitlines()[0]
+        return None, _first_line(error)
+
+
+def _fault(device: torch.device) -> str | None:
+    try:
+        torch.cuda.set_device(device)
+        total = torch.ones(8).pin_memory().to(device, non_blocking=True).sum().item()
+    except Exception as error:
+        return _first_line(error)
+    return None if total == 8 else "it computes wrongly"
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -44,7 +44,10 @@ class Run:
         in_flight = self._in_flight(augmenter)
         job = _job_for(augmenter, augmenter.generator, policy, checks, self.ordered)
         job.prepare_seeds(augmenter.seeds)
-        spec = JobSpec(workers, in_flight, job.recovery, pin=_pin if _pins(augmenter) else None)
+        pin = _pin if augmenter.pin_memory else None
+        spec = JobSpec(
+            workers, in_flight, job.recovery, pin=pin, has_device=torch.cuda.is_available
+        )
         self.pool = runtime_of(augmenter).open_pool(job, spec, policy)
         self._echo = runtime_of(augmenter).log.echo
         self._handover = Handover()
@@ -133,7 +136,7 @@ class InlineRun:
         self._job = job = _job_for(augmenter, source, policy, checks, ordered)
         self._metrics = InlineMetrics(runtime_of(augmenter), policy)
         self._inline = Inline(job, job.recovery, policy, runtime_of(augmenter).metrics)
-        self._pins = _pins(augmenter)
+        self._pins = bool(getattr(augmenter, "pin_memory", False)) and torch.cuda.is_available()
         self._echo = runtime_of(augmenter).log.echo
 
     def serves(self, source: Any, transform: Any) -> bool:
@@ -198,10 +201,6 @@ def _may_accelerate(augmenter: Any, policy: Policy) -> bool:
         return policy.fast_augmentation == "on"
     has_workers = getattr(augmenter, "num_processes", 0) > 0
     return has_workers and all(seed is None for seed in augmenter.seeds)
-
-
-def _pins(augmenter: Any) -> bool:
-    return bool(getattr(augmenter, "pin_memory", False)) and torch.cuda.is_available()
 
 
 def _pin(batch: Any) -> Any:
