@@ -81,12 +81,25 @@ def test_samples_of_unequal_size_give_both_sizes(workers):
 
 
 @with_and_without_workers
-def test_a_stop_iteration_from_a_sample_is_named(workers, warnings_logged):
-    with DataLoader(Listed(iter(()).__next__), num_workers=workers) as loader:
-        assert len(list(loader)) == 2  # as with torch
-    (line,) = warnings_logged()
-    assert "StopIteration" in line
-    assert ("sample 2" if workers else "samples [2]") in line
+def test_a_stop_iteration_from_a_sample_is_an_error_and_not_a_short_epoch(workers):
+    dataset = Listed(iter(()).__next__)
+    assert len(list(torch.utils.data.DataLoader(dataset, num_workers=workers))) == 2
+    with pytest.raises(RuntimeError, match="raised StopIteration") as caught:
+        list(DataLoader(dataset, num_workers=workers))
+    assert type(caught.value.__cause__) is StopIteration
+    assert ("sample 2" if workers else "samples [2]") in caught.value.__notes__[-1]
+    with DataLoader(dataset, num_workers=workers, policy=Policy(on_error="skip")) as loader:
+        assert len(list(loader)) == len(dataset) - 1
+
+
+@with_and_without_workers
+def test_a_dataset_without_a_length_may_end_its_epoch_with_stop_iteration(workers):
+    class Open:
+        def __getitem__(self, index):
+            return next(iter(range(index, 3)))
+
+    for kind in torch.utils.data.DataLoader, DataLoader:
+        assert list(kind(Open(), None, sampler=range(9), num_workers=workers)) == [0, 1, 2]
 
 
 @every_front_end

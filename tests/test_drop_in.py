@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 
 import pytest
 import torch
@@ -222,3 +223,32 @@ def test_flags_as_people_type_them(flags, expected):
     program += "; print(p.fresh_workers, p.reuse_memory, p.hang_timeout)"
     command = ["sturdyloader", "run", *flags.split(), sys.executable, "-c", program]
     assert run(command).stdout.strip() == expected
+
+
+class Understated(torch.utils.data.IterableDataset):
+    def __len__(self):
+        return 1
+
+    def __iter__(self):
+        return iter(range(3))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_torchs_warnings_come_from_the_same_modules(workers, monkeypatch):
+    def origins(kind):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            loader = kind(Understated(), num_workers=workers, pin_memory=True)
+            assert len(loader) < len(list(loader))
+        shown = [each for each in caught if each.category is UserWarning]
+        return sorted((str(each.message)[:20], each.filename) for each in shown)
+
+    def trainer():
+        stock, ours = origins(torch.utils.data.DataLoader), origins(DataLoader)
+        sturdyloader.install()
+        return stock, ours, origins(torch.utils.data.DataLoader)
+
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0}, raising=False)
+    stock, ours, installed = in_forked_trainer(trainer)
+    assert stock
+    assert stock == ours == installed

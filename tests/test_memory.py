@@ -3,9 +3,11 @@
 import os
 import random
 
+import numpy as np
 import pytest
+import torch
 from front_ends import ORDERED, every_front_end
-from sources import Accident, Filled, Noisy
+from sources import Accident, Calling, Filled, Noisy
 from support import seed_everything
 
 from sturdyloader import DataLoader, Policy
@@ -92,10 +94,22 @@ def test_freed_memory_is_reused_unless_the_user_objects(settings, variables, reu
     class Churning(Filled):
         def __getitem__(self, index):
             before = private_memory(os.getpid())
-            assert b"x" * (100 * MIB + index)
+            assert b"x" * (30 * MIB + index)
             return private_memory(os.getpid()) - before
 
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     (kept,) = DataLoader(Churning(1), None, num_workers=1, policy=Policy(**settings))
-    assert (kept > 90 * MIB) == reuses
+    assert (kept > 27 * MIB) == reuses
+
+
+@pytest.mark.parametrize("kind", [torch.utils.data.DataLoader, DataLoader])
+def test_a_large_array_of_zeros_takes_only_the_pages_that_are_written(kind):
+    def patch(index):
+        before = private_memory(os.getpid())
+        mask = np.zeros((200 << 10, 1024), np.uint8)
+        mask[:64, :64] = 1
+        return mask[:64, :64].copy(), private_memory(os.getpid()) - before
+
+    loader = kind(Calling(patch, 6), 3, num_workers=1)
+    assert max(int(grown.max()) for _, grown in loader) < 30 * MIB

@@ -156,6 +156,16 @@ def test_dropped_parts_are_said_and_the_totals_stay_right(tmp_path, report):
         assert {point["rate"] for point in only["series"][0]["jobs"][0]["pace"]} == {1}
 
 
+@pytest.mark.parametrize("part", [0, 2])
+@pytest.mark.parametrize("jump", [-800_000_000, 800_000_000])
+def test_a_clock_that_jumps_by_decades_gives_no_more_points(jump, part, tmp_path, report):
+    lines = figures(5), figures(6, time=T0 + jump), death(jump + 1), figures(7, time=T0 + jump + 5)
+    _, document, _ = report(write_log(tmp_path, *lines, part=part))
+    (only,) = document["runs"]
+    assert len(only["series"][0]["jobs"][0]["pace"]) <= 240
+    assert len(only["deaths"]["all"]) == 1
+
+
 def test_what_cannot_be_read_is_noted_and_the_rest_is_read(tmp_path, report):
     foreign = [[], 5, {"time": T0}, figures(2, batches="many"), figures(3, waited=float("nan"))]
     foreign += [death(4, worker=[]), death(1e300), death(5, pid=float("inf"))]

@@ -110,3 +110,21 @@ def test_it_reaches_a_pools_tasks_and_leaves_nothing_behind():
         wait_until(lambda: process.num_fds() == before)
         for pid in (os.getpid(), pool.stats().workers[0].pid):
             wait_until(lambda pid=pid: f" {inode} " not in Path(f"/proc/{pid}/maps").read_text())
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "rows_of",
+    [list, lambda x: list(x.t()), lambda x: list(x.as_subclass(Tagged)), lambda x: list(x.numpy())],
+    ids=["rows", "columns", "subclass", "numpy"],
+)
+def test_rows_of_one_tensor_take_only_their_own_room(rows_of):
+    rows = rows_of(torch.randn(200, 200))
+    shared = SharedList({"row": row} for row in rows)
+    assert len(shared._memory) < 2 * 200 * 200 * 4
+    assert [(type(each["row"]), each["row"].tolist()) for each in shared] == [
+        (type(row), row.tolist()) for row in rows
+    ]

@@ -66,6 +66,8 @@ if not TYPE_CHECKING:
             return importlib.import_module(f"{__name__}.checks")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name.endswith("DataLoader"):
+            importlib.import_module(f"{__name__}.integrations.install").follow_accelerate()
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 

@@ -17,6 +17,7 @@ SWITCH_WORDS = "false", "true", "0", "1", "no", "yes", "off", "on"
 DISABLE = _PREFIX + "DISABLE"
 _LEAST_LIMIT = 8 << 20
 _MOST_THREADS = 1024
+_NEAR_MISS = 0.7  # difflib's ratio
 
 
 @dataclasses.dataclass(frozen=True)
@@ -272,7 +273,7 @@ class Policy:
                 "Policy.fresh_workers cannot be combined with start_method='fork', because a "
                 "forked worker is not fresh. Use 'auto', 'spawn' or 'clean'."
             )
-        _warn_of_unknown_variables()
+        _check_variable_names()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle from an earlier release lacks the later fields."""
@@ -303,20 +304,14 @@ def resolve(policy: Policy | None) -> Policy:
     return policy
 
 
-def _warn_of_unknown_variables() -> None:
-    known = [DISABLE, *(setting.variable for setting in SETTINGS.values())]
-    for name in list(os.environ):
-        if name.startswith(_PREFIX) and name not in known:
-            given, names = (
-                name.removeprefix(_PREFIX),
-                [each.removeprefix(_PREFIX) for each in known],
-            )
-            closest = difflib.get_close_matches(given.upper(), names, n=1, cutoff=0.5)
-            advice = (
-                f"Did you mean {_PREFIX}{closest[0]}?"
-                if closest
-                else "`sturdyloader run --help` lists them."
-            )
-            log.warn_once(
-                f"the environment variable {name} is not a setting and has no effect. {advice}"
-            )
+def _check_variable_names() -> None:
+    """A mistyped setting is an error. Other names may be a site's, or a Kubernetes service's."""
+    known = [DISABLE.removeprefix(_PREFIX), *map(str.upper, SETTINGS)]
+    for name in [name for name in os.environ if name.upper().startswith(_PREFIX)]:
+        if name.removeprefix(_PREFIX) in known or not os.environ.get(name, "").strip():
+            continue
+        problem = f"environment variable {name} is not a setting"
+        given = name.upper().removeprefix(_PREFIX)
+        if closest := difflib.get_close_matches(given, known, n=1, cutoff=_NEAR_MISS):
+            raise ValueError(f"The {problem}. Rename it to {_PREFIX}{closest[0]}, or unset it.")
+        log.warn_once(f"the {problem} and has no effect. `sturdyloader run --help` lists them.")

@@ -2,9 +2,11 @@
 
 import array
 import errno
+import io
 import multiprocessing.context
 import operator
 import pickle
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, SupportsIndex, TypeVar, overload
 
@@ -31,8 +33,9 @@ class SharedList(Sequence[_T]):
         ends = array.array("Q", [0])
 
         def write(file: IO[bytes]) -> None:
-            for item in items:
-                ends.append(ends[-1] + _store(item, len(ends) - 1, file))
+            pickler = _Pickler()
+            for index, item in enumerate(items):
+                ends.append(ends[-1] + file.write(pickler.pickled(item, index)))
             file.write(bytes(-ends[-1] % ends.itemsize))
             file.write(ends)
 
@@ -98,15 +101,30 @@ class SharedList(Sequence[_T]):
         self._ends = self._memory[size - 8 * (count + 1) :].cast("Q")
 
 
-def _store(item: Any, index: int, file: IO[bytes]) -> int:
-    try:
-        data = pickle.dumps(item, 5)
-    except Exception as error:
-        raise LoaderError(
-            f"item {index} cannot go into a SharedList, as it cannot be pickled "
-            f"({type(error).__name__}: {error}). Turn it into plain data."
-        ) from error
-    return file.write(data)
+class _Pickler(pickle.Pickler):
+    def __init__(self) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, 5)
+
+    def pickled(self, item: Any, index: int) -> bytes:
+        self._file.seek(self._file.truncate(0))
+        self.memo = {}  # `clear_memo` would keep the size of the largest item's table
+        try:
+            self.dump(item)
+        except Exception as error:
+            raise LoaderError(
+                f"item {index} cannot go into a SharedList, as it cannot be pickled "
+                f"({type(error).__name__}: {error}). Turn it into plain data."
+            ) from error
+        return self._file.getvalue()
+
+    def reducer_override(self, value: Any) -> Any:
+        """torch would pickle the whole storage with each row that is a view of it."""
+        if (torch := sys.modules.get("torch")) is None or not isinstance(value, torch.Tensor):
+            return NotImplemented
+        from sturdyloader.torch_private import tensors
+
+        return tensors.reduce_without_spare_storage(value)
 
 
 def _attach(passed: Passed, size: int, count: int) -> "SharedList[Any]":

@@ -67,15 +67,35 @@ def test_arguments_beat_variables_which_beat_defaults(monkeypatch):
         policy.max_restarts = 1
 
 
-def test_other_mistakes(monkeypatch, warnings_logged):
+def test_other_mistakes():
     with pytest.raises(TypeError, match=r"policy must be a sturdyloader\.Policy"):
         sturdyloader.DataLoader([1], policy={"hang_timeout": 1})
     with pytest.raises(ValueError, match="not fresh"):
         Policy(fresh_workers=True, start_method="fork")
-    monkeypatch.setenv("STURDYLOADER_HANG_TIMOUT", "1")
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("HANG_TIMOUT", "HANG_TIMEOUT"),
+        ("ON-ERROR", "ON_ERROR"),
+        ("LOGDIR", "LOG_DIR"),
+        ("DISABLED", "DISABLE"),
+        ("MEM_LIMIT", "MEMORY_LIMIT"),
+    ],
+)
+def test_a_mistyped_variable_is_an_error(name, meant, monkeypatch):
+    monkeypatch.setenv(f"STURDYLOADER_{name}", "1")
+    with pytest.raises(ValueError, match=f"Rename it to STURDYLOADER_{meant},"):
+        Policy()
+
+
+@pytest.mark.parametrize("name", ["HOME", "ROOT", "VERSION", "DIR", "SERVICE_HOST", "PORT_80_TCP"])
+def test_a_variable_of_the_site_is_only_mentioned(name, monkeypatch, warnings_logged):
+    monkeypatch.setenv(f"STURDYLOADER_{name}", "1")
     assert Policy() == Policy()
     (warning,) = warnings_logged()
-    assert "Did you mean STURDYLOADER_HANG_TIMEOUT?" in warning
+    assert f"STURDYLOADER_{name} is not a setting" in warning
 
 
 def test_by_default_a_stall_is_logged_after_a_minute_and_ended_well_within_ten():

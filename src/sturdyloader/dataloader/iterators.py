@@ -12,13 +12,10 @@ from sturdyloader.contract.recovery import Recovery, Reissue, Replay
 from sturdyloader.contract.samples import Indices, SampleRef
 from sturdyloader.contract.task import JobSpec, NewPass, Signal
 from sturdyloader.dataloader.iterable_job import IterableJob
-from sturdyloader.dataloader.map_job import MapJob
+from sturdyloader.dataloader.map_job import MapJob, early_end_error
 from sturdyloader.dataloader.replacements import Replacements
 from sturdyloader.dataloader.round_robin import RoundRobin
 from sturdyloader.errors import LoaderError
-from sturdyloader.events import bus
-from sturdyloader.events.bus import EventBus
-from sturdyloader.events.types import EpochEndedEarly
 from sturdyloader.loading.checking import Check
 from sturdyloader.loading.handover import Handover
 from sturdyloader.loading.inline import Inline, InlineMetrics
@@ -30,6 +27,7 @@ from sturdyloader.pool.runtime import runtime_of
 from sturdyloader.pool.views import WorkerView
 from sturdyloader.torch_private import iterators as torch_iterators
 from sturdyloader.torch_private.iterators import AnyLoader
+from sturdyloader.transport.exceptions import add_note, with_notes_shown
 
 _LEAVING_SECONDS = 1.0  # short, as the collector may drop an iterator under any lock
 
@@ -67,12 +65,6 @@ def with_replacements(indices: Iterator[Any], iterator: Any, seed: int) -> Itera
     return Replacements(indices, iterator.batched, seed)
 
 
-def _report_early_end(events: EventBus, note: str) -> None:
-    """As with torch, the trainer's loop takes the dataset's `StopIteration` for the end."""
-    events.emit(EpochEndedEarly(note.removeprefix("sturdyloader: ").rstrip(".")))
-    bus.flush()
-
-
 class InProcessIterator(torch_iterators.InProcessIterator):
     """torch's own, with a job in place of its fetcher if samples may be checked or left out."""
 
@@ -82,7 +74,6 @@ class InProcessIterator(torch_iterators.InProcessIterator):
         super().__init__(loader)
         self.policy = policy
         self._metrics = InlineMetrics(runtime_of(loader), policy)
-        self._events = runtime_of(loader).metrics.events
         self._job: IterableJob | MapJob | None = None
         if needs_job or checks or policy.retries or policy.on_error != "raise":
             self._job = (IterableJob if self.iterable else MapJob)(
@@ -97,11 +88,12 @@ class InProcessIterator(torch_iterators.InProcessIterator):
         try:
             return self._load(index)
         except StopIteration as error:
-            if not self.iterable:
-                ref = SampleRef.of_indices(Indices.of(index), self.batched, None)
-                notes = getattr(error, "__notes__", None) or [ref.note(this_process())]
-                _report_early_end(self._events, notes[-1])
-            raise
+            if self.iterable or not isinstance(self.dataset, Sized):
+                raise
+            refusal = early_end_error()
+            ref = SampleRef.of_indices(Indices.of(index), self.batched, None)
+            add_note(refusal, ref.note(this_process()))
+            raise with_notes_shown(refusal) from error
 
     def _load(self, index: Any) -> Any:
         if self._job is None:
@@ -137,7 +129,6 @@ class WorkerIterator(torch_iterators.BaseIterator):
         self._ordered: bool = getattr(loader, "in_order", True)
         self._persistent = loader.persistent_workers
         self._time_limit = loader.timeout
-        self._events = runtime_of(loader).metrics.events
         self._pool = self._open_pool(loader)
         try:
             self.first_epoch(loader)
@@ -189,8 +180,6 @@ class WorkerIterator(torch_iterators.BaseIterator):
                 raise StopIteration
             due = next(iter(self._open_tasks)) if self._ordered else None
             handover.take(self._pool.peek(due, self._time_limit), self._advance)
-        if isinstance(handover.result.error, StopIteration) and handover.result.note:
-            _report_early_end(self._events, handover.result.note)
         return handover.value()
 
     def close(self) -> None:

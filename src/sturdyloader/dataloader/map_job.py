@@ -1,6 +1,6 @@
 """Loading batches from a map-style dataset."""
 
-from collections.abc import Container
+from collections.abc import Container, Sized
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -38,6 +38,14 @@ class MapJob(DatasetJob):
         return [index] if self.batched else index
 
     def load(self, request: Any, arena: Arena) -> Any:
+        try:
+            return self._load(request, arena)
+        except StopIteration as error:
+            if not isinstance(self.dataset, Sized):  # it has no other way to end an epoch
+                raise
+            raise early_end_error() from error
+
+    def _load(self, request: Any, arena: Arena) -> Any:
         self._arena = arena
         if self._is_guarded:
             indices = Indices.of(request)
@@ -77,6 +85,13 @@ class MapJob(DatasetJob):
                 return [self._threads.take(ahead, position) for position in range(len(indices))]
         is_subset = getattr(dataset, "__getitems__", None)
         return self.page.load_each(_OneByOne(dataset) if is_subset else dataset, indices)
+
+
+def early_end_error() -> RuntimeError:
+    return RuntimeError(
+        "a map-style dataset or its collate_fn raised StopIteration, which would end the epoch "
+        "early without a word. Look for a next() that has no default."
+    )
 
 
 class _OneByOne:

@@ -143,11 +143,6 @@ class TaskFailed(Event):
 
 
 @dataclass(frozen=True)
-class EpochEndedEarly(Event):
-    origin: str  # of the `StopIteration`, such as "raised while loading sample 7"
-
-
-@dataclass(frozen=True)
 class SameDraws(Event):
     path: str  # of the generator
 

@@ -82,9 +82,6 @@ def word(event: events.Event) -> tuple[str, str] | None:
             return "", f"{event.sample} can be read again, and is no longer left out."
         case events.TaskFailed():
             return "", f"{event.task} failed: {event.cause}. The others go on."
-        case events.EpochEndedEarly():
-            text = f"the epoch ends early, because a StopIteration was {event.origin}. "
-            return "StopIteration", text + "Look for a next() that has no default."
         case events.StartMethodChanged():
             facts = vars(event) | {"fork": spelt("start_method", "fork")}
             return "", _START_METHODS[event.method].format_map(facts)

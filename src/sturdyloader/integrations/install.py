@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
     from sturdyloader.policy import Policy
 
+    Patch = Callable[[ModuleType], None]
+
 _policy: Policy | None = None
 _NOT_SET = ("", "0", "false", "no", "off")
 
@@ -40,10 +42,19 @@ def install(policy: Policy | None = None) -> None:
         from sturdyloader.policy import resolve
 
         _policy = resolve(policy)
-    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Finder())
+    _patch_now_and_on_import(_patch_for)
+
+
+def follow_accelerate() -> None:
+    """For our own loaders, so that `Accelerator.prepare()` keeps them without `install()`."""
+    _patch_now_and_on_import(_accelerate_patch_for)
+
+
+def _patch_now_and_on_import(patch_for: Callable[[str], Patch | None]) -> None:
+    if not any(getattr(finder, "patch_for", None) is patch_for for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder(patch_for))
         for name, module in list(sys.modules.items()):
-            if module is not None and (patch := _patch_for(name)):
+            if module is not None and (patch := patch_for(name)):
                 patch(module)
 
 
@@ -88,6 +99,9 @@ def _patch_torch(module: ModuleType) -> None:
 
     @functools.wraps(stock_init)
     def __init__(self: Any, loader: Any) -> None:
+        from sturdyloader.torch_private import warning_origin
+
+        warning_origin.skip_our_frames()
         if not hasattr(self, "runs_on_sturdyloader") and loader.num_workers:
             name = f"{type(loader).__module__}.{type(loader).__qualname__}"
             why = vars(self).get("_sturdyloader_obstacle", "it brings its own workers")
@@ -165,7 +179,7 @@ def _patch_unthreaded(module: ModuleType) -> None:
     cls.__next__ = __next__
 
 
-_PATCHES: dict[str, Callable[[ModuleType], None]] = {
+_PATCHES: dict[str, Patch] = {
     "torch.utils.data.dataloader": _patch_torch,
     "batchgenerators.dataloading.multi_threaded_augmenter": _patch_ordered,
     "batchgenerators.dataloading.single_threaded_augmenter": _patch_unthreaded,
@@ -175,7 +189,15 @@ _PATCHES: dict[str, Callable[[ModuleType], None]] = {
 }
 
 
-def _patch_for(name: str) -> Callable[[ModuleType], None] | None:
+def _accelerate_patch_for(name: str) -> Patch | None:
+    if name != "accelerate.data_loader":
+        return None
+    from sturdyloader.integrations.libraries import accelerate
+
+    return accelerate.patch
+
+
+def _patch_for(name: str) -> Patch | None:
     if not name.startswith(("nnunetv2.", "totalsegmentator.")):
         return _PATCHES.get(name)
     from sturdyloader.integrations.nnunet.patches import PATCHES
@@ -193,13 +215,14 @@ def _current_policy() -> Policy:
 class _Finder:
     """Has each module that has a patch patched as soon as it has been executed."""
 
-    def __init__(self) -> None:
+    def __init__(self, patch_for: Callable[[str], Patch | None]) -> None:
+        self.patch_for = patch_for
         self._asking: set[str] = set()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name in self._asking or (patch := _patch_for(name)) is None:
+        if name in self._asking or (patch := self.patch_for(name)) is None:
             return None
         import importlib.util
 
@@ -214,7 +237,7 @@ class _Finder:
 
 
 class _PatchingLoader:
-    def __init__(self, loader: Any, patch: Callable[[ModuleType], None]) -> None:
+    def __init__(self, loader: Any, patch: Patch) -> None:
         self._loader = loader
         self._patch = patch
 

@@ -1,7 +1,9 @@
 """Having a worker's allocator reuse what it frees.
 
 glibc hands large blocks straight back to the kernel, so that every batch pays a page fault for each
-page that it touches. For large batches that is most of the work.
+page that it touches. For large batches that is most of the work. Blocks that are much larger than a
+batch are still handed back: `calloc` has to clear a reused block, which would make all of a sparse
+`np.zeros` resident.
 """
 
 import ctypes
@@ -12,9 +14,9 @@ from typing import Any
 from sturdyloader.platform import IS_LINUX
 
 _M_TRIM_THRESHOLD = -1
-_M_MMAP_MAX = -4
+_M_MMAP_THRESHOLD = -3
 _MOST_KEPT = 1 << 30  # free bytes at the top of the heap
-_LEAST_KEPT = 32 << 20
+_LEAST_KEPT = 32 << 20  # glibc itself reuses blocks up to this size
 _BATCHES_KEPT = 2
 _COUNTING_SHARE = 0.01  # of a worker's time
 
@@ -52,7 +54,8 @@ class Reuse:
         if self._is_on:
             _libc.mallinfo.restype = _HeapInfo  # mallinfo2 is too new for many clusters
             self._inherited = _libc.mallinfo().free
-            _libc.mallopt(_M_MMAP_MAX, 0)
+            self._largest = _LEAST_KEPT
+            _libc.mallopt(_M_MMAP_THRESHOLD, self._largest)
             _libc.mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT)
 
     def tick(self, batch_size: int) -> None:
@@ -60,5 +63,9 @@ class Reuse:
             free = _libc.mallinfo().free
             # Counting walks the heap, which takes long if the trainer left it in pieces.
             self._due = began + max(0.01, (time.monotonic() - began) / _COUNTING_SHARE)
-            if free > self._inherited + max(_LEAST_KEPT, _BATCHES_KEPT * batch_size):
+            kept = max(_LEAST_KEPT, _BATCHES_KEPT * batch_size)
+            if kept > self._largest:
+                self._largest = kept
+                _libc.mallopt(_M_MMAP_THRESHOLD, min(kept, _MOST_KEPT))  # old releases refuse it
+            if free > self._inherited + kept:
                 release_free_memory()

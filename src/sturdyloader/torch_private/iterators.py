@@ -10,10 +10,12 @@ import torch
 from torch.utils.data import IterDataPipe, MapDataPipe, dataloader
 from torch.utils.data._utils import pin_memory
 
-from sturdyloader.torch_private import unsupported
+from sturdyloader.torch_private import unsupported, warning_origin
 from sturdyloader.torch_private.profiler import unrecorded
 
 AnyLoader = dataloader.DataLoader[Any]
+
+warning_origin.skip_our_frames()
 
 
 class _PlainNames(dataloader._BaseDataLoaderIter):

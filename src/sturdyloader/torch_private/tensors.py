@@ -21,6 +21,16 @@ def reduce_subclass(tensor: torch.Tensor) -> Any:
     return (reduced[0], (_itself, cls, (plain,), state), *reduced[2:])
 
 
+def reduce_without_spare_storage(tensor: torch.Tensor) -> Any:
+    """For `reducer_override`: a view takes only its own elements along."""
+    if type(tensor) is not torch.Tensor or tensor.__dict__:
+        return reduce_subclass(tensor)
+    is_strided = tensor.layout is torch.strided and not tensor.is_nested
+    if is_strided and tensor.untyped_storage().nbytes() > tensor.nbytes:
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad).__reduce_ex__(5)
+    return NotImplemented
+
+
 def _itself(value: Any) -> Any:
     return value
 
@@ -51,6 +61,10 @@ def _open_by_name(*arguments: Any) -> Any:
     storage = reductions.rebuild_storage_filename(*arguments)
     storage._shared_incref()
     return storage
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return cast(int, tensor.untyped_storage()._cdata)
 
 
 def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:

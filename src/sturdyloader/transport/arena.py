@@ -59,6 +59,12 @@ class Arena:
         self.stacked.clear()
         self.used = self.wanted = 0
 
+    def mark(self) -> tuple[Any, ...]:
+        return self.used, self.wanted, self._unclaimed.copy()
+
+    def go_back_to(self, mark: tuple[Any, ...]) -> None:
+        self.used, self.wanted, self._unclaimed = mark
+
     def allocate(self, size: int) -> tuple[Bytes, int | None]:
         """Return `size` writable bytes, and their offset if they lie in the slot."""
         padded = -(-size // ALIGNMENT) * ALIGNMENT

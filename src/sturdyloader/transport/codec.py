@@ -13,6 +13,7 @@ from sturdyloader.torch_private import tensors as torch_tensors
 from sturdyloader.transport import classes, pickle_paths
 from sturdyloader.transport.arena import Arena, Bytes
 from sturdyloader.transport.leaves import LeafWriter
+from sturdyloader.transport.overlaps import Overlaps
 from sturdyloader.transport.ring import Lease
 
 COPY_LIMIT = 1 << 16
@@ -67,7 +68,12 @@ def dumps(value: Any) -> bytes:
 
 def encode(batch: Any, arena: Arena) -> Encoded:
     try:
-        return encode_with(LeafWriter(arena), batch, arena)
+        before, leaves = arena.mark(), LeafWriter(arena)
+        encoded = encode_with(leaves, batch, arena)
+        if len(leaves.written) > 1 and (overlaps := Overlaps(leaves.written)):
+            arena.go_back_to(before)
+            return encode_with(LeafWriter(arena, overlaps), batch, arena)
+        return encoded
     except MemoryError:
         raise
     except Exception as error:

@@ -12,6 +12,7 @@ import torch
 
 from sturdyloader.torch_private import tensors as torch_tensors
 from sturdyloader.transport.arena import Arena, Bytes
+from sturdyloader.transport.overlaps import Overlaps
 
 Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -66,8 +67,9 @@ def stack(tensors: Sequence[torch.Tensor], arena: Arena) -> torch.Tensor | None:
 class LeafWriter:
     """Writes the visible elements of each leaf into an arena."""
 
-    def __init__(self, arena: Arena) -> None:
-        self._arena = arena
+    def __init__(self, arena: Arena, overlaps: Overlaps | None = None) -> None:
+        self._arena, self._overlaps = arena, overlaps
+        self.written: list[torch.Tensor] = []
         self._placements: dict[int, tuple[pickle.PickleBuffer, tuple[int, int] | None]] = {}
         self.spans: list[tuple[int, int]] = []
 
@@ -113,13 +115,16 @@ class LeafWriter:
         return _rebuild_array, (self._buffer(span, offset), dtype, array.shape, order)
 
     def _strided(self, tensor: torch.Tensor) -> Recipe:
-        requires_grad = tensor.requires_grad
+        given, requires_grad = tensor, tensor.requires_grad
         if requires_grad or tensor.is_conj() or tensor.is_neg():
             tensor = tensor.detach().resolve_conj().resolve_neg()
         dtype, shape, strides = tensor.dtype, tuple(tensor.shape), tensor.stride()
         count = math.prod(shape)
         if count == 0:
             return _rebuild_empty, (dtype, shape, strides, requires_grad)
+        if self._overlaps is not None and (recipe := self._overlaps.recipe(given)):
+            return recipe
+        self.written.append(tensor)
         extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         size = min(extent, count) * tensor.element_size()
         placed = self._arena.claim(tensor.data_ptr(), size) if extent <= count else None

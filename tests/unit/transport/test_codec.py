@@ -170,6 +170,32 @@ def test_only_the_slice_of_a_large_tensor_travels():
         assert trip.arena.wanted + len(trip.encoded[0]) < 2048
 
 
+ALIASES = {
+    "channels": lambda x: (x, x[:, :3]),
+    "shifted": lambda x: (x[..., :-1], x[..., 1:]),
+    "crops": lambda x: (x[1:3, 0, 1:3], x[2:4, 0, 2:4]),
+    "other dtype": lambda x: (x[1, 1, 1:], x.view(torch.uint8)[1, 1, 5:], x[1].double()),
+    "subclass": lambda x: (x[2], x[2].t().as_subclass(Tagged), x[3]),
+}
+
+
+@pytest.mark.parametrize("width", [4, 5000])
+@pytest.mark.parametrize("name", ALIASES)
+def test_a_write_shows_in_every_view_of_the_same_memory(name, width):
+    views = ALIASES[name](torch.rand(4, 4, width))
+    received = Trip(views).batch
+    for batch in views, received:
+        batch[0].mul_(3)
+    assert [(type(t), t.tolist()) for t in received] == [(type(t), t.tolist()) for t in views]
+
+
+def test_crops_that_do_not_meet_travel_without_what_lies_between():
+    whole = torch.rand(1000, 1000)
+    trip = Trip(crops := [whole[:, :2], whole[:, 500:502]])
+    assert all(map(torch.equal, trip.batch, crops))
+    assert trip.arena.wanted < 20_000
+
+
 class Tagged(torch.Tensor):
     pass
 

@@ -23,7 +23,7 @@ def by_rank(jobs: list[list[Process]]) -> list[Record]:
 
 class _Steps:
     def __init__(self, start: float, end: float, step: float) -> None:
-        self.start, self.count = start, max(round((end - start) / step), 1)
+        self.start, self.count = start, min(max(round((end - start) / step), 1), _POINTS)
         self.width = max(end - start, 0.001) / self.count
 
     def index(self, time: float) -> int:
@@ -93,5 +93,6 @@ def _of_rank(processes: list[Process], step: float) -> Record:
 def _first_kept(process: Process) -> float:
     if not process.dropped_parts:
         return process.began
-    times = [each.time for each in process.figures[:1]] + [e["time"] for e in process.events[:1]]
-    return min(times, default=process.began)
+    times = [each.time for each in process.figures] + [each["time"] for each in process.events]
+    # Lines that are dated before the start come from a clock that was set back.
+    return min((time for time in times if time >= process.began), default=process.began)
