@@ -15,7 +15,7 @@ import warnings
 
 import pytest
 import torch
-from sources import Calling, Filled, Noisy
+from sources import Accident, Calling, Filled, Noisy, kill
 from support import (
     exact,
     in_forked_trainer,
@@ -29,6 +29,7 @@ from support import (
     wait_until,
     worker_pids,
 )
+from torch.utils.data import ConcatDataset, Subset
 
 import sturdyloader
 from sturdyloader import DataLoader, Policy, StatefulDataLoader
@@ -252,3 +253,67 @@ def test_torchs_warnings_come_from_the_same_modules(workers, monkeypatch):
     stock, ours, installed = in_forked_trainer(trainer)
     assert stock
     assert stock == ours == installed
+
+
+CALLERS = set()
+
+
+def note_caller():
+    CALLERS.add((os.getpid(), threading.get_ident()))
+
+
+class Watched:
+    """Stands for a path, an index and an argument."""
+
+    def __fspath__(self):
+        return note_caller() or "scan.png"
+
+    def __repr__(self):
+        return note_caller() or "Watched()"
+
+
+class Locked:
+    def __init__(self, accident):
+        self.files, self.lock = [["a.png", Watched()] for _ in range(12)], threading.RLock()
+        self.accident = accident
+
+    def __len__(self):
+        note_caller()
+        with self.lock:
+            return len(self.files)
+
+    def __getitem__(self, index):
+        self.accident(index if type(index) is int else 5)
+        return 0
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda same: same, lambda each: Subset(ConcatDataset([each]), range(12))]
+)
+@pytest.mark.parametrize("indices", [range(12), [Watched()] * 12], ids=["numbers", "objects"])
+def test_only_the_callers_thread_runs_the_users_code(wrap, indices, tmp_path, warnings_logged):
+    CALLERS.clear()
+    dataset = Locked(Accident(tmp_path, kill, {5}))
+    with dataset.lock:
+        loader = DataLoader(
+            wrap(dataset) if indices[0] == 0 else dataset,
+            2,
+            sampler=indices,
+            num_workers=2,
+            timeout=60,
+        )
+        assert len(list(loader)) == 6
+    assert ("(a.png)" if indices[0] == 0 else "sample <Watched>") in warnings_logged()[0]
+    assert {(os.getpid(), threading.get_ident())} >= CALLERS
+
+
+def kill_once(folder, argument):
+    Accident(folder, kill, {0})(0)
+
+
+def test_a_pool_does_not_call_the_repr_of_an_argument(tmp_path, warnings_logged):
+    CALLERS.clear()
+    with sturdyloader.Pool(1) as pool:
+        pool.apply(kill_once, (tmp_path, Watched()))
+    assert "<Watched>" in warnings_logged()[0]
+    assert not CALLERS

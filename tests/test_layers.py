@@ -14,7 +14,7 @@ SOURCE = ROOT / "src"
 
 # A module may import those in earlier rows, and those in its own group.
 LAYERS = [
-    ["errors policy stats units log call_queue"],
+    ["errors policy stats units log call_queue private_text"],
     ["events"],
     ["platform"],
     ["torch_private"],

@@ -5,6 +5,8 @@ import json
 import multiprocessing
 import os
 import sys
+import threading
+import time
 import types
 
 import numpy as np
@@ -183,3 +185,87 @@ def test_a_loader_that_is_deleted_after_one_epoch_leaves_its_totals(tmp_path, mo
     alive[0] = None
     sink.write(closed)
     assert [each["batches"] for each in records(tmp_path, "figures")] == [0, 3]
+
+
+SECRET = "PATIENT-0042"
+URL = f"https://reader:{SECRET}@archive.invalid/1.dcm"
+
+
+class Table:
+    def __repr__(self):
+        return f"name\n{SECRET} (flat 2)\n"
+
+
+class Records:
+    """Indexed by numbers or by URLs. The second sample goes wrong."""
+
+    def __init__(self, go_wrong):
+        self.records, self.go_wrong = (
+            [{"contact": f"{SECRET}@example.org", "url": URL}] * 4,
+            go_wrong,
+        )
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return self.go_wrong() if index in (1, URL) else 0
+
+
+def wrap_missing_file():
+    try:
+        os.stat(URL)
+    except OSError as error:
+        raise RuntimeError(f"reading failed: {error}") from error
+
+
+FAULTS = {
+    "crash": os.abort,
+    "slow": lambda: time.sleep(0.4) or os.stat(URL),
+    "missing file": lambda: os.stat(URL),
+    "wrapped": wrap_missing_file,
+    "wrong value": lambda: 42.0042,
+    "complaint": lambda: 1,
+    "unsendable": lambda: {SECRET: threading.Lock()},
+}
+
+
+@pytest.mark.parametrize("indices", [range(4), [0, URL, 2]], ids=["numbers", "names"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_no_record_index_or_value_reaches_the_log_by_any_fault(fault, indices, tmp_path):
+    def is_good(value):
+        return (
+            f"{SECRET} is bad"
+            if value == 1
+            else type(value) is dict or checks.Finite(None, 9)(value)
+        )
+
+    def train():
+        for on_error in "skip", "raise":
+            options = {"retries": 1, "retry_delay": 0.01, "stall_warning": 0.1}
+            policy = Policy(log_dir=tmp_path, on_error=on_error, start_method="fork", **options)
+            dataset = Records(FAULTS[fault])
+            list(DataLoader(dataset, None, None, indices, None, 1, policy=policy, checks=[is_good]))
+
+    (child := multiprocessing.Process(target=train)).start()
+    child.join()
+    text = json.dumps(records(tmp_path))
+    assert records(tmp_path, "end")[0]["how"] == "failed"
+    assert records(tmp_path, "left_out") or fault == "unsendable"
+    assert SECRET not in text
+    assert "42.0042" not in text
+
+
+def test_no_argument_of_a_task_reaches_the_log(tmp_path):
+    def run_tasks():
+        with Pool(1, policy=Policy(log_dir=tmp_path)) as pool:
+            pool.apply(abort_with, (Table(), URL, {"name": f"\n{SECRET}"}))
+
+    (child := multiprocessing.Process(target=run_tasks)).start()
+    child.join()
+    assert "while running the call abort_with(...)" in records(tmp_path, "end")[0]["text"]
+    assert SECRET not in json.dumps(records(tmp_path))
+
+
+def abort_with(*arguments):
+    os.abort()

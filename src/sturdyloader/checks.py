@@ -128,7 +128,7 @@ class SameShape:
         dims = self.dims or max(len(wanted), len(found), 2) - 2  # 0 compares every axis
         wanted, found = wanted[-dims:], found[-dims:]
         if found != wanted:
-            raise BadBatch(
+            error = BadBatch(
                 f"{fields.name(self.field)} has the shape {found}, but {fields.name(self.like)} "
                 f"has {wanted}",
                 field=self.field,
@@ -136,6 +136,8 @@ class SameShape:
                 count=1,
                 allowed=wanted,
             )
+            error.public_message = error.problem
+            raise error
 
 
 def _require_field(field: Any) -> None:
@@ -167,11 +169,13 @@ def _refuse_any(wrong: npt.NDArray[Any], field: Field, allowed: Any, allowed_tex
     if wrong.size:
         (value,) = wrong[:1].tolist()
         shown = f"{value:g}" if isinstance(value, float) else repr(value)
-        raise BadBatch(
-            f"{fields.name(field)} holds {counted(wrong.size, 'wrong value')}"
-            f"{', such as' if wrong.size > 1 else ':'} {shown} (allowed: {allowed_text})",
+        problem = f"{fields.name(field)} holds {counted(wrong.size, 'wrong value')}"
+        error = BadBatch(
+            f"{problem}{', such as' if wrong.size > 1 else ':'} {shown} (allowed: {allowed_text})",
             field=field,
             value=value,
             count=wrong.size,
             allowed=allowed,
         )
+        error.public_message = f"{problem} (allowed: {allowed_text})"
+        raise error

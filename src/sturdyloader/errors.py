@@ -8,6 +8,7 @@ class LoaderError(RuntimeError):
     """The loader cannot deliver a batch. The message names the cause and the remedy."""
 
     __module__ = "sturdyloader"
+    public_message = ""  # for the run log, if there is one without arguments and values
 
 
 @dataclass(eq=False, repr=False)

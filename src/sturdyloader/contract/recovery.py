@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sturdyloader.contract.samples import Indices, SampleRef, brief
+from sturdyloader.contract.brief import brief
+from sturdyloader.contract.sample_files import Length
+from sturdyloader.contract.samples import Indices, SampleRef
 
 
 class Recovery:
@@ -25,7 +27,7 @@ class Recovery:
         return ()
 
     def size(self) -> int | None:
-        """Return how many different samples there are, if that is known."""
+        """Return how many different samples there are, if that is known. In the caller's thread."""
         return None
 
     def remedy(self, poison: SampleRef) -> str:
@@ -38,11 +40,12 @@ class Reissue(Recovery):
 
     batched: bool = False  # a request is a sequence of indices, not one index
     dataset: Callable[[], Any] = lambda: None  # a weak reference, to name a sample's files
+    length: Length = lambda _: None  # of its parts, as the caller's thread found them
     fails_alone = True
 
     def name(self, request: Any, position: int | None, suspects: Sequence[int]) -> SampleRef:
         ref = SampleRef.of_indices(Indices.of(request), self.batched, position)
-        return ref.with_files(self.dataset())
+        return ref.with_files(self.dataset(), self.length)
 
     def candidates(self, request: bytes) -> Sequence[SampleRef]:
         indices = Indices.of(pickle.loads(request)).candidates(self.batched)

@@ -1,22 +1,22 @@
 """Naming what a worker was loading."""
 
-import reprlib
+import zlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from sturdyloader.contract.sample_files import files_of
+import numpy as np
+import torch
+
+from sturdyloader.contract.brief import brief
+from sturdyloader.contract.sample_files import Length, files_of
 from sturdyloader.events.types import ProcessRef
+from sturdyloader.private_text import PrivateText, joined, public
 from sturdyloader.transport import codec
 from sturdyloader.transport.exceptions import PackedException
 
 MOST_IN_A_ROW = 1000
 """Failures for one batch after which the source counts as broken, whatever `max_skipped` is."""
-
-_brief = reprlib.Repr()
-_brief.maxlist = _brief.maxtuple = 16
-_brief.maxstring = _brief.maxother = 200
-brief = _brief.repr
 
 
 class Indices(NamedTuple):
@@ -67,13 +67,14 @@ class SampleRef:
         """For an exception that this raised."""
         return f"sturdyloader: raised while {self.verb} {self.text} in {where}."
 
-    def with_files(self, dataset: Any) -> "SampleRef":
-        files = files_of(dataset, self.sample)
-        return replace(self, text=f"{self.text} ({files})") if files else self
+    def with_files(self, dataset: Any, length: Length = len) -> "SampleRef":
+        if not (files := files_of(dataset, self.sample, length)):
+            return self
+        return replace(self, text=PrivateText(f"{self.text} ({files})", public(self.text)))
 
     @classmethod
     def of_sample(cls, index: Any, batch: Any = None) -> "SampleRef":
-        return cls(f"sample {brief(_plain(index))}", _plain(index), batch)
+        return cls(_named("sample", _plain(index)), _plain(index), batch)
 
     @classmethod
     def of_indices(cls, request: Indices, batched: bool, position: int | None) -> "SampleRef":
@@ -84,14 +85,14 @@ class SampleRef:
         if not batched:
             return cls.of_sample(request.index)
         if not indices:
-            return cls(f"the batch {brief(request.index)}", None, request.index)
-        return cls(f"the batch of samples {brief(indices)}", None, indices)
+            return cls(_named("the batch", request.index), None, request.index)
+        return cls(_named("the batch of samples", indices), None, indices)
 
     @classmethod
     def of_several(cls, refs: Sequence["SampleRef"]) -> "SampleRef":
         if len(refs) == 1:
             return refs[0]
-        text = "the batch with " + " and ".join(ref.text for ref in refs)
+        text = joined(["the batch with ", joined((ref.text for ref in refs), " and ")])
         return cls(text, None, [ref.sample for ref in refs])
 
 
@@ -102,5 +103,14 @@ class Skip(NamedTuple):
     error: BaseException | PackedException | None
 
 
+def _named(kind: str, index: Any) -> str:
+    """An index other than numbers may be a name or a URL, so the run log gets its checksum."""
+    text = f"{kind} {brief(index)}"
+    if all(type(each) is int for each in (index if type(index) in (list, tuple) else [index])):
+        return text
+    return PrivateText(text, f"{kind} #{zlib.crc32(ascii(text).encode()):08x}")
+
+
 def _plain(index: Any) -> Any:
-    return index.item() if getattr(index, "shape", None) == () else index
+    is_array = issubclass(type(index), np.generic | np.ndarray | torch.Tensor)
+    return index.item() if is_array and index.shape == () else index

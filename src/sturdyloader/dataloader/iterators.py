@@ -9,6 +9,7 @@ from typing import Any
 from sturdyloader import policy as policies
 from sturdyloader import rng
 from sturdyloader.contract.recovery import Recovery, Reissue, Replay
+from sturdyloader.contract.sample_files import lengths_now
 from sturdyloader.contract.samples import Indices, SampleRef
 from sturdyloader.contract.task import JobSpec, NewPass, Signal
 from sturdyloader.dataloader.iterable_job import IterableJob
@@ -56,7 +57,7 @@ def recovery_of(iterator: Any) -> Recovery:
         return Replay()
     if not hasattr(iterator.dataset, "__weakref__"):  # a plain list
         return Reissue(iterator.batched)
-    return Reissue(iterator.batched, weakref.ref(iterator.dataset))
+    return Reissue(iterator.batched, weakref.ref(iterator.dataset), lengths_now(iterator.dataset))
 
 
 def with_replacements(indices: Iterator[Any], iterator: Any, seed: int) -> Iterator[Any]:

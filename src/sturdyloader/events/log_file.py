@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from sturdyloader import log
-from sturdyloader.events.records import Record, without_data
+from sturdyloader.events.records import Record, shortened
 
 MOST_BYTES = 20 << 20
 """Of a file. A full one becomes the earlier one, in place of the one before."""
@@ -36,7 +36,7 @@ class LogFile:
             self.path.parent.mkdir(parents=True, exist_ok=True)
         with open(self.path, "ab") as file:
             lines = [record] if file.tell() else [self._header | {"part": self._parts}, record]
-            text = "".join(json.dumps(without_data(line)) + "\n" for line in lines)
+            text = "".join(json.dumps(shortened(line)) + "\n" for line in lines)
             file.write(b"\n" * (self._is_torn and file.tell() > 0) + text.encode())
             size = file.tell()
         self._parts += len(lines) - 1

@@ -1,6 +1,5 @@
 """The run log's format: what each event becomes. `docs/report.md` describes it."""
 
-import re
 from typing import Any
 
 from sturdyloader.events import types as events
@@ -13,9 +12,6 @@ PATTERN = "sturdyloader_*.jsonl"
 Record = dict[str, Any]
 
 _LONGEST_TEXT = 8000
-# The two places in our own wording that show data: a call's arguments, and a wrong value.
-_ARGUMENTS = re.compile(r"(?<=the call )([^\s(]+)\(.*\)")
-_VALUE = re.compile(r"(?<=wrong value)(s?)(, such as|:) \S+")
 
 _MEMORY_ACTIONS: dict[type, str] = {
     events.SlotsReleased: "prefetched less",
@@ -33,6 +29,7 @@ def seconds_between_figures(age: float) -> float:
 
 def record_of(event: events.Event) -> Record | None:
     """Return None for what happens in every epoch."""
+    event = events.without_data(event)
     if (worded := word(event)) is None:
         return None
     record = {"event": "warning", "time": event.time, **_facts(event), "text": worded[1]}
@@ -41,15 +38,11 @@ def record_of(event: events.Event) -> Record | None:
     return record
 
 
-def without_data(record: Record) -> Record:
+def shortened(record: Record) -> Record:
     return {
-        key: _cleaned(value) if isinstance(value, str) else value for key, value in record.items()
+        key: value[:_LONGEST_TEXT] if isinstance(value, str) else value
+        for key, value in record.items()
     }
-
-
-def _cleaned(text: str) -> str:
-    text = _ARGUMENTS.sub(r"\1(...)", text[:_LONGEST_TEXT])
-    return _VALUE.sub(r"\1", text)
 
 
 def _facts(event: events.Event) -> Record:

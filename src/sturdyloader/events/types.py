@@ -1,10 +1,14 @@
-"""The events: frozen records of plain data. None is throttled, and none comes with every batch."""
+"""The events: frozen records of plain data. None is throttled, and none comes with every batch.
+
+A field that may show arguments or values of samples holds a `PrivateText`.
+"""
 
 import enum
 import time
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
+from sturdyloader.private_text import PrivateText
 from sturdyloader.stats import Stats
 
 
@@ -25,6 +29,15 @@ class ProcessRef(NamedTuple):
 class Event:
     process: ProcessRef | None = None  # that it is about, if any
     time: float = field(default_factory=time.time)
+
+
+_Event = TypeVar("_Event", bound=Event)
+
+
+def without_data(event: _Event) -> _Event:
+    values = vars(event).items()
+    texts: Any = {name: each.public for name, each in values if isinstance(each, PrivateText)}
+    return replace(event, **texts)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined
 from typing import Any
 
 from sturdyloader import rng
-from sturdyloader.contract.samples import brief
+from sturdyloader.contract.brief import brief
 from sturdyloader.executor import arguments
 from sturdyloader.platform.handles import Handle
 from sturdyloader.processes import children

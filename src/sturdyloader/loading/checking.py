@@ -13,6 +13,7 @@ import torch
 from sturdyloader.contract.samples import SampleRef
 from sturdyloader.errors import BadBatch, LoaderError
 from sturdyloader.pool.failures import CARRY_ON
+from sturdyloader.private_text import public
 from sturdyloader.transport.exceptions import summary
 
 Check = Callable[[Any], Any]
@@ -49,6 +50,9 @@ def attach_sample(error: BadBatch, ref: SampleRef, advice: str = "") -> BadBatch
     error.sample = ref.sample
     advice = "" if ref.sample is None else f"\n{advice}{CARRY_ON}"
     error.args = (f"{ref.text} failed a check: {error.problem.rstrip('.')}.{advice}",)
+    error.public_message = f"{public(ref.text)} failed a check" + (
+        error.public_message and f": {error.public_message}"
+    )
     return error
 
 

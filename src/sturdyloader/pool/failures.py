@@ -8,13 +8,14 @@ from sturdyloader.contract.messages import CannotGoOn
 from sturdyloader.contract.recovery import Recovery
 from sturdyloader.contract.samples import SampleRef
 from sturdyloader.errors import LoaderError, WorkerCrashed, WorkerHung
-from sturdyloader.events.types import LauncherDied, WorkerDied
+from sturdyloader.events.types import LauncherDied, WorkerDied, without_data
 from sturdyloader.events.wording import death_details, death_summary, launcher_summary
 from sturdyloader.platform import error_number, explain_shortage, signals
 from sturdyloader.platform.job_memory import Room
 from sturdyloader.policy import Policy, spelt
 from sturdyloader.pool.ranks import this_process
 from sturdyloader.pool.supervisor import Decision, Reason
+from sturdyloader.private_text import joined
 from sturdyloader.processes.status import Phase, Status
 from sturdyloader.stats import Fault
 from sturdyloader.units import counted, size_text
@@ -59,7 +60,9 @@ class Death(NamedTuple):
         event, ref = self.event, self.sample or SampleRef("")
         message = f"{problem}\n  {event.process}{death_details(event)}\n{advice}"
         facts = {"sample": ref.sample, "batch": ref.batch, "stack": event.stack}
-        return _error(message, event, self.code, event.out_of_memory, worker=self.worker, **facts)
+        error = _error(message, event, self.code, event.out_of_memory, worker=self.worker, **facts)
+        error.public_message = f"worker {self.worker} {death_summary(without_data(event))}."
+        return error
 
 
 def _error(
@@ -101,7 +104,7 @@ def activity(phase: Phase, ref: SampleRef | None, recovery: Recovery) -> str:
     if ref is not None:
         writing = "returning the result of" if recovery.runs_calls else "writing"
         verb = {Phase.COLLATE: "collating", Phase.WRITE: writing}.get(phase, ref.verb)
-        return f"while {verb} {ref.text}"
+        return joined([f"while {verb} ", ref.text])
     if phase is Phase.REPLAY:
         return "while replaying its stream"
     if phase <= Phase.START:
@@ -161,7 +164,9 @@ def launcher_error(
     if not event.hung and signals.signal_name(code) is None:
         advice = f"Its own error is printed above. {MAIN_GUARD}"
     lines = launcher_summary(event), for_memory, obstacle, advice
-    return _error("\n".join(filter(None, lines)), event, code, bool(for_memory))
+    error = _error("\n".join(filter(None, lines)), event, code, bool(for_memory))
+    error.public_message = launcher_summary(event)
+    return error
 
 
 def too_many_launchers(policy: Policy) -> str:

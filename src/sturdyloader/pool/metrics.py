@@ -4,7 +4,7 @@ import os
 from collections import Counter, deque
 from collections.abc import Callable
 
-from sturdyloader import stats
+from sturdyloader import private_text, stats
 from sturdyloader.events import bus
 from sturdyloader.events.bus import EventBus
 from sturdyloader.events.types import (
@@ -49,7 +49,7 @@ class Metrics:
             return
         if isinstance(event, InexactRecovery):
             self.inexact += 1
-            record = stats.InexactRecovery(event.time, worker, event.cause, event.way.value)
+            record = stats.InexactRecovery(event.time, worker, str(event.cause), event.way.value)
             self.inexact_recoveries.append(record)
         self.events.emit(event)
 
@@ -59,7 +59,7 @@ class Metrics:
             checksums[worker] = event.checksum
             if len(checksums) == workers and len({*self._draws.pop(event.path).values()}) == 1:
                 self._draws = None
-                self.events.emit(SameDraws(event.path))
+                self.events.emit(SameDraws(private_text.of_path(event.path)))
 
     def count_wait(self, seconds: float) -> None:
         self.wait_time += seconds

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from sturdyloader import private_text
 from sturdyloader.events import types as events
 from sturdyloader.events.wording import indented
 from sturdyloader.objects import graph
@@ -147,7 +148,7 @@ class Monitor:
             if (growth := worker.growth) and growth.is_alarming(grown, headroom):
                 metrics.has_warned_of_growth = True
                 largest = graph.longest_container(self._dispatcher.chooser.parts_of_job())
-                facts = growth.grown, headroom, growth.allocates, largest
+                facts = growth.grown, headroom, growth.allocates, private_text.of_path(largest)
                 self._emit(events.WorkerGrowing(*facts, process=worker.process))
                 return
 

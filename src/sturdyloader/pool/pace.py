@@ -58,7 +58,7 @@ class Pace:
         span.cpu[worker] = span.cpu.get(worker, 0) + cpu
 
     def note_slow(self, seconds: float, ref: SampleRef) -> None:
-        samples = [*self.slowest, SlowSample(ref.sample, ref.text, seconds)]
+        samples = [*self.slowest, SlowSample(ref.sample, str(ref.text), seconds)]
         samples.sort(key=lambda sample: sample.seconds)
         distinct = {sample.description: sample for sample in samples}.values()
         self.slowest = sorted(distinct, key=lambda sample: -sample.seconds)[:_SLOWEST]

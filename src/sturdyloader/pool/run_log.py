@@ -25,6 +25,7 @@ from sturdyloader.policy import Policy
 from sturdyloader.pool.ranks import ranks_on_node, this_process
 from sturdyloader.processes import child_errors, children
 from sturdyloader.stats import Stats
+from sturdyloader.transport import causes
 
 # Figures out of turn: how many in a burst, and how often in the long run.
 _MOST_EXTRAS, _EXTRA_SECONDS = 200, 60.0
@@ -78,7 +79,7 @@ class ProcessLog:
         record: Record = {"event": "end", "time": time.time(), "how": "exited"}
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
             how = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-            text = "".join(traceback.format_exception_only(error)).strip()
+            text = causes.public_text(error)
             frames = traceback.extract_tb(error.__traceback__)[-12:]
             stack = "\n".join(f'File "{f.filename}", line {f.lineno}, in {f.name}' for f in frames)
             record |= {"how": how, "error": type(error).__name__, "text": text, "stack": stack}

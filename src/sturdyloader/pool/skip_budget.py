@@ -71,7 +71,7 @@ class SkipBudget:
             is_first, self._has_skipped = not self._has_skipped, True
             self._emit(SampleSkipped(*facts, policy.on_error, is_first, process=skips.process))
             self._named += ref.sample is not None
-            self.samples[ref.key] = Skipped(ref.sample, *facts)
+            self.samples[ref.key] = Skipped(ref.sample, *map(str, facts))
         return None
 
 

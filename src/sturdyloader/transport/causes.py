@@ -1,17 +1,39 @@
 """An exception in one line, for logs and reports."""
 
 import builtins
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
+from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined]
 from typing import Any
+
+from sturdyloader.errors import LoaderError
+from sturdyloader.private_text import PrivateText
 
 GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())
 _LONGEST = 300  # characters of one message
 
 
-def summary(error: BaseException) -> str:
+def summary(error: BaseException) -> PrivateText:
     """Return its type and message, and those of the exception at the root of its chain."""
-    outer, inner = _one_line(error), _one_line(root(error))
-    return outer if inner in outer else f"{outer}, caused by {inner}"
+
+    def line(words: Callable[[BaseException], str]) -> str:
+        outer, inner = _one_line(words(error)), _one_line(words(root(error)))
+        return outer if inner in outer else f"{outer}, caused by {inner}"
+
+    return PrivateText(line(type_and_message), line(public_text))
+
+
+def public_text(error: BaseException) -> str:
+    """For the run log. Our messages and the system's name the data, and others may quote them."""
+    if isinstance(error, LoaderError) and error.public_message:
+        return f"{_type_name(error)}: {error.public_message}"
+    if isinstance(error, OSError) and isinstance(error.errno, int) and error.errno > 0:
+        return f"{_type_name(error)}: {os.strerror(error.errno)}"
+    names_data = any(
+        isinstance(link, LoaderError | MaybeEncodingError) or getattr(link, "filename", None)
+        for link in _chain(error)
+    )
+    return _type_name(error) if names_data else type_and_message(error)
 
 
 def root(error: BaseException) -> BaseException:
@@ -40,8 +62,8 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = next((link for link in links if link is not None), None)
 
 
-def _one_line(error: BaseException) -> str:
-    first, *others = filter(str.strip, type_and_message(error).splitlines())
+def _one_line(text: str) -> str:
+    first, *others = filter(str.strip, text.splitlines())
     line = f"{first} {others[0].strip()}" if others and first.endswith(":") else first
     if len(line) > _LONGEST:  # a file's name tends to come last
         line = f"{line[: _LONGEST * 2 // 3]} ... {line[-_LONGEST // 3 :]}"

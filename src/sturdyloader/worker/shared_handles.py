@@ -18,6 +18,7 @@ from sturdyloader.events.types import Inexact, InexactRecovery, JobEvent
 from sturdyloader.objects import graph
 from sturdyloader.platform import shared_files
 from sturdyloader.policy import spelt
+from sturdyloader.private_text import joined, of_path
 
 _QUEUES = (multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
 _CONNECTION = multiprocessing.connection.Connection.__base__  # Windows has two kinds
@@ -77,7 +78,7 @@ class SharedHandles:
         _intercept(source, before_reading)
 
     def _go_on_with_queue(self, path: str) -> None:
-        cause = f"{path} is a queue, from which another worker has taken items"
+        cause = joined([of_path(path), " is a queue, from which another worker has taken items"])
         if self._config.policy.on_replay_failure == "raise":
             advice = f"{spelt('on_replay_failure', 'auto')} goes on without those items."
             self._give_up(CannotGoOn(cause, advice))

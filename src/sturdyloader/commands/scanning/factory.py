@@ -20,7 +20,7 @@ from sturdyloader.commands.scanning.findings import (
     examine,
 )
 from sturdyloader.contract.sample_files import files_of
-from sturdyloader.contract.samples import MOST_IN_A_ROW
+from sturdyloader.contract.samples import MOST_IN_A_ROW, SampleRef
 from sturdyloader.errors import LoaderError
 from sturdyloader.loading.skipping import cannot_continue
 
@@ -126,7 +126,7 @@ class Indexed(_Examiner):
         return self.keys[index]
 
     def file(self, index: int) -> str | None:
-        return files_of(self.dataset, self.keys[index])
+        return files_of(self.dataset, SampleRef.of_sample(self.keys[index]).sample)
 
     def __getitem__(self, index: int) -> list[Finding]:
         try:

@@ -22,6 +22,7 @@ from sturdyloader.loading import checking, culprits, source_state
 from sturdyloader.loading.checking import Check
 from sturdyloader.loading.skipping import HOLE, SkippingReader
 from sturdyloader.objects.generators import OwnGenerators
+from sturdyloader.private_text import PrivateText, joined, public
 from sturdyloader.processes.status import Phase, StatusPage
 from sturdyloader.transport.arena import Arena
 from sturdyloader.transport.exceptions import summary
@@ -177,7 +178,8 @@ class AugmenterJob(Job):
             return [SampleRef.of_sample(error.sample)]
         # The same sample will be drawn again, and only its error can tell that it is the same.
         cause = error.problem if isinstance(error, BadBatch) else summary(error)
-        return [SampleRef(f"each batch with this fault ({cause})")]
+        shown = PrivateText(cause, public(summary(error)))
+        return [SampleRef(joined(["each batch with this fault (", shown, ")"]))]
 
     def _place(self) -> SampleRef:
         return SampleRef(f"batch {self._items.taken - 1} of {self._stream}")
