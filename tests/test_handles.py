@@ -3,8 +3,10 @@
 import contextlib
 import fcntl
 import gzip
+import itertools
 import logging
 import multiprocessing
+import os
 import socket
 import tarfile
 import threading
@@ -12,8 +14,9 @@ import threading
 import numpy as np
 import pytest
 from front_ends import ITERABLE, MAP, every_front_end
-from sources import Accident, Filled, kill
+from sources import Accident, Calling, Filled, block, kill, no_accident
 from support import in_forked_trainer, kill_worker, linux_only, needs
+from torch.utils.data import DataLoader as Stock
 from torch.utils.data import IterableDataset
 
 from sturdyloader import DataLoader, LoaderError, Policy, WorkerCrashed
@@ -70,6 +73,70 @@ def test_workers_do_not_move_each_others_place_in_a_file(tmp_path):
     both, accident = multiprocessing.Barrier(2), Accident(tmp_path, kill, {9})
     with open(tmp_path / "lines", "rb", buffering=0) as file:
         MAP.check(MAP.make(samples=Holding(file, read)))
+
+
+class Records(IterableDataset):
+    """Each worker takes the next record, which POSIX makes atomic."""
+
+    def __init__(self, file, accident=no_accident, count=None):
+        self.file, self.accident, self.count = file, accident, count
+
+    def __getitem__(self, index):
+        record = os.read(self.file, 100) if type(self.file) is int else self.file.read(100)
+        self.accident(int(record or -1))
+        return int(record or -1)
+
+    def __iter__(self):
+        return itertools.islice(iter(lambda: self[0], -1), self.count)
+
+
+@pytest.fixture
+def records(tmp_path):
+    (tmp_path / "lines").write_text("".join(LINES))
+    with open(tmp_path / "lines", "rb", buffering=0) as file:
+        yield file
+
+
+@pytest.mark.parametrize("kind", [Stock, DataLoader])
+@pytest.mark.parametrize("form", ["file", "number", "map-style"])
+def test_workers_that_take_turns_at_a_file_get_each_record_once(kind, form, records):
+    dataset = Records(records.fileno() if form == "number" else records)
+    dataset = Calling(dataset.__getitem__, 400) if form == "map-style" else dataset
+    assert sorted(kind(dataset, None, num_workers=2)) == list(range(400))
+
+
+@pytest.mark.parametrize("kind", [Stock, DataLoader])
+def test_the_next_epoch_reads_on_where_the_last_has_stopped(kind, records, tmp_path):
+    accident = Accident(tmp_path, kill, {3, 25} if kind is DataLoader else ())
+    loader = kind(Records(records, accident, 10), None, num_workers=1)
+    assert [number for _ in range(4) for number in loader] == list(range(40))
+
+
+def test_records_that_a_dead_worker_took_from_a_shared_file_are_an_error(records, tmp_path):
+    loader = DataLoader(Records(records, Accident(tmp_path, kill, {30})), None, num_workers=2)
+    with pytest.raises(WorkerCrashed, match=r"dataset\.file was opened before"):
+        list(loader)
+
+
+@linux_only
+def test_workers_that_would_tear_a_buffered_file_are_an_error_unless_they_seek(tmp_path):
+    class Rewinding(Reading):
+        def __iter__(self):
+            self.lines.seek(0)
+            return super().__iter__()
+
+    (tmp_path / "lines").write_text("".join(LINES))
+    with open(tmp_path / "lines") as file:
+        got = DataLoader(Rewinding(file, no_accident), None, num_workers=2)
+        assert list(got) == [number for number in range(400) for _ in range(2)]
+        with pytest.raises(LoaderError, match=r"several workers read dataset\.file.*seek"):
+            list(DataLoader(Records(file), None, num_workers=2))
+
+
+@linux_only
+def test_a_stream_from_an_open_file_outlives_the_launcher(records, tmp_path):
+    accident = Accident(tmp_path, lambda: (os.kill(os.getppid(), 9), block()), {130})
+    assert list(DataLoader(Records(records, accident), None, num_workers=1)) == list(range(400))
 
 
 @contextlib.contextmanager

@@ -38,6 +38,7 @@ class WorkerConfig(NamedTuple):
     """The first message. The handles of the worker's status page and stack log are attached."""
 
     worker: int
+    workers: int
     generation: int
     recovery: type[Recovery]
     checkpoint: Checkpoint

@@ -14,17 +14,22 @@ class _Inherited(NamedTuple):
     position: int | None  # in a regular file, before any worker had moved it
 
 
-_inherited: dict[int, _Inherited] = {}
+Record = dict[int, _Inherited]
+
+_inherited: Record = {}
 
 
-def record() -> None:
-    """In the launcher, before it forks."""
+def record(earlier: Record | None = None) -> Record:
+    """In the launcher, before it forks. An `earlier` one's workers may have moved in the files."""
     _inherited.clear()
     for descriptor in _open_descriptors():
         with contextlib.suppress(OSError):
             is_regular = stat.S_ISREG(os.fstat(descriptor).st_mode)
             position = os.lseek(descriptor, 0, os.SEEK_CUR) if is_regular else None
-            _inherited[descriptor] = _Inherited(_identity(descriptor), position)
+            known = _Inherited(_identity(descriptor), position)
+            before = (earlier or {}).get(descriptor, known)
+            _inherited[descriptor] = before if before.identity == known.identity else known
+    return dict(_inherited)
 
 
 def close_all() -> None:
@@ -58,16 +63,23 @@ def is_shared(descriptor: int) -> bool:
     return False
 
 
-def separate_readers() -> None:
-    """In a worker. A file that is also open for writing may be a log, which needs one position."""
-    if sys.platform == "win32":
-        return
-    for descriptor, known in list(_inherited.items()):
+def readers() -> list[int]:
+    """List the files that `separate` may be used on in any worker.
+
+    One that is also open for writing may be a log, and a new opening would not hold a lock.
+    """
+    found = []
+    for descriptor, known in _inherited.items() if sys.platform != "win32" else ():
         is_file = known.position is not None and is_shared(descriptor)
-        if is_file and _flags(descriptor) & os.O_ACCMODE == os.O_RDONLY:
+        if is_file and _flags(descriptor) & vars(os)["O_ACCMODE"] == os.O_RDONLY:
             with contextlib.suppress(OSError), open(f"/proc/self/fdinfo/{descriptor}") as facts:
-                if "lock:" not in facts.read():  # which the new opening would not hold
-                    separate(descriptor)
+                found += [descriptor] * ("lock:" not in facts.read())
+    return found
+
+
+def first_position(descriptor: int) -> int | None:
+    """Return where the first workers found a regular file that is still shared."""
+    return _inherited[descriptor].position if is_shared(descriptor) else None
 
 
 def separate_all() -> None:

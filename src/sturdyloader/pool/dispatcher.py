@@ -241,7 +241,7 @@ class Dispatcher:
             if workers.spawner is not spawner:
                 return
             if isinstance(message, protocol.Ready):
-                workers.spawner_is_ready = True
+                workers.spawner_is_ready, self.chooser.files = True, message.files
             elif isinstance(message, protocol.Unforkable):
                 self.chooser.use_fresh_workers(message.reason)
                 self._change_spawner()

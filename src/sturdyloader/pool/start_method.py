@@ -11,7 +11,7 @@ from sturdyloader.errors import LoaderError
 from sturdyloader.events.bus import EventBus
 from sturdyloader.events.types import StartMethodChanged
 from sturdyloader.objects.digest import Digest
-from sturdyloader.platform import CAN_FORK_AFTER_IMPORTS
+from sturdyloader.platform import CAN_FORK_AFTER_IMPORTS, shared_files
 from sturdyloader.policy import Policy
 from sturdyloader.pool import failures, refork
 from sturdyloader.processes import hazards, script_settings, serialized_job
@@ -64,6 +64,7 @@ class StartMethodChooser:
         self._modes = refork.TorchModes()
         self._launches_left = _LAUNCHES
         self._fell_back = False
+        self.files: shared_files.Record | None = None  # as the first launcher found them
         self.obstacle = ""  # why a clean start was not possible
 
     @property
@@ -162,7 +163,7 @@ class StartMethodChooser:
 
     def new_spawner(self) -> Spawner:
         if self._context is not None and self.forks:
-            inherited = os.getpid(), worker.main, self._live_job(), self._one_thread
+            inherited = os.getpid(), worker.main, self._live_job(), self._one_thread, self.files
             return LauncherSpawner(self._context, *inherited)
         if self._payload is None:
             self._pack()

@@ -134,9 +134,18 @@ class WorkerManager:
         self._hung_replays.discard(seat.index)
         recovery, policy = self._recovery, self._policy
         config = WorkerConfig(
-            *(seat.index, seat.generation, type(recovery), seat.checkpoint, policy, len(handles)),
-            *(hung, seat.ending, is_one_rank_of_many(), may_dump_core),
-            self._identities[seat.index],
+            worker=seat.index,
+            workers=len(self._identities),
+            generation=seat.generation,
+            recovery=type(recovery),
+            checkpoint=seat.checkpoint,
+            policy=policy,
+            page_handles=len(handles),
+            replay_hung=hung,
+            earlier_ending=seat.ending,
+            has_other_ranks=is_one_rank_of_many(),
+            may_dump_core=may_dump_core,
+            identity=self._identities[seat.index],
         )
         line.send(config, [*handles, *stacks.handles])
         process = self._trainer._replace(name=seat.index, pid=None)

@@ -29,11 +29,16 @@ _SPARE = -1  # its key, which the trainer never uses
 
 
 def run_forked(
-    descriptor: int, trainer: int, entry: protocol.Entry, job: Any, one_thread: bool
+    descriptor: int,
+    trainer: int,
+    entry: protocol.Entry,
+    job: Any,
+    one_thread: bool,
+    earlier_files: shared_files.Record | None,
 ) -> None:
     """The main function of a launcher that inherited the job."""
     launcher = _Launcher(descriptor)
-    launcher.hold(entry, lambda _: job, [], trainer, one_thread)
+    launcher.hold(entry, lambda _: job, [], trainer, one_thread, earlier_files)
     launcher.serve()
     children.exit_quickly(run_exit_hooks=False)
 
@@ -66,15 +71,16 @@ class _Launcher:
         handles: list[Handle],
         trainer: int,
         one_thread: bool,
+        earlier_files: shared_files.Record | None = None,
     ) -> None:
         self._entry, self._open_job, self._trainer = entry, open_job, trainer
         self._job_handles = handles
         self._spare_due = time.monotonic() + SPARE_DELAY
-        shared_files.record()
+        files = shared_files.record(earlier_files)
         if one_thread:
             use_one_thread()
         gc.freeze()
-        self._control.send(protocol.Ready())
+        self._control.send(protocol.Ready(files))
 
     def serve(self) -> None:
         try:
@@ -197,7 +203,6 @@ class _Launcher:
             lifetime.die_with_parent(launcher)
             if received := Channel(Handle(descriptors[0]), blocking=True).receive():
                 name, (end,) = received
-                shared_files.separate_readers()
                 open_job = functools.partial(self._open_job, descriptors[1:])
                 main = functools.partial(self._entry, Channel(end, blocking=True), open_job)
                 children.become_process(main, name, self._sentinel)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sturdyloader.platform import Channel
+from sturdyloader.platform import Channel, shared_files
 from sturdyloader.platform.handles import Handle
 from sturdyloader.processes import script_settings
 from sturdyloader.processes.serialized_job import SerializedJob
@@ -74,6 +74,8 @@ class Terminated(NamedTuple):
 
 class Ready(NamedTuple):
     """The launcher has the job and will fork."""
+
+    files: shared_files.Record | None = None
 
 
 class Unforkable(NamedTuple):

@@ -8,6 +8,7 @@ import functools
 import io
 import multiprocessing.connection
 import multiprocessing.queues
+import os
 import socket
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -19,11 +20,12 @@ from sturdyloader.objects import graph
 from sturdyloader.platform import shared_files
 from sturdyloader.policy import spelt
 from sturdyloader.private_text import joined, of_path
+from sturdyloader.worker import file_positions
+from sturdyloader.worker.file_positions import BUFFERED
 
 _QUEUES = (multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
 _CONNECTION = multiprocessing.connection.Connection.__base__  # Windows has two kinds
-_BUFFERED = (io.TextIOWrapper, io.BufferedReader, io.BufferedRandom)
-_HANDLES: Any = (*_QUEUES, _CONNECTION, *_BUFFERED, io.FileIO, socket.socket)
+_HANDLES: Any = (*_QUEUES, _CONNECTION, *BUFFERED, io.FileIO, socket.socket)
 _ADVICE = "Open it in each worker instead: in worker_init_fn, in __iter__ or on first use."
 
 
@@ -39,7 +41,10 @@ class SharedHandles:
         self._read: str | None = None  # the path of one that may be intact
 
     def watch(self, parts: dict[str, Any]) -> None:
-        if self._config.earlier_ending is not Ending.NONE:
+        config = self._config
+        is_first = config.earlier_ending is Ending.NONE
+        file_positions.arrange(parts, config.workers, is_stream=self._is_stream, is_first=is_first)
+        if not is_first:
             for node in graph.find(parts, lambda value: issubclass(type(value), _HANDLES)):
                 self._watch(node.value, node.path)
 
@@ -58,16 +63,24 @@ class SharedHandles:
         if not (was_passed or shared_files.is_shared(descriptor)):
             return
         # Others' turns at a handle are over when they end, unless they had read ahead.
-        harmless = Ending.RETIRED if isinstance(handle, _BUFFERED) else Ending.DIED_IDLE
+        harmless = Ending.RETIRED if isinstance(handle, BUFFERED) else Ending.DIED_IDLE
         may_be_intact = self._config.earlier_ending <= harmless
+
+        is_file, start = isinstance(source, io.FileIO), shared_files.first_position(descriptor)
+        # `file_positions` refuses a second reader of a buffered file.
+        is_only_reader = self._config.workers == 1 or isinstance(handle, BUFFERED)
+        if start is not None:
+            file_positions.separate_on_seek(handle, descriptor)
 
         @functools.cache
         def before_reading() -> None:
             if isinstance(handle, _QUEUES):
                 if self._is_stream or not may_be_intact:
                     self._go_on_with_queue(path)
-            elif isinstance(source, io.FileIO) and shared_files.separate(descriptor):
+            elif is_file and not shared_files.is_shared(descriptor):  # it has sought since
                 return
+            elif start is not None and is_only_reader and self._config.recovery is Replay:
+                os.lseek(descriptor, start, os.SEEK_SET)
             elif self._config.earlier_ending is Ending.DIED_BUSY:
                 self._refuse(path)
             elif may_be_intact or self._config.recovery is Replay:
@@ -96,9 +109,8 @@ def _source_of(handle: Any) -> Any:
     """Return the object that makes the system calls."""
     if isinstance(handle, _QUEUES):
         return vars(handle)["_reader"]
-    if isinstance(handle, _BUFFERED):
-        return _source_of(handle.buffer if isinstance(handle, io.TextIOWrapper) else handle.raw)
-    return vars(handle)["_sock"] if isinstance(handle, socket.SocketIO) else handle
+    source = file_positions.layers(handle)[-1]
+    return vars(source)["_sock"] if isinstance(source, socket.SocketIO) else source
 
 
 def _intercept(source: Any, before: Callable[[], None]) -> None:
@@ -115,6 +127,6 @@ def _intercept(source: Any, before: Callable[[], None]) -> None:
         source.__class__ = type(kind.__name__, (kind,), {"__slots__": (), **methods})
         return
     is_file = isinstance(source, io.FileIO)
-    for name in ("read", "readall", "readinto", "seek") if is_file else ("_recv_bytes",):
+    for name in file_positions.READS if is_file else ("_recv_bytes",):
         if hasattr(source, name):
             setattr(source, name, guarded(getattr(source, name)))
