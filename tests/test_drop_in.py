@@ -169,8 +169,8 @@ def test_a_clean_start_keeps_the_scripts_plain_settings(tmp_path):
 
 def test_a_debuggers_prompt_is_not_a_hang(monkeypatch, warnings_logged):
     keyboard, keys = os.pipe()
-    alarms, end_hung = [], Monitor._end_hung
-    monkeypatch.setattr(Monitor, "_end_hung", lambda *args: alarms.append(end_hung(*args)))
+    alarms, examine = [], Monitor._examine
+    monkeypatch.setattr(Monitor, "_examine", lambda *args: alarms.append(examine(*args)))
 
     def debug(index):
         with open(keyboard, closefd=False) as stdin:

@@ -1,16 +1,31 @@
 """Workers that get stuck, and those that only look it."""
 
+import contextlib
+import fcntl
 import multiprocessing
 import os
+import signal
+import socket
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
 import pytest
 from front_ends import ENDLESS, ITERABLE, MAP, ORDERED, every_front_end
 from sources import Accident, Calling, Filled, NoisyTogether, block, firsts, kill, spin, stop
-from support import in_forked_trainer, is_running, take, wait_until, worker_pids
+from support import (
+    exact,
+    in_forked_trainer,
+    is_running,
+    linux_only,
+    started,
+    take,
+    wait_until,
+    worker_pids,
+)
+from torch.utils.data import DataLoader as Stock
 
 from sturdyloader import DataLoader, Policy, WorkerHung
 from sturdyloader.platform.posix import lifetime
@@ -51,6 +66,133 @@ def test_hang_timeout_is_a_hard_limit(front, way, tmp_path):
     assert f"in {way.__name__}" in fault.stack
 
 
+BRIEF = {"stall_warning": None, "stall_timeout": 0.4}
+
+
+class Counting(Filled):
+    """A replacement would count from the start again."""
+
+    count = 0
+
+    def __getitem__(self, index):
+        self.accident(index)
+        self.count += 1
+        return index, self.count
+
+
+def wait_for_file_lock(path):
+    with open(path) as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+
+
+def poll_for_file_lock(path):
+    with open(path) as file:
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                return fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            time.sleep(0.05)
+
+
+def wait_for_program(path):
+    subprocess.run(["flock", "--shared", path, "true"], check=True)
+
+
+@contextlib.contextmanager
+def locked_until(path, condition):
+    """Another process holds the lock, as a fork would inherit one of ours."""
+    holder = ["flock", path, "sh", "-c", "echo; cat"]
+    with started(holder, stdin=subprocess.PIPE) as process:
+        process.stdout.readline()
+
+        def release():
+            try:
+                wait_until(condition)
+            finally:
+                os.killpg(process.pid, signal.SIGKILL)
+
+        (thread := threading.Thread(target=release)).start()
+        yield
+        thread.join()
+
+
+@pytest.mark.parametrize(
+    ("wait", "affected"),
+    [
+        (wait_for_file_lock, range(24)),
+        (wait_for_file_lock, range(9, 24)),
+        pytest.param(wait_for_file_lock, {9}, marks=linux_only),
+        pytest.param(poll_for_file_lock, {9}, marks=linux_only),
+        pytest.param(wait_for_program, {9}, marks=linux_only),
+    ],
+    ids=["from the start", "all storage", "one lock", "polled lock", "lock in a program"],
+)
+def test_an_outage_changes_nothing(wait, affected, tmp_path, warnings_logged):
+    (path := tmp_path / "server").touch()
+    dataset = Counting(24, accident=Accident(tmp_path, lambda: wait(path), affected, times=None))
+    expected = exact(list(Stock(dataset, 2, num_workers=2)))
+    with locked_until(path, lambda: any("it is left to" in line for line in warnings_logged())):
+        loader = DataLoader(dataset, 2, num_workers=2, policy=Policy(**BRIEF))
+        assert exact(list(loader)) == expected
+    assert loader.stats().restarts == 0
+    assert f"in {wait.__name__}" in warnings_logged()[0]
+
+
+@pytest.mark.parametrize("front", [MAP, ITERABLE, ENDLESS], ids=repr)
+def test_an_outage_while_workers_start_changes_nothing(front, tmp_path, warnings_logged):
+    (path := tmp_path / "server").touch()
+    loader = front.make(init=lambda worker: wait_for_file_lock(path), **BRIEF)
+    with locked_until(path, warnings_logged):
+        assert front.check(loader).restarts == 0
+    assert all("it is left to" in line for line in warnings_logged())
+
+
+@pytest.mark.parametrize("front", [MAP, ENDLESS], ids=repr)
+@pytest.mark.parametrize("work", [pytest.param("sleeps", marks=linux_only), "computes"])
+def test_a_wait_for_a_siblings_file_lock_is_no_hang(front, work, tmp_path):
+    def use_cache():
+        with open(tmp_path / "lock", "a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (tmp_path / "cache").exists():
+                time.sleep(2) if work == "sleeps" else compute(2)
+                (tmp_path / "cache").touch()
+
+    accident = Accident(tmp_path, use_cache, {6, 7}, times=None)
+    assert front.check(front.make(accident, **BRIEF)).restarts == 0
+
+
+def test_a_map_style_dataset_that_waits_for_a_queue_loses_no_item(warnings_logged):
+    def feed():
+        wait_until(warnings_logged)
+        for item in range(4):
+            items.put(item)
+
+    items = multiprocessing.SimpleQueue()
+    loader = DataLoader(Calling(lambda _: items.get()), None, num_workers=1, policy=Policy(**BRIEF))
+    batches = iter(loader)
+    (thread := threading.Thread(target=feed)).start()
+    assert list(batches) == [0, 1, 2, 3]
+    thread.join()
+
+
+def read_dead_connection():
+    near, _far = socket.socketpair()
+    near.recv(1)
+
+
+@pytest.mark.parametrize(("front", "workers"), [(MAP, 1), (MAP, 2), (ENDLESS, 2)], ids=repr)
+def test_a_worker_that_waits_for_ever_where_others_do_not_is_replaced(front, workers, tmp_path):
+    loader = front.make(Accident(tmp_path, read_dead_connection, {7}), workers=workers, **BRIEF)
+    (fault,) = front.check(loader).faults
+    assert "in read_dead_connection" in fault.stack
+
+
+@pytest.mark.parametrize("way", [block, pytest.param(read_dead_connection, marks=pytest.mark.slow)])
+def test_a_sample_that_always_stalls_while_others_load_is_named(way, tmp_path):
+    dataset = Filled(12, accident=Accident(tmp_path, way, {5}, times=None))
+    with pytest.raises(WorkerHung, match="sample 5 hung 3 workers in a row"):
+        list(DataLoader(dataset, 2, num_workers=1, policy=Policy(**BRIEF)))
+
+
 def test_a_sample_that_always_hangs_is_named(tmp_path):
     dataset = Filled(6, accident=Accident(tmp_path, block, {5}, times=None))
     with pytest.raises(WorkerHung, match="sample 5 hung 3 workers in a row") as caught:
@@ -70,8 +212,8 @@ def test_hang_timeout_counts_each_sample_and_not_the_batch(together):
     assert loader.stats().restarts == 0
 
 
-def compute():
-    deadline = time.monotonic() + 3
+def compute(seconds=3):
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         pass
 

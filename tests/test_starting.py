@@ -2,14 +2,16 @@
 
 import multiprocessing
 import os
+import subprocess
 import sys
 import threading
 
+import numpy as np
 import psutil
 import pytest
 import torch
 from front_ends import ALL, MAP, every_front_end
-from sources import Accident, Calling, Filled, Noisy, firsts, kill, segfault
+from sources import Accident, Filled, Noisy, firsts, kill, segfault
 from support import (
     environment,
     exact,
@@ -19,14 +21,15 @@ from support import (
     run,
     run_script,
     seed_everything,
+    started,
     take,
     wait_until,
     worker_pids,
     write_script,
 )
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from sturdyloader import DataLoader, LoaderError, Policy, WorkerCrashed
-from sturdyloader.platform import CAN_FORK_AFTER_IMPORTS
 
 SETTING = "as imported"
 
@@ -147,33 +150,107 @@ def test_under_spawn_each_worker_unpickles_for_itself_and_runs_the_old_code(modu
     assert [byte for _, byte in take(batches, 6)] == [0, 0, 1, 1, 2, 2]
     write_script(tmp_path, READER.replace('"old"', '"edited"'), reader.__file__)
     kill_worker(loader, 0)
-    versions = {"old"} if CAN_FORK_AFTER_IMPORTS else {"old", "edited"}  # a new interpreter's
-    assert {version for version, _ in batches} == versions
+    assert {version for version, _ in batches} == {"old"}
+    assert {version for version, _ in loader} == {"edited"}  # as with torch
 
 
-@linux_only
-@pytest.mark.parametrize(
-    ("leftover", "reason"),
-    [
-        ("FILE = open(__file__)", r".py open"),
-        ("threading.Thread(target=STOP.wait, name='beat', daemon=True).start()", "thread 'beat'"),
-    ],
-    ids=["file", "thread"],
-)
-def test_imports_that_leave_something_open_lead_to_fresh_workers(
-    leftover, reason, module, tmp_path, warnings_logged
-):
-    source = f"import os, threading\nSTOP = threading.Event()\n{leftover}\n"
-    imported = module(source + "def parent(index): return os.getppid()")
-    imported.STOP.set()
-    if hasattr(imported, "FILE"):
-        imported.FILE.close()
-    loader = DataLoader(
-        Calling(imported.parent), None, num_workers=1, multiprocessing_context="spawn"
-    )
-    assert list(loader) == [os.getpid()] * 4
-    (warning,) = warnings_logged()
-    assert reason in warning
+IMPORTING = """
+    import os, sys, threading
+    import numpy as np, torch
+    import sturdyloader
+
+    IMPORTED_BY = os.getpid()
+    OWN = np.random.default_rng().random(), np.random.rand(), torch.rand(1).item()
+    FILE = open(__file__, "rb", buffering=0)
+    THREAD = threading.Thread(target=threading.Event().wait, daemon=True)
+    THREAD.start()
+    torch.set_num_threads(2)
+    torch.ones(1 << 20).add_(1)
+
+    def look(samples):
+        facts = IMPORTED_BY == os.getpid(), THREAD.is_alive(), FILE.read(9), torch.get_num_threads()
+        return repr(facts), OWN
+
+    if __name__ == "__main__":
+        Loader = sturdyloader.DataLoader if sys.argv[2] == "ours" else torch.utils.data.DataLoader
+        multiprocessing = torch.multiprocessing.get_context(sys.argv[1])
+        multiprocessing.set_forkserver_preload([])
+        first, second = Loader(
+            [0, 0], num_workers=2, collate_fn=look, multiprocessing_context=multiprocessing
+        )
+        print(first[0], second[0], [a != b for a, b in zip(first[1], second[1])])
+"""
+
+
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.slow)])
+def test_each_worker_imports_the_users_code_for_itself(method, tmp_path):
+    ours, stock = (run_script(tmp_path, IMPORTING, method, kind) for kind in ("ours", "stock"))
+    assert ours.stdout == stock.stdout
+    assert "False" not in ours.stdout
+    assert "sturdyloader" not in ours.stderr
+
+
+NUMBA = """
+    import numba, numpy as np, sturdyloader
+
+    @numba.njit("f4[:](f4[:])", parallel=True)
+    def double(values):
+        result = np.empty_like(values)
+        for place in numba.prange(len(values)):
+            result[place] = 2 * values[place]
+        return result
+
+    def collate(samples):
+        return double(np.full(1000, samples[0], np.float32)).sum()
+
+    if __name__ == "__main__":
+        options = {"num_workers": 1, "collate_fn": collate}
+        print(*sturdyloader.DataLoader([1, 2], multiprocessing_context="spawn", **options))
+"""
+
+
+@needs("numba")
+@pytest.mark.slow
+def test_a_parallel_numba_function_is_right_under_spawn(tmp_path):
+    done = run_script(tmp_path, NUMBA, env=environment(NUMBA_THREADING_LAYER="omp"))
+    assert done.stdout.split() == ["2000.0", "4000.0"]
+
+
+@pytest.mark.slow
+def test_a_script_that_must_be_imported_before_torch_gets_fresh_workers(tmp_path):
+    script = """
+        import sys
+        if "torch" in sys.modules:
+            raise ImportError("import the simulator before torch")
+        from sturdyloader import DataLoader
+        if __name__ == "__main__":
+            print(*DataLoader([7], None, num_workers=1, multiprocessing_context="spawn"))
+    """
+    assert run_script(tmp_path, script).stdout == "7\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fresh", ["true", "false"])
+@pytest.mark.parametrize("command", [["train.py"], ["-m", "train"]], ids=["file", "module"])
+def test_a_replacement_runs_the_script_as_it_was(command, fresh, tmp_path):
+    script = """
+        import pathlib
+        from support import kill_worker
+        from sturdyloader import DataLoader
+        def version(samples):
+            return "old"
+        if __name__ == "__main__":
+            loader = DataLoader(range(9), num_workers=1, collate_fn=version)
+            loader.multiprocessing_context = "spawn"
+            next(batches := iter(loader))
+            path = pathlib.Path(__file__)
+            path.write_text(path.read_text().replace('"old"', '"edited"'))
+            kill_worker(loader, 0)
+            print(*set(batches))
+    """
+    write_script(tmp_path, script)
+    variables = environment(STURDYLOADER_FRESH_WORKERS=fresh)
+    assert run([sys.executable, *command], cwd=tmp_path, env=variables).stdout == "old\n"
 
 
 def test_fresh_workers_by_policy_are_replaced_too(tmp_path):
@@ -212,21 +289,86 @@ def test_a_clean_start_keeps_its_imports_between_epochs_but_sees_each_epochs_dat
     assert not dataset.private.is_shared()
 
 
-class BreaksInForks(Filled):
-    """Like a native library that was in use when the process forked."""
+PROJECT = """
+    import sys
+    import numpy as np
+    from sources import Filled, segfault
 
-    def __getitem__(self, index):
-        if SETTING != "as imported":
-            segfault()
-        return super().__getitem__(index)
+    CONFIG = {"data": {"scale": 1}}
+    TABLE = np.zeros(3)
+
+    def normalise(values):
+        return values
+
+    class BreaksInForks(Filled):
+        "Like a native library that was in use when the process forked."
+
+        offset = 0
+
+        def __getitem__(self, index):
+            import late_settings
+            if hasattr(sys, "library_in_use"):
+                segfault()
+            return super().__getitem__(index)
+"""
+
+
+@pytest.fixture
+def project(module, tmp_path, monkeypatch):
+    write_script(tmp_path, "ROOT = 'as imported'", "late_settings.py")
+    monkeypatch.setattr(sys, "library_in_use", True, raising=False)
+    project = module(PROJECT)
+    __import__("late_settings")
+    yield project
+    del sys.modules["late_settings"]
+
+
+def test_no_clean_start_changes_what_was_set_at_run_time(project, monkeypatch):
+    def scaled(values):
+        return 2 * values
+
+    changes = {
+        "CONFIG": lambda patch: patch.setitem(project.CONFIG["data"], "scale", 100),
+        "TABLE": lambda patch: patch.setattr(project, "TABLE", np.ones(3)),
+        "NEW": lambda patch: patch.setattr(project, "NEW", "path", raising=False),
+        "normalise": lambda patch: patch.setattr(project, "normalise", scaled),
+        "BreaksInForks.offset": lambda patch: patch.setattr(project.BreaksInForks, "offset", 1),
+        "late_settings.ROOT": lambda patch: patch.setattr("late_settings.ROOT", "/data"),
+        "psutil.cpu_count": lambda patch: patch.setattr(psutil, "cpu_count", scaled),
+        "default_collate_fn_map": lambda patch: patch.setitem(default_collate_fn_map, set, scaled),
+    }
+    for name, change in changes.items():
+        with monkeypatch.context() as patch:
+            change(patch)
+            error = MAP.error_from(MAP.make(samples=project.BreaksInForks(24)), WorkerCrashed)
+        assert error.signal == "SIGSEGV"
+        assert f"{name} has changed since it was imported" in str(error)
+        assert 'Policy(start_method="clean")' in str(error)
+
+
+def test_a_later_epoch_starts_clean_only_if_the_modules_are_still_the_same(project):
+    with MAP.make(samples=project.BreaksInForks(24)) as loader:
+        MAP.check_delivers_all(iter(loader))
+        project.CONFIG["data"]["scale"] = 100
+        with pytest.raises(WorkerCrashed, match="CONFIG has changed"):
+            list(loader)
+
+
+def test_the_dataset_is_pickled_for_a_clean_start_in_the_callers_thread(project):
+    class Part:
+        def __reduce__(self):
+            threads.append(threading.current_thread())
+            return int, ()
+
+    threads, dataset = [], project.BreaksInForks(24)
+    dataset.part = Part()
+    MAP.check(MAP.make(samples=dataset))
+    assert threads == [threading.current_thread()]
 
 
 @every_front_end
-def test_a_source_that_crashes_in_every_fork_gets_a_clean_start(
-    front, monkeypatch, warnings_logged
-):
-    monkeypatch.setattr(sys.modules[__name__], "SETTING", "in use")
-    loader = front.make(samples=BreaksInForks(24))
+def test_a_source_that_crashes_in_every_fork_gets_a_clean_start(front, project, warnings_logged):
+    loader = front.make(samples=project.BreaksInForks(24))
     with loader:
         front.check_delivers_all(front.batches(loader))
         restarts = loader.stats().restarts
@@ -234,12 +376,11 @@ def test_a_source_that_crashes_in_every_fork_gets_a_clean_start(
             front.check_delivers_all(iter(loader))
     assert loader.stats().restarts == restarts
     (announcement,) = (line for line in warnings_logged() if "clean interpreter" in line)
-    assert "module globals" in announcement
+    assert "are the same" in announcement
 
 
-def test_if_no_clean_start_is_possible_it_says_why(monkeypatch, warnings_logged):
-    monkeypatch.setattr(sys.modules[__name__], "SETTING", "in use")
-    dataset = BreaksInForks(24)
+def test_if_no_clean_start_is_possible_it_says_why(project, warnings_logged):
+    dataset = project.BreaksInForks(24)
     dataset.lock = multiprocessing.get_context("fork").Lock()
     assert MAP.error_from(MAP.make(samples=dataset), WorkerCrashed).signal == "SIGSEGV"
     assert any("not possible: dataset.lock cannot be sent" in line for line in warnings_logged())
@@ -252,59 +393,65 @@ def test_a_launcher_that_dies_at_its_start_is_started_again(tmp_path, monkeypatc
     assert accident.count == 2
 
 
-GRPC = """
-    import multiprocessing, queue
+GRPC_SERVER = """
+    import sys, grpc
     from concurrent.futures import ThreadPoolExecutor
-    import grpc, torch
-    from front_ends import ALL
-    from sources import Filled, firsts
-    from sturdyloader import DataLoader
 
-    print("main runs", flush=True)
     echo = grpc.stream_stream_rpc_method_handler(lambda requests, context: requests)
     handler = grpc.method_handlers_generic_handler("test", {"Echo": echo})
-    server = grpc.server(ThreadPoolExecutor(2), [handler])
-    port = server.add_insecure_port("127.0.0.1:0")
+    server = grpc.server(ThreadPoolExecutor(4), [handler])
+    print(server.add_insecure_port("127.0.0.1:0"), flush=True)
     server.start()
-    requests = queue.Queue()
-    channel = grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
-    replies = channel.stream_stream("/test/Echo")(iter(requests.get, None))
+    sys.stdin.read()
+"""
 
-    def check_stream():
+GRPC_CLIENT = """
+    import queue, sys, time
+    import grpc, project
+    from front_ends import ALL
+    from sturdyloader import DataLoader
+
+    channel = grpc.insecure_channel(f"127.0.0.1:{sys.argv[1]}", [("grpc.enable_http_proxy", 0)])
+    channel.subscribe(lambda state: None)  # as Flower does
+    call = channel.stream_stream("/test/Echo")
+    project.CONFIG["scale"] = 100
+
+    def train():
+        time.sleep(0.05 * (epoch % 5))  # whether a fork crashes depends on gRPC's polling
+        assert list(DataLoader(project.Scaled(), None, num_workers=2)) == [0, 100, 200, 300]
+
+    for epoch in range(20):
+        assert list(call(iter([b"ping"]))) == [b"ping"]
+        train()
+    requests = queue.Queue()
+    replies = call(iter(requests.get, None))
+    for epoch, front in enumerate(ALL * 3):
         requests.put(b"ping")
         assert next(replies) == b"ping"
-
-    class Mine(Filled):
-        pass
-
-    check_stream()
-    loader = DataLoader(Mine(16), 2, num_workers=2)
-    for epoch in range(12):
-        assert firsts(loader) == list(range(16))
-        check_stream()
-    assert loader.stats().restarts == 0
-    for front in ALL[2:]:
-        assert front.check(front.make(samples=Mine(24))).restarts == 0
-        check_stream()
-
-    unsendable = Mine(16)
-    unsendable.lock = multiprocessing.Lock()
-    assert firsts(DataLoader(unsendable, 2, num_workers=2)) == list(range(16))
-    check_stream()
+        train()
+        front.check(front.make())
     requests.put(None)
     assert list(replies) == []
-    server.stop(0).wait()
+    channel.close()
 """
 
 
 @linux_only
 @needs("grpc")
 @pytest.mark.slow
-def test_training_beside_a_live_grpc_stream(tmp_path):
-    done = run_script(tmp_path, GRPC)
-    assert done.stdout == "main runs\n"
-    assert done.stderr.count("so workers start in a clean interpreter") == 1
-    assert "have to be forked. A clean start is not possible: dataset.lock" in done.stderr
+def test_training_in_a_grpc_client_keeps_its_configuration_and_its_stream(tmp_path):
+    project = """
+        CONFIG = {"scale": 1}
+        class Scaled:
+            def __len__(self):
+                return 4
+            def __getitem__(self, index):
+                return index * CONFIG["scale"]
+    """
+    write_script(tmp_path, project, "project.py")
+    server = [sys.executable, write_script(tmp_path, GRPC_SERVER, "server.py")]
+    with started(server, stdin=subprocess.PIPE) as process:
+        run_script(tmp_path, GRPC_CLIENT, process.stdout.readline().strip())
 
 
 MAIN = """
@@ -354,8 +501,7 @@ def test_a_script_without_a_main_guard_is_told_so(method, preload, tmp_path):
     """
     write_script(tmp_path, "raise RuntimeError  # as the script does, if preloaded", "broken.py")
     errors = run_script(tmp_path, script, expect=1, cwd=tmp_path).stderr
-    headline = errors.splitlines()[-2 if CAN_FORK_AFTER_IMPORTS else -3]  # then the worker's pid
-    assert headline.startswith("sturdyloader.WorkerCrashed: ")
+    assert "\nsturdyloader.WorkerCrashed: " in errors
     assert "if __name__ == '__main__':" in errors.splitlines()[-1]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import multiprocessing
 import os
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from front_ends import MAP, every_front_end
 from sources import Accident, Calling, Filled, block, firsts, spin, stop
 from support import (
@@ -28,7 +30,7 @@ from support import (
     write_script,
 )
 
-from sturdyloader import DataLoader, LoaderError
+from sturdyloader import DataLoader, LoaderError, Policy, Pool, WorkerCrashed
 from sturdyloader.pool.mailbox import Mailbox
 from sturdyloader.processes import children
 from sturdyloader.transport import codec
@@ -142,6 +144,71 @@ def test_what_a_crashed_worker_left_running_ends_with_the_loader(tmp_path):
     wait_until(lambda: not is_running(int((tmp_path / "pid").read_text())))
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (torch.utils.data.DataLoader, None),
+        (DataLoader, {}),
+        pytest.param(DataLoader, {"start_method": "spawn"}, marks=pytest.mark.slow),
+        pytest.param(DataLoader, {"fresh_workers": True}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_copy_that_a_sample_has_started_outlasts_the_epoch(kind, settings, tmp_path):
+    os.mkfifo(source := tmp_path / "source")
+    options = {} if settings is None else {"policy": Policy(**settings)}
+
+    def trainer():
+        loader = kind(Calling(functools.partial(start_copy, source), 1), num_workers=1, **options)
+        list(loader)
+        getattr(loader, "close", int)()
+        finish_copy(source)
+
+    in_forked_trainer(trainer)
+
+
+def start_copy(source, index=0):
+    return subprocess.Popen(["cp", source, source.with_name("copy")]).pid
+
+
+def finish_copy(source):
+    """It raises if nothing reads any more."""
+
+    def opened():
+        with contextlib.suppress(OSError):
+            return os.open(source, os.O_WRONLY | os.O_NONBLOCK)
+
+    with open(wait_until(opened, 20), "w") as pipe:
+        pipe.write("whole")
+    copy = source.with_name("copy")
+    wait_until(lambda: copy.exists() and copy.read_text() == "whole", 20)
+
+
+@pytest.mark.parametrize("disturbance", ["it overruns", "its sibling crashes", "it is terminated"])
+def test_a_copy_outlasts_a_worker_that_has_not_crashed(disturbance, tmp_path, short_grace):
+    os.mkfifo(source := tmp_path / "source")
+
+    def load(index):
+        if index == 0:
+            start_copy(source)
+            (tmp_path / "begun").touch()
+        return disturbance == "its sibling crashes" or block()
+
+    def trainer():
+        if disturbance == "it is terminated":
+            with Pool(1, load, (0,)):
+                wait_until((tmp_path / "begun").exists)
+        else:
+            with DataLoader(Calling(load), num_workers=2) as loader:
+                batches = iter(loader)
+                wait_until((tmp_path / "begun").exists)
+                if disturbance == "its sibling crashes":
+                    kill_worker(loader, 1)
+                    assert len(list(batches)) == 4
+        finish_copy(source)
+
+    in_forked_trainer(trainer)
+
+
 @pytest.mark.parametrize("method", ["fork", "clean"])
 def test_the_files_that_openmp_makes_for_each_process_are_removed(method):
     with MAP.make(start_method=method) as loader:
@@ -199,6 +266,67 @@ def test_only_the_trainer_reacts_to_signals_for_the_whole_group(front):
         return set(handled), loader.stats().restarts
 
     assert in_forked_trainer(trainer) == (set(GROUP_SIGNALS), 0)
+
+
+def send_from_native_code(number):
+    getattr(ctypes.CDLL(None), "raise")(number)
+
+
+def send_from_a_thread(number):
+    (thread := threading.Thread(target=send_from_native_code, args=(number,))).start()
+    thread.join()
+
+
+@pytest.mark.parametrize(
+    ("send", "number", "settings"),
+    [
+        (send_from_native_code, signal.SIGTERM, {}),
+        (send_from_a_thread, signal.SIGUSR1, {}),
+        (lambda number: os.kill(os.getpid(), number), signal.SIGHUP, {}),
+        pytest.param(
+            signal.raise_signal, signal.SIGTERM, {"fresh_workers": True}, marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_signal_that_a_worker_sends_to_itself_ends_it(send, number, settings):
+    def trainer():
+        signal.signal(number, signal.SIG_DFL)  # the test runner may ignore it
+        dataset = Calling(lambda index: send(number) or index)
+        with pytest.raises(RuntimeError, match="worker"):
+            list(torch.utils.data.DataLoader(dataset, num_workers=1))
+        loader = DataLoader(dataset, num_workers=1, policy=Policy(max_restarts=0, **settings))
+        with pytest.raises(WorkerCrashed) as caught:
+            next(iter(loader))
+        return caught.value.signal
+
+    assert in_forked_trainer(trainer) == number.name
+
+
+@pytest.mark.parametrize("kind", [torch.utils.data.DataLoader, DataLoader])
+def test_a_worker_that_interrupts_itself_gets_a_keyboard_interrupt(kind):
+    def load(index):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+            return "ignored"
+        return "interrupted"
+
+    def trainer():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        return list(kind(Calling(load, 1), None, num_workers=1))
+
+    assert in_forked_trainer(trainer) == ["interrupted"]
+
+
+def test_a_signal_that_the_trainer_ignores_is_ignored_by_a_samples_programs():
+    def trainer():
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # nohup
+        dataset = Calling(lambda _: subprocess.run(["sh", "-c", "kill -HUP $$"]).returncode, 1)
+        return [
+            list(kind(dataset, None, num_workers=1))
+            for kind in (torch.utils.data.DataLoader, DataLoader)
+        ]
+
+    assert in_forked_trainer(trainer) == [[0], [0]]
 
 
 @every_front_end

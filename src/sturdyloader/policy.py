@@ -217,7 +217,8 @@ class Policy:
     stall_timeout: _OptionalTime = _setting(
         300.0,
         _SECONDS,
-        "Seconds without CPU use or I/O after which a worker with work is replaced.",
+        "Seconds without CPU use or I/O after which a worker with work is examined. It is "
+        "replaced only if it proves to be stuck, and not waiting.",
         optional=True,
     )
     replay_timeout: _Time = _setting(

@@ -1,5 +1,6 @@
 """Random state: the global generators of Python, NumPy and torch, and those that objects own."""
 
+import os
 import pickle
 import random
 import sys
@@ -8,6 +9,8 @@ from typing import Any, cast
 import numpy as np
 import numpy.random  # NumPy would import it on first use, anew in every worker
 import torch
+
+IMPORTED_BY = os.getpid()
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _SPAWNING = "seed sequence"

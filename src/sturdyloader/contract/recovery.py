@@ -15,6 +15,7 @@ class Recovery:
     probes_at_once = False  # no batch comes twice, so a sample is probed after a single death
     skip_shortens_epoch = False
     may_wait_for_input = False  # so that a worker which uses no CPU is not hung
+    may_load_twice = False  # another process can load a sample too, and takes it from nobody
     retry_needs_replay = False
     runs_calls = False  # which may take long, use threads, and need much memory
 
@@ -41,7 +42,7 @@ class Reissue(Recovery):
     batched: bool = False  # a request is a sequence of indices, not one index
     dataset: Callable[[], Any] = lambda: None  # a weak reference, to name a sample's files
     length: Length = lambda _: None  # of its parts, as the caller's thread found them
-    fails_alone = True
+    fails_alone = may_load_twice = True
 
     def name(self, request: Any, position: int | None, suspects: Sequence[int]) -> SampleRef:
         ref = SampleRef.of_indices(Indices.of(request), self.batched, position)
@@ -72,7 +73,7 @@ class Reseed(Recovery):
 
     def __init__(self, catalog: Sequence[SampleRef] = (), remedy: str = "") -> None:
         self._catalog, self._remedy = catalog, remedy
-        self.probes_at_once = bool(catalog)
+        self.probes_at_once = self.may_load_twice = bool(catalog)
 
     def name(self, request: Any, position: int | None, suspects: Sequence[int]) -> SampleRef | None:
         positions = suspects if position is None else [position]

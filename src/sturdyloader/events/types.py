@@ -101,6 +101,7 @@ class WorkerSlow(Event):
     activity: str
     seconds: float
     stack: str
+    is_left: bool = False  # to wait, although it is past `stall_timeout`
 
 
 @dataclass(frozen=True)

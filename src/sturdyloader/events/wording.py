@@ -7,13 +7,15 @@ from sturdyloader.policy import spelt
 from sturdyloader.units import size_text
 
 _START_METHODS = {
-    "clean": "{reason}, so workers start in a clean interpreter. They import modules afresh and do "
-    "not see module globals that were changed after import, except for plain settings that the "
-    "script assigns. {fork} turns this off.",
+    "clean": "{reason}, so workers start in a clean interpreter. Its modules were compared with "
+    "the trainer's, and are the same. {fork} turns this off.",
     "fork": "{reason}, but workers have to be forked. {obstacle}",
-    "fresh": "each worker starts in a new interpreter, which is slower, because importing the "
-    "dataset's modules {reason}.",
+    "fresh": "each worker starts in a new interpreter, which is slower, because {reason}.",
 }
+_LEFT_TO_WAIT = (
+    " It may only be waiting, as for storage or a lock, so it is left to. The setting hang_timeout "
+    "would limit that."
+)
 _RELAUNCH = {
     True: "Starting it again.",
     False: "Starting it again, with the dataset as it is now. No change to that was found, but not "
@@ -56,7 +58,7 @@ def word(event: events.Event) -> tuple[str, str] | None:
             )
         case events.WorkerSlow():
             text = f"{who}, has made no progress {event.activity} for {event.seconds:.3g} s."
-            return "slow", text + indented(event.stack)
+            return "slow", text + _LEFT_TO_WAIT * event.is_left + indented(event.stack)
         case events.LauncherSlow():
             return "slow", f"{who}, has not started a worker for {event.seconds:.3g} s."
         case events.LauncherDied():

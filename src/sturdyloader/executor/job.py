@@ -25,7 +25,6 @@ class CallJob(Job):
     initializer: Callable[..., object] | None
     initargs: Iterable[Any]
     most_tasks: int | None
-    shares_generators: bool  # with the other workers, where those of the standard pool do not
     modules: Sequence[str] = ()
 
     def parts(self) -> dict[str, Any]:
@@ -33,7 +32,7 @@ class CallJob(Job):
 
     def open(self, worker: int, salt: int) -> None:
         self._tasks = 0
-        if salt or self.shares_generators:
+        if salt:
             rng.seed_all(secrets.randbits(62))
         if self.initializer is not None:
             self.initializer(*self.initargs)

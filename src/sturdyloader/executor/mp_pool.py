@@ -72,10 +72,7 @@ class Pool(multiprocessing.pool.Pool):
         policy = self._settle_policy(
             policies.resolve(policy), context or multiprocessing.get_context()
         )
-        shares_generators = policy.start_method != "fork" and not policy.fresh_workers
-        job = self._make_job(
-            initializer, tuple(initargs) if initializer else (), maxtasksperchild, shares_generators
-        )
+        job = self._make_job(initializer, tuple(initargs) if initializer else (), maxtasksperchild)
         self._runtime = runtime_of(self)
         self._workers = self._runtime.open_pool(job, JobSpec(processes, processes, Rerun()), policy)
         self._feeder = Feeder(self._workers, processes, self._name_call)

@@ -4,9 +4,11 @@ A frame is a length and a pickle. Each handle that belongs to a message is annou
 """
 
 import abc
+import contextlib
 import pickle
 import struct
 from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from sturdyloader.platform.handles import Handle
@@ -35,6 +37,7 @@ class Reader(abc.ABC):
         self._inbox = bytearray()
         self._attached: list[Handle] = []
         self._messages: deque[Received] = deque()
+        self._decode: Callable[[Any], Any] = pickle.loads
         self.ended = False
 
     def receive(self) -> Received | None:
@@ -42,6 +45,15 @@ class Reader(abc.ABC):
         while not self._messages and not self.ended:
             self._read()
         return self._messages.popleft() if self._messages else None
+
+    @contextlib.contextmanager
+    def first_message(self) -> Iterator[Received | None]:
+        """Like `receive`. Meanwhile no other message is unpickled, as that imports modules."""
+        self._decode = bytes
+        received = self.receive()
+        yield received and (pickle.loads(received[0]), received[1])
+        self._decode = pickle.loads
+        self._messages = deque((pickle.loads(data), handles) for data, handles in self._messages)
 
     def take_arrived(self, *, to_the_end: bool = False) -> list[Received]:
         """Return the messages that one read completes, or with `to_the_end` all there are."""
@@ -79,5 +91,5 @@ class Reader(abc.ABC):
             del inbox[:end]
 
     def _complete(self, body: memoryview) -> None:
-        self._messages.append((pickle.loads(body), self._attached))
+        self._messages.append((self._decode(body), self._attached))
         self._attached = []

@@ -42,6 +42,7 @@ class Activity(NamedTuple):
     memory: int
     stopped: bool
     debugged: bool
+    wakeups: int = 0  # of the main threads
 
 
 def activity(pid: int) -> Activity | None:
@@ -50,15 +51,16 @@ def activity(pid: int) -> Activity | None:
         status = psutil.Process(pid).status()
     except _NO_ANSWER:
         return None
-    cpu_seconds, io_bytes, memory = 0.0, 0, 0
+    cpu_seconds, io_bytes, memory, wakeups = 0.0, 0, 0, 0
     for member in (pid, *descendants(pid)):
         with contextlib.suppress(*_NO_ANSWER, AttributeError, ValueError):
             process = psutil.Process(member)
             cpu_seconds += sum(process.cpu_times()[:4])
             memory += process.memory_info().rss
+            wakeups += process.num_ctx_switches().voluntary if IS_LINUX else 0
             io_bytes += sum(process.io_counters()[2:])
     stopped, debugged = status == psutil.STATUS_STOPPED, status == psutil.STATUS_TRACING_STOP
-    return Activity(cpu_seconds, io_bytes, memory, stopped, debugged)
+    return Activity(cpu_seconds, io_bytes, memory, stopped, debugged, wakeups)
 
 
 def resident_memory(pid: int) -> int:
@@ -192,28 +194,3 @@ def _proc(name: str) -> str:
 
 def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def named_threads() -> list[str]:
-    """List this process's native threads that a library has given a name of their own."""
-    names = {}
-    for path in Path("/proc/self/task").glob("*/comm") if IS_LINUX else ():
-        with contextlib.suppress(OSError):
-            names[path.parent.name] = path.read_text(errors="replace").strip()
-    own = names.get(str(os.getpid()))
-    return [name for name in names.values() if name != own]
-
-
-def files_open_for_reading() -> set[str]:
-    """List the regular files whose read position a fork would share."""
-    try:
-        files = psutil.Process().open_files()
-    except _NO_ANSWER:
-        return set()
-    return {
-        file.path
-        for file in files
-        if file.fd > 2
-        and getattr(file, "mode", "r") not in ("w", "a")
-        and not file.path.startswith("/dev/shm/")  # shared tensors and values are only mapped
-    }

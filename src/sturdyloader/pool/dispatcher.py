@@ -33,7 +33,7 @@ from sturdyloader.pool.pinning import Pinner
 from sturdyloader.pool.relaunching import Relauncher
 from sturdyloader.pool.skip_budget import Skips
 from sturdyloader.pool.start_method import StartMethodChooser
-from sturdyloader.pool.supervisor import Action, Decision, Seat, Supervisor
+from sturdyloader.pool.supervisor import Action, Decision, Reason, Seat, Supervisor
 from sturdyloader.pool.workers import WorkerHandle, WorkerManager
 from sturdyloader.processes import protocol
 from sturdyloader.processes.protocol import LauncherLost
@@ -306,11 +306,14 @@ class Dispatcher:
     def _carry_out(self, decision: Decision, seat: Seat, death: Death) -> Result | None:
         """Return the result of a task that has failed."""
         if decision.action is Action.CHANGE_START_METHOD:
-            if self.chooser.fall_back_to_clean():
+            starting = decision.reason is Reason.CANNOT_START and not death.lacks_main_guard
+            if self.chooser.fall_back(self.mailbox.run_in_caller, while_starting=starting):
                 self._change_spawner()
                 return None
             decision = self._supervisor.on_start_method_kept(decision)
         error = failures.death_error(decision, death, self.policy, self.spec.recovery)
+        if self.chooser.obstacle and not self._supervisor.has_produced:
+            error.args = (f"{error}\n{self.chooser.obstacle}",)
         if decision.action is Action.FAIL_POOL:
             raise error
         assert decision.task is not None and death.sample is not None

@@ -42,6 +42,10 @@ class Death(NamedTuple):
         return signals.signal_name(self.code) is not None and self.code != -signals.KILL
 
     @property
+    def lacks_main_guard(self) -> bool:
+        return "bootstrapping phase" in self.event.stack  # as Python's own error puts it
+
+    @property
     def worker(self) -> int:
         return cast(int, self.event.process and self.event.process.name)
 
@@ -153,7 +157,7 @@ def death_error(
         f"{policy.restart_window:g} s, and {spelt('max_restarts', policy.max_restarts)} allows no "
         "more restarts.",
         f"Remove the cause, or raise max_restarts to carry on through it.{slow}"
-        + (f" {MAIN_GUARD}" if death.status.phase is Phase.BOOT and death.code == 1 else ""),
+        + (f" {MAIN_GUARD}" if death.status.phase <= Phase.START and death.code == 1 else ""),
     )
 
 

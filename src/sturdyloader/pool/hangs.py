@@ -1,4 +1,4 @@
-"""When a process counts as hung. Like the supervisor, this only decides."""
+"""When a process has been idle or slow for too long. Like the supervisor, this only decides."""
 
 import enum
 import math
@@ -9,13 +9,15 @@ from sturdyloader.policy import Policy
 from sturdyloader.processes.status import Phase, Status
 
 _IDLE_CPU_SHARE = 0.001  # what a sleeping poll loop or a heartbeat thread uses
+_POLLS = 3  # wake-ups of an idle process, beyond which it is checking for something
 
 
 class Alarm(enum.Enum):
     SLOW = enum.auto()  # worth a line in the log
     OVERDUE = enum.auto()  # past `hang_timeout`
     REPLAY_OVERDUE = enum.auto()  # past `replay_timeout` on a single step
-    STALLED = enum.auto()  # no CPU and no I/O
+    STALLED = enum.auto()  # no CPU and no I/O. It may only be waiting, which `stalls` finds out
+    STARVED = enum.auto()  # the same, in a stream whose input a dead worker may have taken along
     STOPPED = enum.auto()  # by a signal
 
     def cause(self, policy: Policy) -> str:
@@ -53,7 +55,11 @@ class HangDetector:
         self.stuck_for = self.idle_for = 0.0
         self._unmeasured = 0.0
         self._baseline: Activity | None = None
-        self._warned = False
+        self._warned = self.is_polling = self._was_disturbed = False
+
+    def disturb(self) -> None:
+        """We have had it write its stack, which is no sign that it is getting anywhere."""
+        self._was_disturbed = True
 
     @property
     def slow_for(self) -> float:
@@ -81,11 +87,14 @@ class HangDetector:
         first = min(limit, (self._may_be_long and policy.stall_warning) or math.inf)
         alarm = self._check_activity(elapsed, first, measure) if first < math.inf else None
         if alarm is not None and self.idle_for >= limit:
-            exempt = self._may_wait_for_input and status.phase in (Phase.LOAD, Phase.REPLAY)
-            # At first it may wait for what a dead worker took along. One answer may be no batch.
-            exempt &= answered > 1 or not self._follows_a_crash
-            if alarm is Alarm.STOPPED or not exempt:
+            if alarm is Alarm.STOPPED:
                 return alarm
+            if starting and self.idle_for >= (policy.hang_timeout or math.inf):
+                return Alarm.OVERDUE
+            if not (self._may_wait_for_input and status.phase in (Phase.LOAD, Phase.REPLAY)):
+                return alarm
+            if self._follows_a_crash and answered <= 1:  # one answer may be no batch
+                return Alarm.STARVED
         if policy.stall_warning and self.slow_for > policy.stall_warning and not self._warned:
             self._warned = True
             return Alarm.SLOW
@@ -99,7 +108,10 @@ class HangDetector:
             return None
         self.idle_for += self._unmeasured
         self._unmeasured = 0.0
-        now, then = measure(), self._baseline
+        now = measure()
+        if self._was_disturbed and self._baseline is not None:
+            self._baseline, self._was_disturbed = now, False
+        then = self._baseline
         if (
             now is None
             or then is None
@@ -108,7 +120,9 @@ class HangDetector:
             or now.io_bytes != then.io_bytes
             or now.memory > then.memory
         ):
-            self._baseline, self.idle_for = now, 0.0
-        elif self.idle_for >= limit:
-            return Alarm.STOPPED if now.stopped else Alarm.STALLED
-        return None
+            self._baseline, self.idle_for, self.is_polling = now, 0.0, False
+            return None
+        self.is_polling |= now.wakeups - then.wakeups > _POLLS
+        if self.idle_for < limit:
+            return None
+        return Alarm.STOPPED if now.stopped else Alarm.STALLED

@@ -44,6 +44,11 @@ class HeldLocks:
         self._error = self._error if self._suspects else error
         self._suspects = None
 
+    def exist(self) -> bool:
+        """Whether the job has anything of multiprocessing's that all its workers share."""
+        kinds = (*_KINDS, managers.BaseProxy)
+        return any(graph.find(self._parts(), lambda value: issubclass(type(value), kinds)))
+
     def check(self, workers: Collection[WorkerHandle]) -> None:
         """Call it periodically. It raises if the workers wait for such a lock."""
         if self._suspects is None:

@@ -179,11 +179,12 @@ class Loop:
             with dispatcher.lock:
                 self.fast_path.is_enabled = False
                 in_order = dispatcher.stop_workers()
-            if in_order and dispatcher.chooser.is_clean and isinstance(spawner, LauncherSpawner):
+            if in_order and not dispatcher.chooser.forks and isinstance(spawner, LauncherSpawner):
                 kept = spawner
             dispatcher.emit(PoolClosed(self.mailbox.exiting))
         finally:
             self.mailbox.close()
+            dispatcher.chooser.forget_job()
             if self.fast_path.is_interrupted:
                 dispatcher.ring.close()
             self._on_end(self, kept)

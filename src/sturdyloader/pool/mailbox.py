@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError
@@ -97,6 +98,7 @@ class Mailbox:
         self.stop_by: float | None = None  # the time at which busy workers are killed
         self.clean_up_by = 0.0  # and those that are running their finalizers
         self.exiting = False
+        self.errand: Callable[[], None] | None = None  # for the caller, when it next waits
         self.is_in_demand = False  # the caller has submitted or waited since this was last cleared
         self.waker: Waker | None = Waker()
         self.woken = False
@@ -109,6 +111,14 @@ class Mailbox:
         if not self.woken and (waker := self.waker) is not None:
             self.woken = True
             waker.wake()
+
+    def run_in_caller(self, function: Callable[[], None]) -> None:
+        """Wait until the caller, which has had no batch yet, has called it, or the pool ends."""
+        self.errand = function
+        while self.errand is not None and self.failure is None:
+            self._wake_caller()
+            time.sleep(0.01)
+        self.errand = None
 
     def forget_demand(self) -> None:
         self.is_in_demand = False

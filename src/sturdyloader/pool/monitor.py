@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,13 +11,14 @@ from sturdyloader import private_text
 from sturdyloader.events import types as events
 from sturdyloader.events.wording import indented
 from sturdyloader.objects import graph
-from sturdyloader.platform import procinfo
+from sturdyloader.platform import procinfo, waits
 from sturdyloader.pool import failures
 from sturdyloader.pool.dispatcher import Dispatcher
 from sturdyloader.pool.growth import Growth
 from sturdyloader.pool.hangs import Alarm, HangDetector, tick_length
 from sturdyloader.pool.mailbox import StackRequest
 from sturdyloader.pool.stacks import shows_crash, shows_debugger, tidy_stack
+from sturdyloader.pool.stalls import Stalls
 from sturdyloader.pool.workers import WorkerHandle
 from sturdyloader.processes.status import Phase, Status
 
@@ -47,6 +49,12 @@ class Monitor:
         self._next_growth_check = self._last_check + _RSS_CHECK_SECONDS
         self._launcher_hangs = HangDetector(dispatcher.policy, may_wait_for_input=False)
         self._dumps: list[StackDump] = []
+        monitor = weakref.proxy(self)  # a cycle would keep the pool's descriptors open
+        self._stalls = Stalls(
+            dispatcher,
+            on_stuck=lambda worker, status: monitor._replace(worker, Alarm.STALLED, status),
+            on_waiting=lambda worker, status: monitor._log_stack(worker, status, is_left=True),
+        )
 
     @property
     def next_check(self) -> float:
@@ -59,6 +67,7 @@ class Monitor:
         self._follow_dumps(now)
         for worker in workers.running.values():
             self._check_worker(worker, elapsed)
+        self._stalls.check(elapsed)
         self._dispatcher.held_locks.check(workers.running.values())
         self._check_launcher(elapsed)
         while unkillable := workers.enforce_deadlines():
@@ -101,20 +110,37 @@ class Monitor:
         status, measure = worker.page.read(), functools.partial(procinfo.activity, pid)
         alarm = worker.hangs.observe(elapsed, status, worker.seat.answered, measure)
         if alarm is Alarm.SLOW:
-            facts = _activity(worker, status), worker.hangs.slow_for
-            slow = functools.partial(events.WorkerSlow, *facts, process=worker.process)
-            self._request_stack(
-                worker, lambda stack: None if shows_debugger(stack) else self._emit(slow(stack))
-            )
+            self._log_stack(worker, status, is_left=False)
+        elif alarm is Alarm.STALLED:
+            if worker not in self._stalls and not any(
+                dump.worker is worker for dump in self._dumps
+            ):
+                self._request_stack(worker, functools.partial(self._examine, worker, status))
         elif alarm is not None:
-            self._workers.mark_hung(worker, alarm, status)
-            self._request_stack(worker, functools.partial(self._end_hung, worker))
+            self._replace(worker, alarm, status)
+
+    def _log_stack(self, worker: WorkerHandle, status: Status, *, is_left: bool) -> None:
+        facts = _activity(worker, status), worker.hangs.slow_for
+        slow = functools.partial(events.WorkerSlow, *facts, is_left=is_left, process=worker.process)
+        self._request_stack(
+            worker, lambda stack: None if shows_debugger(stack) else self._emit(slow(stack))
+        )
+
+    def _examine(self, worker: WorkerHandle, status: Status, stack: str) -> None:
+        if shows_debugger(stack):  # it waits for a person
+            worker.hangs.reset()
+        else:
+            self._stalls.add(worker, status)
+
+    def _replace(self, worker: WorkerHandle, alarm: Alarm, status: Status) -> None:
+        self._workers.mark_hung(worker, alarm, status)
+        self._request_stack(worker, functools.partial(self._end_hung, worker))
 
     def _end_hung(self, worker: WorkerHandle, stack: str) -> None:
         if shows_debugger(stack):  # it waits for a person
             worker.hang = None
         else:
-            self._workers.kill(worker)
+            self._workers.kill(worker, for_a_rerun=True)
 
     def _check_launcher(self, elapsed: float) -> None:
         launcher, hangs = self._workers.launcher, self._launcher_hangs
@@ -127,7 +153,10 @@ class Monitor:
         if alarm is Alarm.SLOW:
             self._emit(events.LauncherSlow(hangs.stuck_for, process=launcher))
         elif alarm is not None:
-            self._dispatcher.relauncher.on_lost(None, hung=True)
+            # A fork needs no storage before it is ready. Any other launcher may wait for that.
+            is_new_fork = self._dispatcher.chooser.forks and not self._workers.spawner_is_ready
+            if alarm is not Alarm.STALLED or is_new_fork or waits.is_deadlocked(launcher.pid):
+                self._dispatcher.relauncher.on_lost(None, hung=True)
 
     def _check_growth(self) -> None:
         metrics = self._dispatcher.metrics
@@ -160,11 +189,13 @@ class Monitor:
             worker.stacks.clear()
             send_signal = functools.partial(self._workers.spawner.signal, worker.key)
             worker.stacks.request(send_signal, last=worker.hang is not None)
+        worker.hangs.disturb()
         self._dumps.append(StackDump(worker, then, time.monotonic() + _STACK_SECONDS))
 
     def _follow_dumps(self, now: float) -> None:
         for dump in list(self._dumps):
             worker = dump.worker
+            worker.hangs.disturb()
             is_running = worker.channel in self._workers.channels
             text = worker.stacks.read() if is_running else dump.text
             if is_running and now < dump.deadline and (not text or text != dump.text):

@@ -151,6 +151,9 @@ class WorkerPool:
                 if failure is not None:
                     thread_errors.watch(failure)
                     raise mailbox.copy_of_failure()
+                if (errand := mailbox.errand) is not None:
+                    errand()
+                    mailbox.errand, last_arrival = None, time.monotonic()
                 if arrivals != mailbox.arrivals:
                     arrivals, last_arrival = mailbox.arrivals, time.monotonic()
                 left = last_arrival + timeout - time.monotonic() if timeout else _LONGEST_WAIT

@@ -49,7 +49,8 @@ class Relauncher:
             change, is_certain = chooser.change_to_job()
             obstacle = failures.changed_job(change) if change else ""
         is_final = bool(obstacle) or not (
-            self.supervisor.has_produced or chooser.may_launch_again(code)
+            self.supervisor.has_produced
+            or chooser.may_launch_again(code, self.mailbox.run_in_caller)
         )
         cause = Alarm.STALLED.cause(self.policy) if hung else failures.exit_text(code)
         event = events.LauncherDied(cause, hung, is_final, is_certain, process=launcher)

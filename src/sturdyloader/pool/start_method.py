@@ -1,8 +1,13 @@
-"""Choosing how workers start, and again when that way fails. `processes/spawners` does it."""
+"""Choosing how workers start, and again when that way fails. `processes/spawners` does it.
+
+Workers first start as the stock ones would. Another way is tried only once that has failed, and a
+clean start only if its workers would see the trainer's module state.
+"""
 
 import multiprocessing
 import os
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.context import BaseContext
 from typing import Any
@@ -11,17 +16,22 @@ from sturdyloader.errors import LoaderError
 from sturdyloader.events.bus import EventBus
 from sturdyloader.events.types import StartMethodChanged
 from sturdyloader.objects.digest import Digest
-from sturdyloader.platform import CAN_FORK_AFTER_IMPORTS, shared_files
+from sturdyloader.platform import CAN_FORK_AFTER_IMPORTS, shared_files, signals
 from sturdyloader.policy import Policy
-from sturdyloader.pool import failures, refork
-from sturdyloader.processes import hazards, script_settings, serialized_job
+from sturdyloader.pool import clean_trial, failures, refork
+from sturdyloader.private_text import PrivateText
+from sturdyloader.processes import script_settings, serialized_job
 from sturdyloader.processes.protocol import JobPayload, LoadJob
 from sturdyloader.processes.spawners import FreshSpawner, LauncherSpawner, Spawner
+from sturdyloader.processes.user_code import UserCode
 from sturdyloader.torch_private.profiler import unrecorded
 from sturdyloader.worker import main as worker
 
 _LAUNCHES = 3
-_HAZARDOUS_LAUNCHES = 10
+_CRASHED_FORKS = 20  # while gRPC is in use, about one in three crashes
+
+InCaller = Callable[[Callable[[], None]], None]
+"""Has a function called in the caller's thread, and waits for that."""
 
 
 @dataclass
@@ -43,50 +53,53 @@ class StartMethodChooser:
         kept: LauncherSpawner | None,
         one_thread: bool,
     ) -> None:
-        """`kept` is an earlier epoch's clean launcher."""
+        """`kept` is an earlier epoch's launcher."""
         self._emit, self._kept = events.emit, kept
         self._job = weakref.ref(job)  # the loop's thread must not keep a dropped loader alive
         self._history, self._one_thread = history, one_thread
         self._automatic = policy.start_method == "auto"
         self._fresh = policy.fresh_workers or history.needs_fresh_workers
-        self._context: BaseContext | None = None  # None stands for a clean start
+        self._is_clean = policy.start_method == "clean"
         if self._automatic:
             self._context = context or multiprocessing.get_context()
-        elif policy.start_method in multiprocessing.get_all_start_methods():
-            self._context = multiprocessing.get_context(policy.start_method)
-        elif policy.start_method != "clean":
+        elif self._is_clean or policy.start_method in multiprocessing.get_all_start_methods():
+            method = "spawn" if self._is_clean else policy.start_method
+            self._context = multiprocessing.get_context(method)
+        else:
             raise LoaderError(
                 f"Policy(start_method={policy.start_method!r}) is not available on this system. "
                 'Use "auto", "spawn" or "clean".'
             )
+        self._wants_fresh = policy.fresh_workers
         self._payload: JobPayload | None = None
         self._digest: Digest | None = None
         self._modes = refork.TorchModes()
-        self._launches_left = _LAUNCHES
+        self._lost_launchers = 0
         self._fell_back = False
         self.files: shared_files.Record | None = None  # as the first launcher found them
         self.obstacle = ""  # why a clean start was not possible
 
     @property
     def forks(self) -> bool:
-        return self._context is not None and self._context.get_start_method() == "fork"
+        return not self._is_clean and self._context.get_start_method() == "fork"
 
     @property
-    def is_clean(self) -> bool:
-        return self._context is None
+    def _uses_launcher(self) -> bool:
+        return self.forks or (CAN_FORK_AFTER_IMPORTS and not self._fresh)
 
     def first_spawner(self) -> Spawner:
-        """Start from the job as it is now."""
+        """In the caller's thread. Start from the job as it is now."""
         kept, self._kept = self._kept, None
         try:
             if self.forks and self._automatic:
-                if self._fresh or self._history.forks_fail:
-                    self._context = None
-                elif (hazard := hazards.in_trainer()) and not self._go_clean(hazard):
-                    self._launches_left = _HAZARDOUS_LAUNCHES
+                if self._wants_fresh:
+                    self._context = multiprocessing.get_context("spawn")
+                    self._is_clean = True
+                elif self._history.forks_fail:
+                    self._try_clean()
             if not self.forks and self._payload is None:
-                self._pack()
-            if kept and kept.usable and self._payload and self.is_clean and not self._fresh:
+                self._payload = self._pack(clean=self._is_clean)
+            if kept and self._payload and self._may_reuse(kept, self._payload):
                 spawner, kept = kept, None
                 spawner.load(self._payload)
                 return spawner
@@ -95,22 +108,33 @@ class StartMethodChooser:
                 kept.close()
         return self.new_spawner()
 
+    def _may_reuse(self, kept: LauncherSpawner, payload: JobPayload) -> bool:
+        """Libraries read variables as they are imported, and a spawned worker sees new ones."""
+        is_alike = kept.start_method == self._context.get_start_method() and self._uses_launcher
+        is_spawn = kept.start_method == "spawn" and not self._is_clean
+        is_outdated = is_spawn and kept.environment != payload.load.environment
+        return is_alike and not is_outdated and kept.usable
+
     def keep_method(self) -> None:
-        """The present way has produced a batch, so the serialised job need not be kept."""
-        self._payload = None
+        """The present way has produced a batch."""
         self._history.forks_fail |= self._fell_back
+
+    def forget_job(self) -> None:
+        self._payload = None
 
     def parts_of_job(self) -> dict[str, Any]:
         job: Any = self._job()
         return {} if job is None else dict(job.parts())
 
     def remember_job(self) -> None:
-        with unrecorded():
-            self._digest = Digest.of(self.parts_of_job())
+        """A new fork would get the job as it is by then. Other launchers get the same payload."""
+        if self.forks:
+            with unrecorded():
+                self._digest = Digest.of(self.parts_of_job())
 
     def change_to_job(self) -> tuple[str | None, bool]:
         """Name what has changed since the start, if anything has, and say if that is certain."""
-        if self._digest is None:  # the trainer has not got its loader back yet
+        if self._digest is None or not self.forks:
             return None, True
         return self._digest.difference(Digest.of(self.parts_of_job())), self._digest.is_complete
 
@@ -118,37 +142,49 @@ class StartMethodChooser:
         self._emit(StartMethodChanged("fresh", reason))
         self._fresh = self._history.needs_fresh_workers = True
 
-    def may_launch_again(self, code: int | None) -> bool:
-        """Whether that may help, after a launcher has ended with `code`."""
-        self._launches_left -= 1
-        if not self.forks and code is not None and 0 <= code < 255:
-            return False  # an error, which would happen again
-        return self._launches_left > 0 or self.fall_back_to_clean()
+    def may_launch_again(self, code: int | None, in_caller: InCaller) -> bool:
+        """Whether that may help, after a launcher has ended with `code` before any batch."""
+        self._lost_launchers += 1
+        if self._lost_launchers < _LAUNCHES:
+            return self.forks or code is None or not 0 <= code < 255  # an error would come again
+        has_crashed = signals.signal_name(code) is not None and code != signals.KILLED
+        is_by_chance = has_crashed and self._lost_launchers < _CRASHED_FORKS
+        return self.forks and (self._fall_back_to_clean(in_caller) or is_by_chance)
 
-    def fall_back_to_clean(self) -> bool:
-        """Switch to a clean start because forks keep dying, if that is allowed and possible."""
-        self._fell_back = (
-            self.forks
-            and self._automatic
-            and not self.obstacle
-            and self._go_clean("forked workers keep dying before their first batch")
-        )
-        return self._fell_back
+    def fall_back(self, in_caller: InCaller, *, while_starting: bool) -> bool:
+        """Workers keep dying before any batch. Return whether they now start in another way."""
+        if self.forks:
+            return self._fall_back_to_clean(in_caller)
+        if not (while_starting and self._uses_launcher):
+            return False
+        self.use_fresh_workers("those that the launcher forks die while starting")
+        return True
 
-    def _go_clean(self, reason: str) -> bool:
-        forking, self._context = self._context, None
+    def _fall_back_to_clean(self, in_caller: InCaller) -> bool:
+        if self._automatic and not self.obstacle:
+            in_caller(self._try_clean)  # which pickles the dataset, and so runs its code
+            self._fell_back = self._is_clean
+        return self._is_clean
+
+    def _try_clean(self) -> None:
         try:
-            self._pack()
+            payload = self._pack(clean=True)
+            clean_trial.require_same_state(payload, self.parts_of_job())
         except LoaderError as error:
-            self._context, self.obstacle = forking, f"A clean start is not possible: {error}"
-        self._emit(StartMethodChanged("clean" if self.is_clean else "fork", reason, self.obstacle))
-        return self.is_clean
+            refusal = "A clean start is not possible"
+            self.obstacle = PrivateText(f"{refusal}: {error}", f"{refusal}.")
+        else:
+            self._context = multiprocessing.get_context("spawn")
+            self._payload, self._is_clean, self._lost_launchers = payload, True, 0
+        method = "clean" if self._is_clean else "fork"
+        self._emit(StartMethodChanged(method, "forks of this process have crashed", self.obstacle))
 
-    def _pack(self) -> None:
-        packed, handles = serialized_job.pack(self._live_job(), clean=self.is_clean)
-        settings = script_settings.capture() if self.is_clean else ()
+    def _pack(self, *, clean: bool) -> JobPayload:
+        user_code = UserCode.capture(with_main=not clean)
+        packed, handles = serialized_job.pack(self._live_job(), clean=clean)
+        settings = script_settings.capture() if clean else ()
         load = LoadJob.here(worker.main, packed, self._one_thread, settings)
-        self._payload = JobPayload(load, handles)
+        return JobPayload(user_code, load, handles)
 
     def _live_job(self) -> object:
         if (job := self._job()) is None:
@@ -162,16 +198,12 @@ class StartMethodChooser:
             return self.new_spawner()
 
     def new_spawner(self) -> Spawner:
-        if self._context is not None and self.forks:
+        if self.forks:
             inherited = os.getpid(), worker.main, self._live_job(), self._one_thread, self.files
             return LauncherSpawner(self._context, *inherited)
-        if self._payload is None:
-            self._pack()
         assert self._payload is not None
-        if self._fresh or not CAN_FORK_AFTER_IMPORTS:
-            # Never the fork server: a fresh worker must be our own child to end with us.
-            spawn = None if self.is_clean else multiprocessing.get_context("spawn")
-            return FreshSpawner(spawn, self._payload)
+        if not self._uses_launcher:
+            return FreshSpawner(self._payload)
         try:
             spawner = LauncherSpawner(self._context)
         except (ConnectionError, EOFError) as error:  # newer fork servers import the script first

@@ -110,6 +110,7 @@ class WorkerManager:
         self._ring = ring
         self._trainer = this_process()
         self._hung_replays: set[int] = set()  # seats
+        self._trials: list[int] = []  # keys
         self.spawner_is_ready = self._holds_files = False
         self.oom = OomWatch(MemoryCgroup.find())
         self.running: dict[int, WorkerHandle] = {}  # by seat
@@ -128,10 +129,32 @@ class WorkerManager:
         return next((worker for worker in self.running.values() if worker.key == key), None)
 
     def start(self, seat: Seat, *, may_dump_core: bool) -> None:
+        hung = seat.index in self._hung_replays
+        self.running[seat.index] = self._start(seat, may_dump_core=may_dump_core, replay_hung=hung)
+        self._hung_replays.discard(seat.index)
+        self._take_snapshot()
+
+    def start_trial(self, like: Seat, tasks: list[Task]) -> WorkerHandle:
+        """Start a process beside that seat's worker. As after a crash, it reads no shared pipe."""
+        seat = Seat(like.index, like.generation + 1, ending=Ending.DIED_BUSY)
+        trial = self._start(seat, may_dump_core=False, replay_hung=False)
+        self._trials.append(trial.key)
+        for task in tasks:
+            trial.send(task, None, self._ring)
+        return trial
+
+    def end_trial(self, trial: WorkerHandle, *, kill: bool) -> None:
+        """Unless it is killed, it finishes its sample, which may be writing to a cache."""
+        trial.page.ask_to_stop()
+        trial.channel.hang_up()
+        trial.channel.close()
+        trial.stacks.close()
+        if kill:
+            self.spawner.kill_tree(trial.key)
+
+    def _start(self, seat: Seat, *, may_dump_core: bool, replay_hung: bool) -> WorkerHandle:
         key, stacks, (page, handles) = next(_keys), StackLog(), StatusPage.create()
         line = self.spawner.start(key, f"sturdyloader-worker-{seat.index}")
-        hung = seat.index in self._hung_replays
-        self._hung_replays.discard(seat.index)
         recovery, policy = self._recovery, self._policy
         config = WorkerConfig(
             worker=seat.index,
@@ -141,7 +164,7 @@ class WorkerManager:
             checkpoint=seat.checkpoint,
             policy=policy,
             page_handles=len(handles),
-            replay_hung=hung,
+            replay_hung=replay_hung,
             earlier_ending=seat.ending,
             has_other_ranks=is_one_rank_of_many(),
             may_dump_core=may_dump_core,
@@ -153,9 +176,7 @@ class WorkerManager:
         hangs = HangDetector(
             policy, recovery.may_wait_for_input, follows_a_crash, recovery.runs_calls
         )
-        worker = WorkerHandle(key, seat, process, recovery, line, page, stacks, hangs)
-        self.running[seat.index] = worker
-        self._take_snapshot()
+        return WorkerHandle(key, seat, process, recovery, line, page, stacks, hangs)
 
     def set_pid(self, worker: WorkerHandle, pid: int) -> None:
         worker.process = worker.process._replace(pid=pid)
@@ -170,10 +191,14 @@ class WorkerManager:
         if alarm is Alarm.REPLAY_OVERDUE:
             self._hung_replays.add(worker.seat.index)
 
-    def kill(self, worker: WorkerHandle) -> None:
+    def kill(self, worker: WorkerHandle, *, for_a_rerun: bool = False) -> None:
+        """What its samples have started runs on, unless they are to start it again."""
         if worker.abandon_at is None:
             worker.abandon_at = time.monotonic() + KILL_SECONDS
-            self.spawner.signal(worker.key, signals.KILL)
+            if for_a_rerun:
+                self.spawner.kill_tree(worker.key)
+            else:
+                self.spawner.signal(worker.key, signals.KILL)
 
     def retire(self, worker: WorkerHandle, room: Room) -> None:
         """Have it end after its present task, rather than after all that it has been sent."""
@@ -183,7 +208,7 @@ class WorkerManager:
 
     def kill_for_memory(self, worker: WorkerHandle, room: Room) -> None:
         worker.lacked = room
-        self.kill(worker)
+        self.kill(worker, for_a_rerun=True)
 
     def enforce_deadlines(self) -> WorkerHandle | None:
         """Kill workers that are done and have not ended. Return one that SIGKILL has not ended."""
@@ -260,6 +285,8 @@ class WorkerManager:
             worker.channel.hang_up()
             if worker.page.read().phase is Phase.BOOT:
                 self.kill(worker)
+        while self._trials:
+            self.spawner.signal(self._trials.pop(), signals.KILL)
         self._holds_files = self.spawner.let_go()
         while self.running and (left := deadline() - time.monotonic()) > 0:
             self._reap(min(left, 0.002))  # in short steps, to read the pages and the deadline

@@ -5,11 +5,11 @@ may start processes themselves, and its exit hook never waits for them.
 """
 
 import atexit
+import functools
 import multiprocessing
+import multiprocessing.spawn
 import multiprocessing.util
 import os
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from multiprocessing.context import BaseContext
@@ -17,18 +17,20 @@ from typing import Any, NoReturn, cast
 
 from sturdyloader.platform import lifetime, shared_files, signals
 from sturdyloader.platform.handles import Handle, Passed
+from sturdyloader.processes.user_code import MAIN_KEYS
 
 _util = cast(Any, multiprocessing.util)
+_NAME = "sturdyloader"
 
 
 class Child:
-    """A started process, whether multiprocessing or subprocess made it."""
+    """A started process. What it starts in turn ends with it only if it crashes."""
 
     def __init__(self, popen: Any) -> None:
         self._popen = popen
         self.pid: int = popen.pid
         self._tree = lifetime.ProcessTree(self.pid)
-        self._ended = False
+        self._ended = self._was_stopped = False
 
     def exit_code(self) -> int | None:
         return cast(int | None, self._popen.poll())
@@ -42,7 +44,12 @@ class Child:
 
     def send_signal(self, number: int) -> None:
         if not self.has_ended():
+            self._was_stopped |= number == signals.KILL
             self._tree.send_signal(number)
+
+    def kill_tree(self) -> None:
+        if not self.has_ended():
+            self._tree.kill_all()
 
     def wait(self, seconds: float) -> int | None:
         # Polled, because the child's own children inherit multiprocessing's sentinel.
@@ -56,10 +63,10 @@ class Child:
         self.wait(grace)
         self.send_signal(signals.KILL)
         code = self.wait(1)
-        if code is not None and hasattr(self._popen, "close"):
+        if code is not None:
             self._popen.close()
         self._ended = True
-        if code != 0:
+        if code != 0 and not self._was_stopped:
             self._tree.kill_survivors()
         self._tree.close()
         return code
@@ -69,38 +76,36 @@ def _enter(main: Callable[..., None], end: Passed, *arguments: Any) -> None:
     main(end.descriptor, *arguments)
 
 
-def start(
-    context: BaseContext | None, main: Callable[..., None], end: Handle, *arguments: Any
-) -> Child:
+def start(context: BaseContext, main: Callable[..., None], end: Handle, *arguments: Any) -> Child:
     """Run `main(descriptor of end, *arguments)` in a child, and close `end` here.
 
-    Without a `context` the child is a clean interpreter, and gets no `arguments`.
+    A child that is not a fork does not import the user's script by itself.
     """
-    context = context and lifetime.prepare_start(context)
+    context = lifetime.prepare_start(context)
+    if context.get_start_method() != "fork":
+        _keep_script_from_our_children()
     descriptor = end.detach()
     try:
         with signals.group_signals_blocked():
-            if context is None:
-                return Child(_start_clean(main, descriptor))
             process = cast(Any, context).Process(
-                target=_enter,
-                args=(main, Passed(descriptor), *arguments),
-                name="sturdyloader",
-                daemon=False,
+                target=_enter, args=(main, Passed(descriptor), *arguments), name=_NAME, daemon=False
             )
             return Child(process._Popen(process))
     finally:
         Handle(descriptor).close()
 
 
-def _start_clean(main: Callable[..., None], descriptor: int) -> "subprocess.Popen[bytes]":
-    paths = [path for path in sys.path if isinstance(path, str)]
-    program = (
-        f"import sys; sys.path[:] = sys.argv[1:]; from {main.__module__} import {main.__name__}; "
-        f"{main.__name__}({descriptor})"
-    )
-    flags = cast(Any, subprocess)._args_from_interpreter_flags()
-    return lifetime.start_python([*flags, "-c", program, *paths], descriptor)
+@functools.cache
+def _keep_script_from_our_children() -> None:
+    """multiprocessing has no argument for that. Other processes are described as before."""
+    describe_parent = multiprocessing.spawn.get_preparation_data
+
+    @functools.wraps(describe_parent)
+    def describe(name: str) -> dict[str, Any]:
+        facts = describe_parent(name).items()
+        return {key: value for key, value in facts if name != _NAME or key not in MAIN_KEYS}
+
+    multiprocessing.spawn.get_preparation_data = describe
 
 
 _last_calls: list[Callable[[], None]] = []
@@ -129,7 +134,7 @@ def become_process(target: Callable[[], None], name: str, parent_sentinel: int) 
         os._exit(code)
 
 
-def exit_quickly(*, run_exit_hooks: bool) -> NoReturn:
+def exit_quickly(*, run_exit_hooks: bool, code: int = 0) -> NoReturn:
     """Clean up, but skip the interpreter's teardown, which is slow once torch is imported."""
     try:
         _util._exit_function()
@@ -137,7 +142,7 @@ def exit_quickly(*, run_exit_hooks: bool) -> NoReturn:
             atexit._run_exitfuncs()
         flush_output()
     finally:
-        os._exit(0)
+        os._exit(code)
 
 
 def flush_output() -> None:

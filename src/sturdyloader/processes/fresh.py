@@ -1,40 +1,33 @@
-"""A worker in an interpreter of its own, and the set-up that it shares with a launcher."""
+"""A worker in an interpreter of its own.
+
+This imports nothing heavy, so that the user's script is the first to, as in a stock worker.
+"""
 
 import functools
-import os
-
-import threadpoolctl
-import torch
+import traceback
 
 from sturdyloader.platform import Channel, lifetime, signals
 from sturdyloader.platform.handles import Handle
 from sturdyloader.processes import children
 
-_THREAD_VARIABLES = (
-    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"),
-    *("BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"),
-)
-
 
 def run_worker(descriptor: int) -> None:
     """The main function of a worker that has no launcher."""
-    signals.set_up_worker()
     channel = Channel(Handle.inherited(descriptor), blocking=True)
+    with channel.first_message() as received:
+        if received is not None:
+            (trainer, user_code), witness = received
+            signals.set_up_worker(witness)
+            lifetime.die_with_parent(trainer)
+            lifetime.mark_descendants()
+            try:
+                user_code.import_main()
+            except Exception:
+                traceback.print_exc()
+                children.exit_quickly(run_exit_hooks=True, code=1)
     if (received := channel.receive()) is not None:
         load, handles = received
-        lifetime.die_with_parent(load.trainer)
-        lifetime.mark_descendants()
         load.apply_environment()
-        if load.one_thread:
-            use_one_thread()
         descriptors = [handle.detach() for handle in handles]
-        load.entry(channel, functools.partial(load.job.open, descriptors))
+        load.entry(channel, functools.partial(load.open_job, descriptors))
     children.exit_quickly(run_exit_hooks=True)
-
-
-def use_one_thread() -> None:
-    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))  # for libraries loaded later
-    torch.set_num_threads(1)
-    for library in threadpoolctl.ThreadpoolController().lib_controllers:
-        if library.num_threads != 1:  # in a fork, OpenBLAS starts all its threads when it is set
-            library.set_num_threads(1)

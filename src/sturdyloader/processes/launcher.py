@@ -1,26 +1,27 @@
 """The launcher: a process that holds the untouched job, and forks, signals and reaps workers.
 
-A restart therefore never forks a trainer that has since grown threads or a device context, and
-never imports source that was edited after the launch. Windows has no launcher.
+A restart therefore never forks a trainer that has since grown threads or a device context. Under
+any other start method than fork it imports none of the user's code. Windows has no launcher.
 """
 
 import contextlib
 import functools
 import gc
-import importlib
 import math
 import os
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from sturdyloader.platform import procinfo, shared_files
+from sturdyloader import rng
+from sturdyloader.platform import shared_files
 from sturdyloader.platform.handles import Handle
 from sturdyloader.platform.posix import lifetime, signals
 from sturdyloader.platform.posix.channel import Channel, Waker, wait
-from sturdyloader.processes import children, hazards, protocol
-from sturdyloader.processes.fresh import use_one_thread
+from sturdyloader.processes import children, preloading, protocol
+from sturdyloader.processes.user_code import UserCode
 
 SPARE_DELAY = 1.0
 """Seconds after which a launcher keeps one fork ready for the next restart."""
@@ -38,7 +39,9 @@ def run_forked(
 ) -> None:
     """The main function of a launcher that inherited the job."""
     launcher = _Launcher(descriptor)
-    launcher.hold(entry, lambda _: job, [], trainer, one_thread, earlier_files)
+    if one_thread:
+        protocol.use_one_thread()
+    launcher.hold(entry, lambda _: job, [], trainer, earlier_files)
     launcher.serve()
     children.exit_quickly(run_exit_hooks=False)
 
@@ -49,11 +52,24 @@ def run_unforked(descriptor: int) -> None:
     children.exit_quickly(run_exit_hooks=True)
 
 
+def _import_and_open(user_code: UserCode, load: protocol.LoadJob, descriptors: list[int]) -> Any:
+    """In a worker. An import that fails ends it, and may then succeed in a fresh interpreter."""
+    if os.getppid() == rng.IMPORTED_BY:  # and not by a fork server, whose script may have seeded it
+        rng.seed_all(secrets.randbits(62))  # as in a new interpreter
+    try:
+        user_code.import_main()
+    except Exception as error:
+        raise SystemExit(1) from error
+    try:
+        return load.open_job(descriptors)
+    except ImportError as error:
+        raise SystemExit(1) from error
+
+
 class _Launcher:
     def __init__(self, descriptor: int) -> None:
         gc.freeze()  # the trainer's garbage is not ours to finalise, and a sweep would copy pages
-        signals.outlive_group_signals()
-        signals.keep_termination_pending()
+        signals.set_up_launcher()
         lifetime.become_launcher()
         self._control = Channel(Handle.inherited(descriptor), blocking=False)
         self._waker = Waker()
@@ -62,7 +78,9 @@ class _Launcher:
         self._alive = Handle(alive)
         self._trainer: int | None = None
         self._workers: dict[int, int] = {}  # key to pid
-        self._helpers = procinfo.children(os.getpid())  # started by imports, so not orphans
+        self._stopped: set[int] = set()  # the pids of those that we have killed on their own
+        self._crashed: set[int] = set()
+        self._is_closed = False
 
     def hold(
         self,
@@ -70,15 +88,12 @@ class _Launcher:
         open_job: Callable[[list[int]], Any],
         handles: list[Handle],
         trainer: int,
-        one_thread: bool,
         earlier_files: shared_files.Record | None = None,
     ) -> None:
         self._entry, self._open_job, self._trainer = entry, open_job, trainer
         self._job_handles = handles
         self._spare_due = time.monotonic() + SPARE_DELAY
         files = shared_files.record(earlier_files)
-        if one_thread:
-            use_one_thread()
         gc.freeze()
         self._control.send(protocol.Ready(files))
 
@@ -95,14 +110,19 @@ class _Launcher:
                 if not self._control.ended:
                     self._keep_a_spare()
         finally:
-            for pid in self._workers.values():
-                lifetime.kill_tree(pid)
+            for key, pid in self._workers.items():
+                if self._is_closed:
+                    self._send_signal(key, signals.KILL)
+                else:
+                    lifetime.kill_tree(pid)
             for _ in range(100):
                 self._reap()
                 if not self._workers:
                     break
                 wait([], self._waker, 0.005)
-            lifetime.kill_orphans(spared=self._helpers)
+            self._end_what_crashes_left()
+            if not self._is_closed:  # the trainer was killed, and nothing is to be left behind
+                lifetime.kill_orphans()
             lifetime.clean_up_after(os.getpid())  # the trainer may be gone
 
     def _trainer_lives(self) -> bool:
@@ -110,14 +130,28 @@ class _Launcher:
         return self._trainer is None or lifetime.exists(self._trainer)
 
     def _handle(self, message: Any, handles: list[Handle]) -> None:
-        if isinstance(message, protocol.LoadJob):
-            self._load(message, handles)
+        if type(message) is tuple:
+            self._load(*message, handles=handles)
         elif isinstance(message, protocol.Start) and not self._control.ended:
             self._start(message, handles[0])
         elif isinstance(message, protocol.LetGo):
             self._let_go()
         elif isinstance(message, protocol.SendSignal) and message.key in self._workers:
-            lifetime.ProcessTree(self._workers[message.key]).send_signal(message.number)
+            self._send_signal(message.key, message.number)
+        elif isinstance(message, protocol.KillTree) and message.key in self._workers:
+            lifetime.kill_tree(self._workers[message.key])
+        elif isinstance(message, protocol.Close):
+            self._is_closed = True
+
+    def _send_signal(self, key: int, number: int) -> None:
+        if number == signals.KILL:
+            self._stopped.add(self._workers[key])
+        lifetime.ProcessTree(self._workers[key]).send_signal(number)
+
+    def _end_what_crashes_left(self) -> None:
+        """Not sooner, so that a copy which an earlier sample has started can finish."""
+        lifetime.kill_survivors_of(self._crashed)
+        self._crashed.clear()
 
     def _let_go(self) -> None:
         self._spare_due = math.inf
@@ -127,22 +161,20 @@ class _Launcher:
         else:
             self._control.send(protocol.LetGo())
 
-    def _load(self, load: protocol.LoadJob, handles: list[Handle]) -> None:
+    def _load(self, user_code: UserCode, load: protocol.LoadJob, *, handles: list[Handle]) -> None:
         if _SPARE in self._workers:  # it holds the previous job; it will be reaped as an orphan
             lifetime.kill_tree(self._workers.pop(_SPARE))
-        first, self._trainer = self._trainer is None, load.trainer
+        self._end_what_crashes_left()
+        self._trainer = load.trainer
         with self._ending_with_trainer():
             load.apply_environment()
-            for module in load.job.modules:
-                with contextlib.suppress(Exception):  # a worker will meet the error and report it
-                    importlib.import_module(module)
-        if first:
-            self._helpers = procinfo.children(os.getpid())
-        if reason := hazards.after_imports(load.one_thread):
-            self._control.send(protocol.Unforkable(reason))
-            self._control.ended = True
+            hazard = preloading.preload(load.job.libraries)
+        if hazard:
+            self._control.send(protocol.Unforkable(hazard))
+            self._control.ended = self._is_closed = True
         else:
-            self.hold(load.entry, load.job.open, handles, load.trainer, load.one_thread)
+            open_job = functools.partial(_import_and_open, user_code, load)
+            self.hold(load.entry, open_job, handles, load.trainer)
 
     @contextlib.contextmanager
     def _ending_with_trainer(self) -> Iterator[None]:
@@ -153,7 +185,7 @@ class _Launcher:
                 if self._control.peer_has_gone() or not self._trainer_lives():
                     os._exit(1)
 
-        thread = threading.Thread(target=watch, daemon=True)
+        thread = threading.Thread(target=watch, name="sturdyloader-watch", daemon=True)
         thread.start()
         try:
             yield
@@ -201,6 +233,7 @@ class _Launcher:
         try:
             signals.set_up_worker()
             lifetime.die_with_parent(launcher)
+            lifetime.mark_descendants(launcher)
             if received := Channel(Handle(descriptors[0]), blocking=True).receive():
                 name, (end,) = received
                 open_job = functools.partial(self._open_job, descriptors[1:])
@@ -213,8 +246,11 @@ class _Launcher:
         for key, pid in list(self._workers.items()):
             if (ending := lifetime.reap(pid)) is not None:
                 del self._workers[key]
+                if ending[0] != 0 and key != _SPARE and pid not in self._stopped:
+                    self._crashed.add(pid)
+                self._stopped.discard(pid)
                 has_let_go = key == _SPARE and self._spare_due == math.inf
                 self._control.send(
                     protocol.LetGo() if has_let_go else protocol.Exited(key, *ending)
                 )
-        lifetime.reap_orphans(spared=[*self._workers.values(), *self._helpers])
+        lifetime.reap_orphans(spared=self._workers.values())

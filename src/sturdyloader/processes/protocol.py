@@ -8,13 +8,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sturdyloader.platform import Channel, shared_files
+import threadpoolctl
+import torch
+
+from sturdyloader.platform import Channel, shared_files, signals
 from sturdyloader.platform.handles import Handle
 from sturdyloader.processes import script_settings
 from sturdyloader.processes.serialized_job import SerializedJob
+from sturdyloader.processes.user_code import UserCode
 
 Entry = Callable[[Channel, Callable[[], Any]], None]
 """A worker's main function. It gets its channel, and a function that returns the job."""
+
+_THREAD_VARIABLES = (
+    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"),
+    *("BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"),
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,25 @@ class LoadJob:
             os.chdir(self.folder)
         sys.path[:], sys.argv[:] = self.path, self.argv
         multiprocessing.current_process().authkey = self.authkey
+        if self.one_thread:
+            use_one_thread()
+
+    def open_job(self, descriptors: list[int]) -> Any:
+        """In a worker, where this imports the user's modules."""
         script_settings.apply(self.settings)
+        job = self.job.open(descriptors)
+        signals.take_back_after_imports()
+        if self.one_thread:
+            use_one_thread()
+        return job
+
+
+def use_one_thread() -> None:
+    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))  # for libraries loaded later
+    torch.set_num_threads(1)
+    for library in threadpoolctl.ThreadpoolController().lib_controllers:
+        if library.num_threads != 1:  # in a fork, OpenBLAS starts all its threads when it is set
+            library.set_num_threads(1)
 
 
 class Start(NamedTuple):
@@ -64,8 +91,18 @@ class SendSignal(NamedTuple):
     number: int
 
 
+class KillTree(NamedTuple):
+    """Kill a worker whose task will run again, with the processes that it has started."""
+
+    key: int
+
+
 class LetGo(NamedTuple):
     """No more workers are wanted, so the launcher is to close the trainer's files, and say so."""
+
+
+class Close(NamedTuple):
+    """The trainer ends the launcher on purpose, so what samples have started may run on."""
 
 
 class Terminated(NamedTuple):
@@ -109,5 +146,6 @@ SpawnerMessage = Ready | Unforkable | Started | Refused | Exited | LauncherLost 
 class JobPayload(NamedTuple):
     """A serialised job and the descriptors that travel with it."""
 
+    user_code: UserCode
     load: LoadJob
     handles: list[Handle]

@@ -17,6 +17,7 @@ import torch
 from sturdyloader.errors import LoaderError
 from sturdyloader.platform import locks
 from sturdyloader.platform.handles import Handle, reduce_pipe
+from sturdyloader.processes import preloading
 from sturdyloader.processes.descriptors import HandleCollector, receive
 from sturdyloader.processes.main_script import import_of_main_defines
 from sturdyloader.torch_private import tensors as torch_tensors
@@ -31,7 +32,8 @@ class SerializedJob:
 
     data: bytes
     buffers: list[bytearray]
-    modules: list[str]
+    modules: list[str]  # that it names
+    libraries: list[str]  # those of them that a launcher may import
 
     def open(self, descriptors: list[int]) -> Any:
         """Rebuild the job. Its objects take over `descriptors`."""
@@ -72,7 +74,9 @@ def _pack(job: Any, clean: bool) -> tuple[SerializedJob, list[Handle]]:
     with collector.spawning(), _main_by_value():
         pickler.dump(job)
         pickler.dump(list(pickler.copied))
-    return SerializedJob(file.getvalue(), buffers, list(pickler.modules)), collector.handles
+    modules = list(pickler.modules)
+    packed = SerializedJob(file.getvalue(), buffers, modules, preloading.safe_among(modules))
+    return packed, collector.handles
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -1,5 +1,7 @@
 """The trainer's two ways to get workers: from a launcher, or each in a fresh interpreter."""
 
+import contextlib
+import multiprocessing
 import os
 from multiprocessing.context import BaseContext
 from typing import Any, Protocol
@@ -23,6 +25,8 @@ class Spawner(Protocol):
 
     def signal(self, key: int, number: int) -> None: ...
 
+    def kill_tree(self, key: int) -> None: ...
+
     def let_go(self) -> bool:
         """Have the files that it inherited closed. Return whether a `LetGo` will confirm that."""
 
@@ -33,7 +37,7 @@ class Spawner(Protocol):
 
 
 class LauncherSpawner:
-    def __init__(self, context: BaseContext | None, *inherited: Any) -> None:
+    def __init__(self, context: BaseContext, *inherited: Any) -> None:
         """A fork inherits the arguments of `run_forked`. Any other launcher needs a `load`."""
         from sturdyloader.processes import launcher  # only now, as it needs POSIX
 
@@ -42,13 +46,16 @@ class LauncherSpawner:
         self._child = child = children.start(context, main, end, *inherited)
         self._owner, self._is_fork = os.getpid(), bool(inherited)
         self.launcher_pid = child.pid
+        self.start_method = context.get_start_method()
+        self.environment: dict[str, str] = {}  # of its latest job
 
     @property
     def usable(self) -> bool:
         return not self.control.ended and not self._child.has_ended()
 
     def load(self, payload: JobPayload) -> None:
-        self.control.send(*payload)
+        self.control.send((payload.user_code, payload.load), payload.handles)
+        self.environment = payload.load.environment
 
     def start(self, key: int, name: str) -> Channel:
         channel, end = Channel.pair()
@@ -58,6 +65,9 @@ class LauncherSpawner:
 
     def signal(self, key: int, number: int) -> None:
         self.control.send(protocol.SendSignal(key, number))
+
+    def kill_tree(self, key: int) -> None:
+        self.control.send(protocol.KillTree(key))
 
     def let_go(self) -> bool:
         if self._is_fork:
@@ -74,6 +84,8 @@ class LauncherSpawner:
 
     def close(self, grace: float = 1) -> None:
         if os.getpid() == self._owner:
+            with contextlib.suppress(OSError):  # it has been closed before
+                self.control.send(protocol.Close())
             self.control.hang_up()
             self._child.send_signal(signals.CONTINUE)
             self._child.end(grace)
@@ -86,23 +98,30 @@ class FreshSpawner:
     control = None
     launcher_pid = None
 
-    def __init__(self, context: BaseContext | None, payload: JobPayload) -> None:
-        self._context = context
+    def __init__(self, payload: JobPayload) -> None:
+        # Never the fork server: a fresh worker must be our own child to end with us.
+        self._context = multiprocessing.get_context("spawn")
         self._payload = payload
         self._children: dict[int, children.Child] = {}
         self._messages: list[SpawnerMessage] = [protocol.Ready()]
+        self._witness = signals.Witness()
 
     def start(self, key: int, name: str) -> Channel:
         channel, end = Channel.pair()
         self._children[key] = child = children.start(self._context, fresh.run_worker, end)
         channel.meet(child.pid)
         self._messages.append(protocol.Started(key, child.pid))
-        channel.send(*self._payload)
+        channel.send((os.getpid(), self._payload.user_code), self._witness.handles)
+        channel.send(self._payload.load, self._payload.handles)
         return channel
 
     def signal(self, key: int, number: int) -> None:
         if key in self._children:
             self._children[key].send_signal(number)
+
+    def kill_tree(self, key: int) -> None:
+        if key in self._children:
+            self._children[key].kill_tree()
 
     def let_go(self) -> bool:
         return False
@@ -119,3 +138,4 @@ class FreshSpawner:
             self.signal(key, signals.KILL)
         while self._children:
             self._children.popitem()[1].end(0)
+        self._witness.close()

@@ -58,14 +58,20 @@ def main(channel: Channel, open_job: Callable[[], Job]) -> None:
     if not config.may_dump_core:
         lifetime.forbid_core_file(os.getpid())
     children.call_last(page.mark_exited)
+
+    def import_job() -> Job:
+        job = open_job()
+        stacks.resume_recording()
+        return job
+
     try:
-        _Worker(channel, config, page).run(open_job)
+        _Worker(channel, config, page).run(import_job)
     except Stopped:
         pass
     except WorkerExit as ending:
         channel.send(ending.message)
     except BaseException as error:  # sys.exit() in a sample, above all
-        stacks.write(traceback.format_exc())
+        stacks.write("".join(traceback.format_exception(error.__cause__ or error)))
         code = error.code if isinstance(error, SystemExit) else 1
         raise SystemExit(code if code is None or isinstance(code, int) else 1) from None
     finally:

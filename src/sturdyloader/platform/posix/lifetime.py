@@ -7,11 +7,10 @@ import multiprocessing.resource_tracker
 import os
 import resource
 import signal
-import subprocess
 import sys
 import threading
 import time
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence, Set
 from multiprocessing.context import BaseContext
 from typing import NoReturn
 
@@ -23,7 +22,8 @@ from sturdyloader.platform.procinfo import children, descendants
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_RLIMIT_LOCKS, _MARK = 10, 1 << 40  # Linux has not enforced this limit since 2.4
+_RLIMIT_LOCKS, _MARK = 10, 1 << 50  # Linux has not enforced this limit since 2.4
+_PIDS = 1 << 22
 
 
 class ProcessTree:
@@ -36,33 +36,38 @@ class ProcessTree:
         return exists(self._pid)
 
     def send_signal(self, number: int) -> None:
-        """SIGKILL is for all, and any other signal for the child alone."""
-        if number == signal.SIGKILL:
-            kill_tree(self._pid)
-        else:
-            with contextlib.suppress(OSError):
-                os.kill(self._pid, number)
+        """To the child alone."""
+        with contextlib.suppress(OSError):
+            os.kill(self._pid, number)
+
+    def kill_all(self) -> None:
+        kill_tree(self._pid)
+
+    def kill_survivors(self) -> None:
+        kill_survivors_of({self._pid})
 
     def close(self) -> None:
         clean_up_after(self._pid)
 
-    def kill_survivors(self) -> None:
-        """The child has died. Kill what `mark_descendants` shows to be its, wherever it is."""
-        with contextlib.suppress(OSError):
-            for pid in psutil.pids() if IS_LINUX else ():
-                with contextlib.suppress(OSError):
-                    is_ours = os.getsid(pid) == os.getsid(0)
-                    if is_ours and resource.prlimit(pid, _RLIMIT_LOCKS)[0] == _MARK + self._pid:
-                        kill_tree(pid)
-                        clean_up_after(pid)
 
-
-def mark_descendants() -> None:
-    """A limit is the one mark that outlasts a fork, an exec and a change of parent."""
+def mark_descendants(launcher: int = 0) -> None:
+    """In a worker. A limit is the one mark that outlasts a fork, an exec and a change of parent."""
     if IS_LINUX:
         with contextlib.suppress(OSError, ValueError):
             hard = resource.getrlimit(_RLIMIT_LOCKS)[1]
-            resource.setrlimit(_RLIMIT_LOCKS, (_MARK + os.getpid(), hard))
+            resource.setrlimit(_RLIMIT_LOCKS, (_MARK + launcher * _PIDS + os.getpid(), hard))
+
+
+def kill_survivors_of(crashed: Set[int]) -> None:
+    """Kill what is marked by these workers, or by those of these launchers, wherever it is."""
+    with contextlib.suppress(OSError):
+        for pid in psutil.pids() if IS_LINUX and crashed else ():
+            with contextlib.suppress(OSError):
+                mark = resource.prlimit(pid, _RLIMIT_LOCKS)[0] - _MARK
+                is_marked = mark > 0 and not crashed.isdisjoint(divmod(mark, _PIDS))
+                if is_marked and os.getsid(pid) == os.getsid(0):
+                    kill_tree(pid)
+                    clean_up_after(pid)
 
 
 def forbid_core_file(pid: int) -> None:
@@ -88,12 +93,6 @@ def prepare_start(context: BaseContext) -> BaseContext:
     return context
 
 
-def start_python(arguments: list[str], descriptor: int) -> "subprocess.Popen[bytes]":
-    """Start this interpreter again, with `descriptor` under the same number."""
-    command = [sys.executable, *arguments]
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[descriptor])
-
-
 def _prctl(option: int, value: int) -> bool:
     arguments = [ctypes.c_ulong(number) for number in (value, 0, 0, 0)]
     return IS_LINUX and ctypes.CDLL(None).prctl(option, *arguments) == 0
@@ -107,7 +106,7 @@ def die_with_parent(parent: int) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         while os.getppid() == parent:
             time.sleep(0.2)
-        kill_orphans(spared=())
+        kill_orphans()
         os._exit(1)
 
     if not _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL):
@@ -118,7 +117,6 @@ def die_with_parent(parent: int) -> None:
 
 def become_launcher() -> None:
     """Adopt what dead workers leave running, and wake up if stopped when the trainer ends."""
-    mark_descendants()
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
 
@@ -163,11 +161,11 @@ def reap_orphans(spared: Container[int]) -> None:
                 reap(pid)
 
 
-def kill_orphans(spared: Container[int]) -> None:
+def kill_orphans() -> None:
     """Kill the children, adopted ones too, that are still in our session."""
     for pid in children(os.getpid()):
         with contextlib.suppress(OSError):
-            if pid not in spared and os.getsid(pid) == os.getsid(0):
+            if os.getsid(pid) == os.getsid(0):
                 kill_tree(pid)
 
 

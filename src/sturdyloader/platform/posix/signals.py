@@ -6,12 +6,18 @@ import faulthandler
 import functools
 import os
 import signal
+import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from sturdyloader.platform import IS_LINUX
+from sturdyloader.platform.handles import Handle
+from sturdyloader.platform.posix import signal_witness
 from sturdyloader.platform.posix.channel import Waker
+from sturdyloader.platform.posix.memory import Segment
+from sturdyloader.platform.posix.signal_witness import Arrivals
 
 # Terminals and schedulers send these to the whole group. Only the trainer should react.
 _GROUP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -21,10 +27,13 @@ KILL: int = signal.SIGKILL
 KILLED = -KILL  # the exit code that follows
 CONTINUE: int = signal.SIGCONT
 
+_arrivals: list[Arrivals] = []  # one, in a launcher or a worker
+_usual: dict[int, Any] = {}
+
 
 @contextlib.contextmanager
 def group_signals_blocked() -> Iterator[None]:
-    """A process started in here receives them only once it has called `outlive_group_signals`."""
+    """A process started in here receives them only once it has set its handlers."""
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, _GROUP_SIGNALS)
@@ -55,29 +64,84 @@ def _signal_stack_memory() -> "ctypes.Array[ctypes.c_char]":
     return ctypes.create_string_buffer(1 << 18)
 
 
-def outlive_group_signals() -> None:
+def _take(handler: Callable[[int, Any], None]) -> None:
+    """Handle the group's signals, and remember what each would have done."""
     widen_signal_stack()
     signal.set_wakeup_fd(-1)
-    for number in (*_GROUP_SIGNALS, STACK_REQUEST):
-        _ignore(number)
+    _handle(STACK_REQUEST, _do_nothing)
+    for number in _GROUP_SIGNALS:
+        if (usual := signal.getsignal(number)) not in _OUR_HANDLERS:
+            _usual[number] = usual
+        if usual != signal.SIG_IGN:  # as under nohup, which is to reach a sample's programs too
+            _handle(number, handler)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, (*_GROUP_SIGNALS, STACK_REQUEST))
 
 
-def keep_termination_pending() -> None:
-    """Only a signal that is waited for tells who sent it."""
-    if IS_LINUX:
+def _do_nothing(*_: object) -> None:
+    pass
+
+
+def _note(number: int, _: object) -> None:
+    _arrivals[0].note(number)
+
+
+def _outlive_unless_alone(number: int, frame: Any) -> None:
+    """A library that signals its own process may count on that ending it, as numba does."""
+    if _arrivals[0].has_reached_witness(number):
+        return
+    if callable(usual := _usual.get(number)) and number != signal.SIGTERM:  # as in torch's workers
+        usual(number, frame)
+    else:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
+_OUR_HANDLERS = _do_nothing, _note, _outlive_unless_alone
+
+
+def set_up_launcher() -> None:
+    _arrivals[:] = [Arrivals()]
+    _take(_note)
+    if IS_LINUX:  # only a signal that is waited for tells who sent it
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
 def was_terminated_by(pid: int) -> bool:
+    """In the launcher."""
     if sys.platform != "linux" or not IS_LINUX:
         return False
-    found = signal.sigtimedwait([signal.SIGTERM], 0)
+    if (found := signal.sigtimedwait([signal.SIGTERM], 0)) is not None:
+        _note(signal.SIGTERM, None)
     return found is not None and found.si_pid == pid
 
 
+class Witness:
+    """For workers that have no launcher. Each gets the `handles`."""
+
+    def __init__(self) -> None:
+        self.handles: list[Handle] = []
+        self._process: subprocess.Popen[bytes] | None = None
+        # Without it, a signal for the group ends the workers, and they are replaced.
+        with contextlib.suppress(OSError), group_signals_blocked():
+            memory = Segment(size=signal_witness.SIZE).handle
+            reader, self._alive = map(Handle, os.pipe())
+            numbers = [str(int(each)) for each in (memory.fileno(), *_GROUP_SIGNALS)]
+            command = [sys.executable, "-I", "-S", signal_witness.__file__, *numbers]
+            self._process = subprocess.Popen(
+                command, stdin=reader.fileno(), pass_fds=[memory.fileno()]
+            )
+            self.handles = [memory]
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+            self._alive.close()
+        self.handles = []
+
+
 def wake_on_child_exit(waker: Waker) -> None:
-    _ignore(signal.SIGCHLD)
+    _handle(signal.SIGCHLD, _do_nothing)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
     signal.set_wakeup_fd(waker.writer.fileno(), warn_on_full_buffer=False)
 
@@ -95,19 +159,24 @@ def fork_without_wakeups(waker: Waker) -> int:
     return pid
 
 
-def _do_nothing(*_: object) -> None:
-    pass
-
-
-def _ignore(number: int) -> None:
-    # Not SIG_IGN: that would pass on to every program that a sample runs.
-    signal.signal(number, _do_nothing)
+def _handle(number: int, handler: Callable[[int, Any], None]) -> None:
+    # Never SIG_IGN: that would pass on to every program that a sample runs.
+    signal.signal(number, handler)
     signal.siginterrupt(number, False)
 
 
-def set_up_worker() -> None:
+def take_back_after_imports() -> None:
+    """A script that is imported in a worker may set handlers that are meant for the trainer."""
+    _take(_outlive_unless_alone)
+
+
+def set_up_worker(witness: Sequence[Handle] = ()) -> None:
     """Outlive group signals, but give the processes that a sample forks their defaults back."""
-    outlive_group_signals()
+    if witness or not _arrivals:
+        _arrivals[:] = [Arrivals(*(each.fileno() for each in witness))]
+    _take(_do_nothing)  # what has arrived so far was not sent by the user's code
+    _arrivals[0].begin()
+    _take(_outlive_unless_alone)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     forking = threading.local()
 
@@ -120,7 +189,7 @@ def set_up_worker() -> None:
     def restore_defaults() -> None:
         stop_reporting_stacks()
         for number in _GROUP_SIGNALS:
-            if signal.getsignal(number) is _do_nothing:
+            if signal.getsignal(number) is _outlive_unless_alone:
                 signal.signal(number, signal.SIG_DFL)
         unblock()
 

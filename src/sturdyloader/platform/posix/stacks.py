@@ -25,6 +25,8 @@ class StackLog:
         faulthandler.register(signals.STACK_REQUEST, self._file.fileno())
         signals.widen_signal_stack()  # again, as faulthandler may have just installed its own
 
+    resume_recording = start_recording  # after imports, which may have taken faulthandler over
+
     def stop_recording(self) -> None:
         signals.stop_reporting_stacks()
 

@@ -52,18 +52,24 @@ class ProcessTree:
         return _winapi.WaitForSingleObject(self._process.fileno(), 0) == _winapi.WAIT_TIMEOUT
 
     def send_signal(self, number: int) -> None:
+        """To the child alone."""
         if number == signals.KILL:
-            api.TerminateJobObject(self._job.fileno(), signals.KILLED)
             with contextlib.suppress(PermissionError):  # it is ending already
                 _winapi.TerminateProcess(self._process.fileno(), signals.KILLED)
 
-    def close(self) -> None:
-        """End what the child has left running."""
-        self._job.close()
-        self._process.close()
+    def kill_all(self) -> None:
+        self.kill_survivors()
+        self.send_signal(signals.KILL)
 
     def kill_survivors(self) -> None:
-        """`close` does."""
+        api.TerminateJobObject(self._job.fileno(), signals.KILLED)
+
+    def close(self) -> None:
+        """What the child has left running goes on."""
+        if self._job.fileno() >= 0:
+            self.set_limits(0)
+        self._job.close()
+        self._process.close()
 
 
 def mark_descendants() -> None:
@@ -76,22 +82,6 @@ def forbid_core_file(pid: int) -> None:
 
 def prepare_start(context: BaseContext) -> BaseContext:
     return context
-
-
-def start_python(arguments: list[str], descriptor: int) -> "subprocess.Popen[bytes]":
-    """Start this interpreter again, with `descriptor` under the same number."""
-    # A virtual environment's python.exe only starts the real one, which would get no handles.
-    real, environment = vars(sys)["_base_executable"], None
-    if os.path.normcase(real) != os.path.normcase(sys.executable):
-        environment = os.environ | {"__PYVENV_LAUNCHER__": sys.executable}
-    os.set_handle_inheritable(descriptor, True)
-    return subprocess.Popen(
-        [real, *arguments],
-        stdin=subprocess.DEVNULL,
-        env=environment,
-        startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": [descriptor]}),
-        creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,  # deaf to Ctrl-C from the start
-    )
 
 
 def die_with_parent(parent: int) -> None:

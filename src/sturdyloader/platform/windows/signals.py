@@ -2,7 +2,9 @@
 
 import contextlib
 import signal
+from collections.abc import Sequence
 
+from sturdyloader.platform.handles import Handle
 from sturdyloader.platform.windows import api
 from sturdyloader.platform.windows.memory import PAGING_FILE_ADVICE
 
@@ -34,12 +36,27 @@ _CRASHES = {
 group_signals_blocked = contextlib.nullcontext
 
 
-def set_up_worker() -> None:
+class Witness:
+    """Not needed here: console events are for all, and `raise` is for one."""
+
+    handles: Sequence[Handle] = ()
+
+    def close(self) -> None:
+        pass
+
+
+def take_back_after_imports() -> None:
+    signal.signal(signal.SIGBREAK, lambda *_: None)
+
+
+def set_up_worker(witness: Sequence[Handle] = ()) -> None:
     """Leave Ctrl-C and Ctrl-Break to the trainer, and crash without waiting for a click."""
     # Not a Python handler: native libraries install their own, and Intel's ends the process.
-    with contextlib.suppress(OSError):
+    try:
         api.SetConsoleCtrlHandler(None, True)
-    outlive_console_events()
+    except OSError:
+        outlive_console_events()
+    take_back_after_imports()
     api.SetErrorMode(api.GetErrorMode() | _NO_CRASH_DIALOGS)
 
 

@@ -36,8 +36,7 @@ class StackLog:
         self._descriptor = msvcrt.open_osfhandle(
             self._writer.detach(), os.O_WRONLY | os.O_NOINHERIT
         )
-        faulthandler.disable()
-        faulthandler.enable(self._descriptor)
+        self.resume_recording()
         threading.Thread(target=self._answer, name="sturdyloader-stacks", daemon=True).start()
         # That thread needs the GIL, which stuck code may hold. So at the last request Windows
         # calls C's raise(SIGABRT) on a thread of its own, and faulthandler reports that crash.
@@ -49,6 +48,11 @@ class StackLog:
             _winapi.INFINITE,
             _ONLY_ONCE,
         )
+
+    def resume_recording(self) -> None:
+        """After imports, which may have taken faulthandler over."""
+        faulthandler.disable()
+        faulthandler.enable(self._descriptor)
 
     def stop_recording(self) -> None:
         faulthandler.disable()
