@@ -36,6 +36,7 @@ from support import (
 )
 
 from sturdyloader import LoaderError, Policy, Pool, WorkerCrashed, WorkerHung
+from sturdyloader.policy import SETTINGS
 
 MIB = 1 << 20
 
@@ -454,6 +455,19 @@ def spin(seconds):
     while time.monotonic() < until:
         pass
     return seconds
+
+
+def wait_for(event):
+    return event.wait(60)
+
+
+def test_by_default_a_task_that_waits_is_left_to(monkeypatch, warnings_logged):
+    monkeypatch.setitem(vars(SETTINGS["stall_timeout"]), "default", 0.3)
+    with multiprocessing.Manager() as manager, Pool(1) as pool:
+        result = pool.apply_async(wait_for, (event := manager.Event(),))
+        wait_until(lambda: any("it is left to" in line for line in warnings_logged()))
+        event.set()
+        assert (result.get(60), pool.stats().restarts) == (True, 0)
 
 
 def test_a_long_busy_task_is_not_a_hang_and_an_idle_one_is(warnings_logged):

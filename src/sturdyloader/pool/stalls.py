@@ -17,6 +17,7 @@ from sturdyloader.contract.messages import ResultMessage
 from sturdyloader.contract.recovery import Reseed
 from sturdyloader.contract.task import Task
 from sturdyloader.platform import waits
+from sturdyloader.policy import SETTINGS
 from sturdyloader.pool.dispatcher import Dispatcher
 from sturdyloader.pool.workers import WorkerHandle
 from sturdyloader.processes.status import Phase, Status
@@ -50,6 +51,9 @@ class Stalls:
         self._dispatcher, self._workers = dispatcher, dispatcher.workers
         self._on_stuck, self._on_waiting = on_stuck, on_waiting
         self._limit = dispatcher.policy.stall_timeout or 0
+        # A call cannot be tried twice at once. Whoever gives a pool this setting asks for a limit.
+        is_given = self._limit != SETTINGS["stall_timeout"].default
+        self._is_a_limit = dispatcher.spec.recovery.runs_calls and is_given
         self._stalls: dict[WorkerHandle, _Stall] = {}
 
     def __contains__(self, worker: WorkerHandle) -> bool:
@@ -78,7 +82,7 @@ class Stalls:
                 self._start_trial(stall)
 
     def _is_stuck(self, stall: _Stall) -> bool:
-        if waits.is_deadlocked(stall.worker.process.pid or 0):
+        if self._is_a_limit or waits.is_deadlocked(stall.worker.process.pid or 0):
             return True
         if stall.trial is not None:
             self._read_trial(stall, stall.trial)

@@ -44,6 +44,7 @@ _CONSTANTS = (*graph.CONSTANTS, re.Pattern)
 _UNREAD = (logging.Logger, logging.Handler, types.ModuleType, type(os.environ))
 # These change by merely being used. `script_settings` carries their usual settings over.
 _BUSY = {*sys.stdlib_module_names, "__main__", "__mp_main__", "sturdyloader", "torch", "numpy"}
+_BUSY |= {"pytest", "_pytest"}
 _REGISTRIES = ("torch.utils.data._utils.collate",)
 
 
