@@ -1,5 +1,6 @@
 """Fork, spawn, forkserver and the clean start."""
 
+import atexit
 import multiprocessing
 import os
 import subprocess
@@ -11,7 +12,7 @@ import psutil
 import pytest
 import torch
 from front_ends import ALL, MAP, every_front_end
-from sources import Accident, Filled, Noisy, firsts, kill, segfault
+from sources import Accident, Calling, Filled, Noisy, firsts, kill, segfault
 from support import (
     environment,
     exact,
@@ -155,19 +156,22 @@ def test_under_spawn_each_worker_unpickles_for_itself_and_runs_the_old_code(modu
 
 
 IMPORTING = """
-    import os, sys, threading
+    import atexit, os, sys, threading
     import numpy as np, torch
     import sturdyloader
 
     IMPORTED_BY = os.getpid()
     OWN = np.random.default_rng().random(), np.random.rand(), torch.rand(1).item()
     FILE = open(__file__, "rb", buffering=0)
+    LOG = open(f"{__file__}.{sys.argv[2]}", "a")
+    atexit.register(LOG.write, "ended ")
     THREAD = threading.Thread(target=threading.Event().wait, daemon=True)
     THREAD.start()
     torch.set_num_threads(2)
     torch.ones(1 << 20).add_(1)
 
     def look(samples):
+        LOG.write("loaded ")
         facts = IMPORTED_BY == os.getpid(), THREAD.is_alive(), FILE.read(9), torch.get_num_threads()
         return repr(facts), OWN
 
@@ -186,6 +190,8 @@ IMPORTING = """
 def test_each_worker_imports_the_users_code_for_itself(method, tmp_path):
     ours, stock = (run_script(tmp_path, IMPORTING, method, kind) for kind in ("ours", "stock"))
     assert ours.stdout == stock.stdout
+    logs = [(tmp_path / f"train.py.{kind}").read_text() for kind in ("ours", "stock")]
+    assert logs[0] == logs[1]
     assert "False" not in ours.stdout
     assert "sturdyloader" not in ours.stderr
 
@@ -344,6 +350,17 @@ def test_no_clean_start_changes_what_was_set_at_run_time(project, monkeypatch):
         assert error.signal == "SIGSEGV"
         assert f"{name} has changed since it was imported" in str(error)
         assert 'Policy(start_method="clean")' in str(error)
+
+
+def test_a_clean_worker_does_not_run_the_trainers_exit_hooks(module, tmp_path):
+    (cache := tmp_path / "cache").touch()
+    source = f"import atexit, os\natexit.register(os.remove, {str(cache)!r})\n"
+    project = module(source + "def load(index): return index")
+    atexit.unregister(os.remove)
+    with DataLoader(Calling(project.load), None, num_workers=1) as loader:
+        loader.policy = Policy(start_method="clean")
+        assert list(loader) == [0, 1, 2, 3]
+    assert cache.exists()
 
 
 def test_a_later_epoch_starts_clean_only_if_the_modules_are_still_the_same(project):

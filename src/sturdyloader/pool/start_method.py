@@ -183,7 +183,8 @@ class StartMethodChooser:
         user_code = UserCode.capture(with_main=not clean)
         packed, handles = serialized_job.pack(self._live_job(), clean=clean)
         settings = script_settings.capture() if clean else ()
-        load = LoadJob.here(worker.main, packed, self._one_thread, settings)
+        is_spawn = not clean and self._context.get_start_method() == "spawn"
+        load = LoadJob.here(worker.main, packed, self._one_thread, is_spawn, settings)
         return JobPayload(user_code, load, handles)
 
     def _live_job(self) -> object:

@@ -116,12 +116,16 @@ def call_last(function: Callable[[], None]) -> None:
     _last_calls[:] = [function]
 
 
+def forget_exit_hooks() -> None:
+    """Those so far are meant for the trainer, and may remove what it still needs."""
+    atexit._clear()
+    atexit.register(_util._exit_function)  # which `_bootstrap` calls only before 3.13
+
+
 def become_process(target: Callable[[], None], name: str, parent_sentinel: int) -> NoReturn:
     """In a new fork: run `target` as multiprocessing would, so that its objects work. Then exit."""
     code = 1
     try:
-        atexit._clear()  # these belong to the parent
-        atexit.register(_util._exit_function)  # which `_bootstrap` calls only before 3.13
         process = cast(Any, multiprocessing.Process(target=target, name=name, daemon=False))
         process._parent_pid = os.getppid()
         code = process._bootstrap(parent_sentinel=parent_sentinel)

@@ -38,6 +38,7 @@ def run_forked(
     earlier_files: shared_files.Record | None,
 ) -> None:
     """The main function of a launcher that inherited the job."""
+    children.forget_exit_hooks()
     launcher = _Launcher(descriptor)
     if one_thread:
         protocol.use_one_thread()
@@ -46,8 +47,10 @@ def run_forked(
     children.exit_quickly(run_exit_hooks=False)
 
 
-def run_unforked(descriptor: int) -> None:
+def run_unforked(descriptor: int, is_from_fork_server: bool) -> None:
     """The main function of a launcher that is sent its jobs."""
+    if is_from_fork_server:  # which may have imported the script
+        children.forget_exit_hooks()
     _Launcher(descriptor).serve()
     children.exit_quickly(run_exit_hooks=True)
 

@@ -13,7 +13,7 @@ import torch
 
 from sturdyloader.platform import Channel, shared_files, signals
 from sturdyloader.platform.handles import Handle
-from sturdyloader.processes import script_settings
+from sturdyloader.processes import children, script_settings
 from sturdyloader.processes.serialized_job import SerializedJob
 from sturdyloader.processes.user_code import UserCode
 
@@ -33,6 +33,7 @@ class LoadJob:
     entry: Entry
     job: SerializedJob
     one_thread: bool
+    is_spawn: bool  # the stock worker would be spawned, and so run its imports' exit hooks
     settings: Sequence[script_settings.Setting]
     trainer: int
     environment: dict[str, str]
@@ -47,11 +48,12 @@ class LoadJob:
         entry: Entry,
         job: SerializedJob,
         one_thread: bool,
+        is_spawn: bool,
         settings: Sequence[script_settings.Setting],
     ) -> "LoadJob":
         key = bytes(multiprocessing.current_process().authkey)
         surroundings = dict(os.environ), os.getcwd(), list(sys.path), list(sys.argv)
-        return cls(entry, job, one_thread, settings, os.getpid(), *surroundings, key)
+        return cls(entry, job, one_thread, is_spawn, settings, os.getpid(), *surroundings, key)
 
     def apply_environment(self) -> None:
         os.environ.clear()
@@ -68,6 +70,8 @@ class LoadJob:
         script_settings.apply(self.settings)
         job = self.job.open(descriptors)
         signals.take_back_after_imports()
+        if not self.is_spawn:
+            children.forget_exit_hooks()
         if self.one_thread:
             use_one_thread()
         return job

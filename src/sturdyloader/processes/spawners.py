@@ -43,10 +43,11 @@ class LauncherSpawner:
 
         self.control, end = Channel.pair()
         main = launcher.run_forked if inherited else launcher.run_unforked
-        self._child = child = children.start(context, main, end, *inherited)
+        self.start_method = context.get_start_method()
+        arguments = inherited or [self.start_method == "forkserver"]
+        self._child = child = children.start(context, main, end, *arguments)
         self._owner, self._is_fork = os.getpid(), bool(inherited)
         self.launcher_pid = child.pid
-        self.start_method = context.get_start_method()
         self.environment: dict[str, str] = {}  # of its latest job
 
     @property

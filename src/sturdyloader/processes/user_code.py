@@ -5,9 +5,12 @@ the first workers started is imported as it was then, so that a replacement runs
 This imports nothing heavy, since the script may depend on the order of its own imports.
 """
 
+import atexit
 import contextlib
+import gc
 import importlib.machinery
 import importlib.util
+import io
 import multiprocessing
 import multiprocessing.spawn
 import sys
@@ -42,6 +45,7 @@ class UserCode:
 
     def import_main(self) -> None:
         sys.meta_path.insert(0, self)
+        atexit.register(_flush_files)  # first, so that it runs last
         process = cast(Any, multiprocessing.current_process())
         process._inheriting = True  # so that a script without a main guard gets Python's error
         try:
@@ -76,6 +80,14 @@ def is_users(module: str) -> bool:
     """Whether it is neither installed, nor Python's or ours, nor the script."""
     is_others = members.is_library(module) or members.is_installed(module)
     return not is_others and module not in ("__main__", _SCRIPT) and _path_of(module) is not None
+
+
+def _flush_files() -> None:
+    """As the interpreter's teardown would, which workers skip."""
+    for value in gc.get_objects():
+        if type(value) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                value.flush()
 
 
 def _path_of(module: str) -> str | None:
