@@ -2,7 +2,7 @@
 
 import pickle
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,22 @@ class CaseFiles(NamedTuple):
     def ref_to(self, file: Path | str) -> SampleRef:
         return SampleRef(f"case {self.key!r} ({file})", self.key)
 
+    def stored(self) -> tuple[Any, Any, Any] | None:
+        """Return the image, label and previous stage, or None if they are not in nnU-Net's form."""
+        previous = self.previous_stage and _open(self.previous_stage, "seg")
+        for ending in ".b2nd", ".npy":
+            paths = [self.folder / (self.key + part + ending) for part in ("", "_seg")]
+            if all(path.name in self.names for path in paths):
+                return _open(paths[0], "data"), _open(paths[1], "seg"), previous
+        if f"{self.key}.npz" not in self.names:
+            return None
+        image, label = (_open(self.folder / f"{self.key}.npz", name) for name in ("data", "seg"))
+        if image is None:
+            return None
+        if label is None:  # v1 keeps it as the last channel
+            image, label = image[:-1], image[-1:]
+        return image, label, previous
+
     def first_unreadable(self) -> Path | None:
         """A library's own error often names no file."""
         for path in filter(
@@ -36,6 +52,18 @@ class CaseFiles(NamedTuple):
             except Exception:
                 return path
         return None
+
+
+def _open(path: Path, name: str) -> Any:
+    """`name` is that of the array in an archive."""
+    if path.suffix == ".b2nd":
+        import blosc2
+
+        return blosc2.open(str(path), mode="r", dparams={"nthreads": 1})
+    if path.suffix == ".npy":
+        return np.load(path, mmap_mode="r")
+    with np.load(path) as archive:
+        return archive.get(name)
 
 
 def _read_through(path: Path) -> None:

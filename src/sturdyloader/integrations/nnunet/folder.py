@@ -5,6 +5,7 @@ import json
 import os
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 _ENDINGS = (".b2nd", ".npy", ".npz", ".pkl")
 
@@ -32,21 +33,45 @@ def case_files(folder: Path) -> dict[str, list[str]]:
 
 
 def channels_for(folder: Path) -> int | None:
-    """Return the number of image channels that the data set declares."""
+    """Return the number of image channels that the data set declares, if the cases must have it."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        return len(json.loads((folder.parent / "dataset.json").read_bytes())["channel_names"])
+        declared = len(json.loads((folder.parent / "dataset.json").read_bytes())["channel_names"])
+        return None if _has_own_preprocessor(folder) else declared
     return None
+
+
+def labels_for(folder: Path) -> list[int]:
+    """Return the labels that the data set declares, with those in its regions."""
+    with contextlib.suppress(OSError, ValueError, AttributeError, LookupError, TypeError):
+        labels = json.loads((folder.parent / "dataset.json").read_bytes())["labels"].values()
+        return [int(n) for each in labels for n in (each if isinstance(each, list) else [each])]
+    return []
 
 
 def bound_for(folder: Path) -> float:
     """Return the magnitude that no valid value in this folder's images exceeds."""
-    schemes: list[str] = []
+    schemes = [
+        scheme
+        for configuration in _configurations(folder)
+        for scheme in configuration.get("normalization_schemes") or ["inherited"]
+    ]
+    is_normalised = schemes and _NORMALISING.issuperset(schemes)
+    return _NORMALISED_BOUND if is_normalised and not _has_own_preprocessor(folder) else _RAW_BOUND
+
+
+def _has_own_preprocessor(folder: Path) -> bool:
+    names = (each.get("preprocessor_name") for each in _configurations(folder))
+    return any(name not in (None, "DefaultPreprocessor") for name in names)
+
+
+def _configurations(folder: Path) -> list[dict[str, Any]]:
+    """Return those of all plans that use this folder."""
+    found = []
     for path in folder.parent.glob("*.json"):
         with contextlib.suppress(OSError, ValueError, AttributeError, LookupError, TypeError):
-            for configuration in json.loads(path.read_bytes())["configurations"].values():
-                if configuration.get("data_identifier") == folder.name:
-                    schemes += configuration.get("normalization_schemes") or ["inherited"]
-    return _NORMALISED_BOUND if schemes and _NORMALISING.issuperset(schemes) else _RAW_BOUND
+            configurations = json.loads(path.read_bytes())["configurations"].values()
+            found += [each for each in configurations if each.get("data_identifier") == folder.name]
+    return found
 
 
 def shortfall(folder: Path) -> str | None:

@@ -43,8 +43,8 @@ _READERS = {
 }
 
 
-def _left_alone(name: str) -> None:
-    say_once(f"leaving the worker processes of {name} alone, as it differs from known releases.")
+def _left_alone(name: str, reason: str = "it differs from known releases") -> None:
+    say_once(f"leaving the worker processes of {name} alone, as {reason}.")
 
 
 class _StandIn:
@@ -118,11 +118,14 @@ def _parameters(function: Any) -> tuple[str, ...]:
 def _reader(stock: Any, module: ModuleType, worker: str, lists: int, policy: GetPolicy) -> Any:
     @functools.wraps(stock)
     def iterator(*args: Any, **kwargs: Any) -> Any:
-        from sturdyloader.integrations.nnunet.pools.reading import read_in_order
+        from sturdyloader.integrations.nnunet.pools import reading
 
         bound = inspect.signature(stock).bind(*args, **kwargs)
         bound.apply_defaults()
-        return read_in_order(getattr(module, worker), lists, bound.arguments, policy())
+        if reason := reading.obstacle(stock, bound.arguments["configuration_manager"]):
+            _left_alone(module.__name__, reason)
+            return stock(*args, **kwargs)
+        return reading.read_in_order(getattr(module, worker), lists, bound.arguments, policy())
 
     vars(iterator)["runs_on_sturdyloader"] = True
     return iterator

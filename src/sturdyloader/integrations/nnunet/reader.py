@@ -15,7 +15,8 @@ from sturdyloader.integrations.nnunet.availability import Availability
 from sturdyloader.integrations.nnunet.fast.acceleration import Acceleration
 from sturdyloader.integrations.nnunet.fast.crops import Crop
 from sturdyloader.integrations.nnunet.source import CaseCatalog
-from sturdyloader.integrations.nnunet.substitution import Entries, Hooked, substituted
+from sturdyloader.integrations.nnunet.substitution import Entries, Hooked, can_hook, substituted
+from sturdyloader.integrations.nnunet.verdicts import Verdicts
 from sturdyloader.loading import checking, culprits
 from sturdyloader.loading.checking import Check
 from sturdyloader.processes.status import Phase, StatusPage
@@ -44,6 +45,7 @@ class CaseReader:
         self._cases = Availability(len(self.catalog.cases), self.errors)
         self._read: list[int] = []  # for the present batch
         self._crops = 0  # of those that have entered the source's own transforms
+        self._verdicts = Verdicts(self.catalog)
 
     def next_batch(self, arena: Arena) -> Any:
         """The batch may be built in `arena`."""
@@ -114,13 +116,13 @@ class CaseReader:
         self, available: set[int] | None, arena: Arena
     ) -> Iterator[tuple[Any, str, Any]]:
         source = self.source
+        if self.acceleration is not None:
+            yield from self.acceleration.substitutions(source, arena)
         if sources.is_v1(source):
             yield source, "_data", Entries(source._data, self._enter_case)
         else:
             yield source._data, "load_case", Hooked(source._data.load_case, self._load_case)
-        if self.acceleration is not None:
-            yield from self.acceleration.substitutions(source, arena)
-        if getattr(source, "transforms", None) is not None:
+        if can_hook(getattr(source, "transforms", None)):
             yield source, "transforms", Hooked(source.transforms, self._transform_crop)
         if available is None or len(available) == len(self.catalog.cases):
             return
@@ -145,30 +147,42 @@ class CaseReader:
         if position is not None and counts:
             self._read.append(position)
 
-    def _load_case(self, load: Callable[..., Any], key: Any, *args: Any, **kwargs: Any) -> Any:
-        self._enter_case(key)
-        case = load(key, *args, **kwargs)
+    def _load_case(self, load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._enter_case(next(iter([*args, *kwargs.values()]), None))
+        case = load(*args, **kwargs)
         if self.catalog.checks and isinstance(case, tuple):
-            with self._naming_case():
+            try:
                 sources.check_shapes(self.catalog.channels, *case[:3])
+            except BadBatch as error:
+                self._stop_if_certain([error])
         return case
 
-    def _transform_crop(self, transforms: Callable[..., Any], *args: Any, **crop: Any) -> Any:
+    def _transform_crop(self, transforms: Callable[..., Any], /, *args: Any, **crop: Any) -> Any:
+        faults: list[BadBatch] = []
         if self._read and "image" in crop:
             # 2.5 and 2.6 read all cases first, and later releases one at a time.
             self.page.enter(Phase.LOAD, self._read[min(self._crops, len(self._read) - 1)])
             self._crops += 1
             if isinstance(crop["image"], Crop):
-                crop = self._checked_when_read(**crop)
+                crop = self._checked_when_read(faults, **crop)
             else:
-                self._check_crop(crop["image"], crop.get("segmentation"))
-        return transforms(*args, **crop)
+                faults += self._verdicts.faults_in(crop["image"], crop.get("segmentation"))
+        try:
+            sample = transforms(*args, **crop)
+        except Exception:
+            self._stop_if_certain(faults)
+            raise
+        self._stop_if_certain(self._verdicts.left_in(sample, faults))
+        return sample
 
-    def _checked_when_read(self, image: Crop, segmentation: Crop) -> dict[str, Crop]:
+    def _checked_when_read(
+        self, faults: list[BadBatch], image: Crop, segmentation: Crop
+    ) -> dict[str, Crop]:
+        find = self._verdicts.faults_in
         return {
-            "image": dataclasses.replace(image, check=lambda box: self._check_crop(box, None)),
+            "image": dataclasses.replace(image, check=lambda box: faults.extend(find(box, None))),
             "segmentation": dataclasses.replace(
-                segmentation, check=lambda box: self._check_crop(np.empty(0), box)
+                segmentation, check=lambda box: faults.extend(find(np.empty(0), box))
             ),
         }
 
@@ -179,13 +193,13 @@ class CaseReader:
             for row, key in enumerate(keys):
                 self._enter_case(key, counts=False)
                 has_rows = hasattr(segmentations, "shape")
-                self._check_crop(batch["data"][row], segmentations[row] if has_rows else None)
+                labels = segmentations[row] if has_rows else None
+                self._stop_if_certain(self._verdicts.faults_in(batch["data"][row], labels))
 
-    def _check_crop(self, image: Any, channels: Any) -> None:
-        channels = np.empty(0) if channels is None else channels
-        crop = {"image": image, "label": channels[:1], "previous stage": channels[1:2]}
-        with self._naming_case():
-            checking.inspect(crop, self.catalog.checks)
+    def _stop_if_certain(self, faults: list[BadBatch]) -> None:
+        for fault in faults:
+            if self._verdicts.is_certain(fault, self.page.read().position):
+                raise checking.attach_sample(fault, self._ref(fault), _ADVICE)
 
     def _run_own_checks(self, batch: Any) -> None:
         try:
@@ -196,14 +210,6 @@ class CaseReader:
                 self._enter_case(keys[found[0]], counts=False)
                 error = found[1]
             raise checking.attach_sample(error, self._ref()) from error.__cause__
-
-    @contextlib.contextmanager
-    def _naming_case(self) -> Iterator[None]:
-        try:
-            yield
-        except BadBatch as error:
-            checking.attach_sample(error, self._ref(error), _ADVICE)
-            raise
 
     def _ref(self, error: Exception | None = None) -> SampleRef:
         position = self.page.read().position

@@ -13,6 +13,7 @@ from sturdyloader.contract.samples import SampleRef
 from sturdyloader.errors import BadBatch
 from sturdyloader.integrations.nnunet import folder as folders
 from sturdyloader.integrations.nnunet.case_files import CaseFiles
+from sturdyloader.loading import checking
 from sturdyloader.loading.checking import Check
 from sturdyloader.transport.exceptions import add_note
 from sturdyloader.units import counted
@@ -38,6 +39,23 @@ class CaseCatalog:
             add_note(error, f"sturdyloader: the file that cannot be read is {path}.")
         return files.ref_to(path) if path else files.ref
 
+    def check_whole(self, image: Any, label: Any, previous: Any) -> None:
+        """Read a whole case, and check those of its parts that are not None."""
+        if self.checks:
+            check_shapes(self.channels, image, label, previous)
+        parts = {"image": image, "label": label, "previous stage": previous}
+        case = {name: np.empty(0) if part is None else part[:] for name, part in parts.items()}
+        checking.inspect(case | {"label": case["label"][:1]}, self.checks)
+
+    def has_bad_files(self, position: int, *, with_label: bool = True) -> bool:
+        """If not, what failed a check was made by the user's code, and may be meant."""
+        try:
+            if (stored := self.files[position].stored()) is not None:
+                self.check_whole(stored[0], stored[1] if with_label else None, stored[2])
+        except Exception:
+            return True
+        return False
+
 
 def is_v1(source: Any) -> bool:
     return _comes_from(source, "nnunet.training.dataloading")
@@ -57,6 +75,8 @@ def describe(source: Any, trainer: Any, *, checked: bool) -> CaseCatalog | None:
     if not is_nnunet(source):
         return None
     try:
+        if not is_v1(source) and not hasattr(source._data, "load_case"):
+            return None
         keys = getattr(source, keys_attribute(source))
         return catalog_of(
             source._data,
@@ -98,8 +118,9 @@ def catalog_of(
         return CaseCatalog(cases, (), None, files)
     checks: list[Check] = [Finite("image", folders.bound_for(folder))]
     if labels:
+        declared = folders.labels_for(folder)  # a trainer may merge some, and then knows fewer
         fields = ("label", "previous stage")[: 1 + bool(previous)]
-        checks += [Labels(field, [PADDING, *labels]) for field in fields]
+        checks += [Labels(field, [PADDING, *labels, *declared]) for field in fields]
     return CaseCatalog(cases, tuple(checks), folders.channels_for(folder), files)
 
 

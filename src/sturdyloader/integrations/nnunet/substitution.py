@@ -23,18 +23,32 @@ def substituted(owner: Any, name: str, value: Any) -> Iterator[None]:
                 del attributes[name]
 
 
+def can_hook(inner: Any) -> bool:
+    """`Hooked` cannot stand for a collection."""
+    return callable(inner) and not any(hasattr(inner, name) for name in ("__iter__", "__getitem__"))
+
+
 class Hooked:
-    """A callable whose calls go through `hook`."""
+    """A callable whose calls go through `hook`. An edited loader can use it as it would `inner`."""
 
     def __init__(self, inner: Any, hook: Callable[..., Any]) -> None:
-        self._inner = inner
-        self._hook = hook
+        vars(self).update(_inner=inner, _hook=hook)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._hook(self._inner, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._inner, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._inner.__reduce_ex__(protocol)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self._inner.__class__
 
 
 class Entries(Mapping[Any, Any]):

@@ -63,12 +63,16 @@ class ErrorsLogged:
             self._write(f"this error was raised:\n{text.rstrip()}")
 
 
-def around(trainer: Any, name: str, hook: Callable[[Any, Callable[[], Any]], Any]) -> None:
+def around(
+    trainer: Any, name: str, hook: Callable[[Any, Callable[[], Any]], Any], *, base: bool = False
+) -> None:
     """Have this trainer's method called through `hook`, whichever subclass has overridden it.
 
+    With `base`, it is the first definition of the method, which an override may never call.
     The class holds the wrapper: an attribute that referred to the trainer would keep it alive.
     """
-    owner = next((cls for cls in type(trainer).__mro__ if name in vars(cls)), None)
+    classes = type(trainer).__mro__[:: -1 if base else 1]
+    owner = next((cls for cls in classes if name in vars(cls)), None)
     vars(trainer).setdefault(_HOOKS, {})[name] = hook
     if owner is None or hasattr(method := vars(owner)[name], _HOOKS):
         return

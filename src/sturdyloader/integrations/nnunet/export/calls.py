@@ -54,6 +54,9 @@ def _arguments_with_stand_ins(
             and known.are_plain_logits(logits, manager)
         ):
             return None
+        if edit := known.edit_in_export(stock, resample, manager):
+            _say_left_alone(stock, edit)
+            return None
         switches = [name for name, value in arguments.items() if value is True]
         settings = resample.keywords, manager.has_regions, len(logits), logits.dtype, switches
         key = stock, resample.func, type(manager), repr(settings)
@@ -76,8 +79,10 @@ def _label_manager(arguments: dict[str, Any]) -> Any:
     return arguments["plans_manager"].get_label_manager(dataset)
 
 
-def _say_left_alone(stock: Callable[..., Any]) -> None:
+def _say_left_alone(
+    stock: Callable[..., Any], reason: str = "this release exports in another way"
+) -> None:
     say_once(
-        f"leaving nnU-Net's {stock.__name__} alone, as this release exports in another way. "
+        f"leaving nnU-Net's {stock.__name__} alone, as {reason}. "
         "It needs as much memory as without sturdyloader."
     )

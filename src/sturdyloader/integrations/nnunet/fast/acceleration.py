@@ -6,35 +6,40 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from sturdyloader import log
 from sturdyloader.integrations.nnunet.fast import batches, self_check
+from sturdyloader.integrations.nnunet.substitution import Hooked, can_hook
 from sturdyloader.transport.arena import Arena
 from sturdyloader.transport.causes import printable, summary
 
 _OFF = "fast augmentation is off"
-_LOADER = "nnunetv2.training.dataloading.data_loader", "nnUNetDataLoader"
 
 
 @dataclass
 class Acceleration:
-    """`order` is None if the loader reads its crops and builds its batches by itself."""
+    """`loop` is None if the loader reads its crops and builds its batches by itself."""
 
-    stock: Any
-    transforms: Callable[..., Any]
-    order: batches.Order | None
+    pipeline: Callable[..., Any]
+    loop: batches.Loop | None
 
     def substitutions(self, source: Any, arena: Arena) -> Iterator[tuple[Any, str, Any]]:
-        if source.transforms is not self.stock:  # the trainer has given it others since
+        """For one batch. It has to see the source and its dataset without other stand-ins."""
+        if not can_hook(source.transforms):  # the trainer has taken them away since
             return
-        yield source, "transforms", self.transforms
-        if self.order is not None:
-            draw = functools.partial(batches.draw, source, self.order, arena)
-            yield source, "generate_train_batch", draw
+        yield source, "transforms", Hooked(source.transforms, self.pipeline)
+        if self.loop is None:
+            return
+        if reason := batches.obstacle(source):
+            log.say_once(f"fast augmentation leaves reading unchanged from now on ({reason}).")
+            return
+        arguments = source, self.loop, batches.can_defer_properties(source), arena
+        yield source, "generate_train_batch", functools.partial(batches.draw, *arguments)
 
 
 def accelerate(source: Any) -> tuple[Acceleration | None, str]:
     """In the trainer, so that a job compiles once. Also return the line for the log."""
     stock = getattr(source, "transforms", None)
-    if stock is None:
+    if not can_hook(stock):
         return None, f"{_OFF}, as this loader has no transforms of batchgeneratorsv2."
     if importlib.util.find_spec("numba") is None:
         return None, f"{_OFF}, as numba is missing. To get it: pip install 'sturdyloader[nnunet]'"
@@ -43,15 +48,14 @@ def accelerate(source: Any) -> tuple[Acceleration | None, str]:
             from sturdyloader.integrations.nnunet.fast.pipeline import Pipeline
         except Exception as error:
             return None, f"{_OFF}, as numba does not work here ({summary(error)})."
-        axes = len(source.final_patch_size) - getattr(source, "patch_size_was_2d", False)
-        pipeline = Pipeline(stock, axes)
-        is_known = (type(source).__module__, type(source).__name__) == _LOADER
-        is_known &= "generate_train_batch" not in vars(source)
-        order = self_check.order_of(source) if is_known else None
-    replaced, kept = ["reading"] * (order is not None) + pipeline.replaced, pipeline.kept
-    if order is None:
-        kept = {"reading": f"this {type(source).__name__} works in another way"} | kept
-    acceleration = Acceleration(stock, pipeline, order) if replaced else None
+        axes = len(getattr(source, "final_patch_size", range(3)))
+        pipeline = Pipeline(stock, axes - getattr(source, "patch_size_was_2d", False))
+        reason = batches.obstacle(source)
+        loop = None if reason else self_check.loop_of(source)
+    replaced, kept = ["reading"] * (loop is not None) + pipeline.replaced, pipeline.kept
+    if loop is None:
+        kept = {"reading": reason or "the installed release gives other results"} | kept
+    acceleration = Acceleration(pipeline, loop) if replaced else None
     return acceleration, printable(_describe(replaced, kept))
 
 

@@ -51,6 +51,8 @@ def _sort_as_floats(bits: Any) -> None:
 
 def low_resolution(stock: Any, sample: Sample, drawn: Sample) -> bool:
     image = array_of(sample, "image")
+    if stock.upmodes[image.ndim - 1] not in ("bilinear", "trilinear"):
+        return False
     for channel, scales in zip(map(int, drawn["apply_to_channel"]), drawn["scales"], strict=True):
         sizes = [
             round(n * scale) for n, scale in zip(image.shape[1:], scales.tolist(), strict=True)

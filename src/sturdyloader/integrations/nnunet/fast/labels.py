@@ -10,7 +10,7 @@ import torch
 from sturdyloader.integrations.nnunet.fast.samples import Sample, array_of
 from sturdyloader.integrations.nnunet.kernels import filters, pointwise
 
-_STEPS = {  # whether each dilates or erodes
+STEPS = {  # whether each dilates or erodes
     "binary_dilation_torch": (True,),
     "binary_erosion_torch": (False,),
     "binary_opening_torch": (False, True),
@@ -81,8 +81,8 @@ def downsample(stock: Any, sample: Sample, drawn: Sample) -> bool:
 
 def binary_operator(stock: Any, sample: Sample, drawn: Sample) -> bool:
     def faster(operator: Any) -> Any:
-        is_known = operator in map(vars(sys.modules[type(stock).__module__]).get, _STEPS)
-        return functools.partial(_morph, _STEPS[operator.__name__]) if is_known else operator
+        is_known = operator in map(vars(sys.modules[type(stock).__module__]).get, STEPS)
+        return functools.partial(_morph, STEPS[operator.__name__]) if is_known else operator
 
     if max(drawn["strel_size"], default=0) > 100:
         return False

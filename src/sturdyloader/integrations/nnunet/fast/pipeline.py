@@ -1,12 +1,17 @@
-"""A copy of a loader's transforms, in which each that has a kernel is replaced in its place."""
+"""Running a loader's transforms, with a kernel for each that has one and is unedited."""
 
 import copy
+import functools
+from collections.abc import Callable
 from typing import Any
 
+from sturdyloader import log
 from sturdyloader.integrations.nnunet.fast import replacements
 from sturdyloader.integrations.nnunet.fast.crops import with_tensors
-from sturdyloader.integrations.nnunet.fast.replacements import Unsupported, stock_name
+from sturdyloader.integrations.nnunet.fast.known import obstacle, stock_name
+from sturdyloader.integrations.nnunet.fast.replacements import Unsupported
 from sturdyloader.integrations.nnunet.fast.spatial import Spatial
+from sturdyloader.integrations.nnunet.recognition import edit_in
 
 _CONTAINERS = {  # and the attribute that holds what they contain
     "ComposeTransforms": "transforms",
@@ -17,39 +22,55 @@ _RESHAPING = ("Convert3DTo2DTransform", "Convert2DTo3DTransform")
 
 
 class Pipeline:
-    """It takes a `Crop` for a tensor."""
+    """It follows the loader's own tree of transforms for each sample, as that may change."""
 
     def __init__(self, stock: Any, axes: int) -> None:
         self.replaced: list[str] = []
         self.kept: dict[str, str] = {}  # by name: why
-        self._axes = axes
-        self._root = self._convert(stock)
-        steps = list(self._root.transforms) if stock_name(stock) == "ComposeTransforms" else []
-        first = steps[1:2] if steps and stock_name(steps[0]) == _RESHAPING[0] else steps[:1]
-        self._takes_crops = any(isinstance(step, Spatial) for step in first)
+        self._replacements: list[Any] = []
+        self._try(stock, axes)
 
-    def __call__(self, **sample: Any) -> Any:
-        return self._root(**(sample if self._takes_crops else with_tensors(sample)))
+    def __call__(self, stock: Callable[..., Any], /, *args: Any, **sample: Any) -> Any:
+        """Do what `stock` does. The sample may have a `Crop` for a tensor."""
+        result = self._run(stock, *args, **sample)
+        return with_tensors(result) if type(result) is dict else result
 
-    def _convert(self, stock: Any) -> Any:
-        name = stock_name(stock)
-        if name in _CONTAINERS and hasattr(stock, attribute := _CONTAINERS[name]):
-            container, inner = copy.copy(stock), getattr(stock, attribute)
-            is_list = isinstance(inner, list | tuple)
-            setattr(
-                container,
-                attribute,
-                [*map(self._convert, inner)] if is_list else self._convert(inner),
-            )
-            return container
-        shown = getattr(stock, "__name__", type(stock).__name__)
-        try:
-            faster = replacements.replacement_for(stock, self._axes)
-        except Exception as error:
-            if name not in _RESHAPING:
-                self.kept[shown] = (
-                    str(error) if isinstance(error, Unsupported) else "its trial failed"
-                )
-            return stock
-        self.replaced.append(shown)
-        return faster
+    def _run(self, stock: Any, /, *args: Any, **sample: Any) -> Any:
+        name = None if args else stock_name(stock)
+        if name in _CONTAINERS and not edit_in(stock, "__call__"):
+            return self._with_kernels(stock, _CONTAINERS[name])(**sample)
+        if name == _RESHAPING[0] and not edit_in(stock, "__call__"):
+            return stock(**sample)
+        faster = next((each for each in self._replacements if each.stock is stock), None)
+        if name is None or faster is None:
+            return stock(*args, **with_tensors(sample))
+        if reason := obstacle(stock):
+            log.say_once(f"fast augmentation leaves {name} unchanged from now on ({reason}).")
+            return stock(**with_tensors(sample))
+        return faster(**(sample if isinstance(faster, Spatial) else with_tensors(sample)))
+
+    def _with_kernels(self, stock: Any, attribute: str) -> Any:
+        container, inner = copy.copy(stock), getattr(stock, attribute)
+        if attribute == "transform":
+            setattr(container, attribute, functools.partial(self._run, inner))
+        else:
+            setattr(container, attribute, [functools.partial(self._run, each) for each in inner])
+        return container
+
+    def _try(self, stock: Any, axes: int) -> None:
+        name, shown = stock_name(stock), getattr(stock, "__name__", type(stock).__name__)
+        if name in _CONTAINERS:
+            if edit := edit_in(stock, "__call__"):
+                self.kept[f"all in {name}"] = edit
+                return
+            inner = getattr(stock, _CONTAINERS[name], ())
+            for each in inner if isinstance(inner, list | tuple) else [inner]:
+                self._try(each, axes)
+        elif name not in _RESHAPING:
+            try:
+                self._replacements.append(replacements.replacement_for(stock, axes))
+                self.replaced.append(shown)
+            except Unsupported as error:
+                self.kept[shown] = str(error)
+            except Exception:
+                self.kept[shown] = "its trial failed"

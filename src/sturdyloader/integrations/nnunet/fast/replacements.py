@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sturdyloader.integrations.nnunet.fast import intensity, labels, self_check, spatial
+from sturdyloader.integrations.nnunet.fast import intensity, known, labels, self_check, spatial
 from sturdyloader.integrations.nnunet.fast.samples import Sample, is_plain
 
 Apply = Callable[[Any, Sample, Sample], bool]
@@ -49,22 +49,15 @@ class Replacement:
         return self.stock.apply(sample, **drawn)
 
 
-def stock_name(transform: Any) -> str | None:
-    """Return the name of its class, if that is batchgeneratorsv2's own and is not overridden."""
-    kind = type(transform)
-    if not kind.__module__.startswith("batchgeneratorsv2."):
-        return None
-    is_overridden = any(callable(getattr(kind, name, None)) for name in vars(transform))
-    return None if is_overridden else kind.__name__
-
-
 def replacement_for(stock: Any, axes: int) -> Any:
     """`axes` is the number that the patches have."""
-    name = stock_name(stock)
-    if name == "SpatialTransform":
-        return _spatial(stock)
-    if name not in _KERNELS:
+    name = known.stock_name(stock)
+    if name != "SpatialTransform" and name not in _KERNELS:
         raise Unsupported("no kernel" if name else "not batchgeneratorsv2's own")
+    if reason := known.obstacle(stock):
+        raise Unsupported(reason)
+    if name not in _KERNELS:
+        return _spatial(stock)
     wrap = functools.partial(Replacement, apply=_KERNELS[name])
     if not self_check.transforms_agree(*_trial(stock, axes), wrap, seeds=4):
         raise Unsupported(_DIFFERS)
@@ -88,8 +81,6 @@ def _trial(stock: Any, axes: int) -> tuple[Any, Sample]:
 
 
 def _spatial(stock: Any) -> spatial.Spatial:
-    if argument := spatial.unsupported_argument(stock):
-        raise Unsupported(f"no kernel for {argument}")
     axes = len(stock.patch_size)
     shape, patch = (13, 18, 15)[-axes:], (10, 13, 17)[-axes:]
     small = self_check.variant(stock, patch_size=patch, patch_center_dist_from_border=[3] * axes)

@@ -7,14 +7,14 @@ import torch
 
 Sample = dict[str, Any]
 
-_ALSO_TRANSFORMED = ("regression_target", "keypoints", "bbox")
+_KEYS = {"image", "segmentation", "nchannels_img", "nchannels_seg"}  # the last two during a 2d warp
 
 
 def is_plain(sample: Sample, *label_types: torch.dtype) -> bool:
     return (
         _is_volume(sample.get("image"), torch.float32)
         and _is_volume(sample.get("segmentation"), torch.int16, *label_types)
-        and all(sample.get(key) is None for key in _ALSO_TRANSFORMED)
+        and sample.keys() <= _KEYS
     )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import itertools
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from sturdyloader import rng
 from sturdyloader.integrations.nnunet.fast import batches
 from sturdyloader.integrations.nnunet.fast.crops import with_tensors
 from sturdyloader.integrations.nnunet.fast.samples import Sample
+from sturdyloader.integrations.nnunet.recognition import edit_in
 from sturdyloader.integrations.nnunet.substitution import substituted
 from sturdyloader.transport.arena import Arena
 
@@ -58,36 +60,44 @@ def transforms_agree(stock: Any, sample: Sample, wrap: Callable[[Any], Any], see
     return _agree(call(lambda same: same), call(wrap), seeds)
 
 
-def order_of(source: Any) -> batches.Order | None:
-    """Return the order in which `batches.draw` gives what the source's own method does, if any."""
+def loop_of(source: Any) -> batches.Loop | None:
+    """Return the way in which `batches.draw` gives what the source's own method does, if any."""
     cases = {}
     for count, key in enumerate("abc"):
         sample = small_sample(2, (3 + 4 * count, 7, 9), [-1, 0, 1, 2])
         image, labels = sample["image"].numpy(), sample["segmentation"].numpy()
         places = {label: np.argwhere(labels[:1] == label) for label in (1, 2)}
         places[getattr(source, "annotated_classes_key", None)] = places[1]  # type: ignore[index]
-        cases[key] = image, labels[:1], labels[1], {"class_locations": places}
+        previous = labels[1].astype(np.uint8) if count else labels[1]
+        cases[key] = image, labels[:1], previous, {"class_locations": places}
+    has_own_boxes = edit_in(source, "get_bbox")
 
     def stand_in() -> Any:
+        """None of the user's code runs in it: that may count its calls, or know only real cases."""
         small, size = copy.copy(source), np.array([1 if source.patch_size_was_2d else 6, 8, 6])
         small._data = SimpleNamespace(load_case=lambda key: copy.deepcopy(cases[key]))
-        small.indices, small.sampling_probabilities = list(cases), None
+        small.batch_size, small.get_indices = 3, lambda: np.random.permutation(list(cases))
+        small.get_do_oversample = lambda _: np.random.rand() < 0.5
+        if has_own_boxes:
+            small.get_bbox = lambda *_: (start := np.random.randint(-2, 2, 3), start + size)
         small.patch_size, small.need_to_pad = size, size // 2
-        small.data_shape = small.seg_shape = source.batch_size, 2, *size
+        small.data_shape = small.seg_shape = small.batch_size, 2, *size
         small.transforms = _noisy
         return small
 
-    def ours(order: batches.Order) -> Sample:
-        return batches.draw(stand_in(), order, Arena())
+    def ours(loop: batches.Loop) -> Sample:
+        return batches.draw(stand_in(), loop, not has_own_boxes, Arena())
 
     def stock() -> Any:
-        # Lifting its limit again would start the threads of every BLAS library.
-        module = sys.modules[type(source).__module__]
-        with substituted(module, "threadpool_limits", lambda **_: contextlib.nullcontext()):
-            return stand_in().generate_train_batch()
+        return stand_in().generate_train_batch()
 
-    orders = (each for each in batches.Order if _agree(stock, functools.partial(ours, each), 4))
-    return next(orders, None)
+    loops = (batches.Loop(*each) for each in itertools.product(batches.Order, (True, False)))
+    # Lifting its limit again would start the threads of every BLAS library.
+    module = sys.modules[type(source).__module__]
+    with substituted(module, "threadpool_limits", lambda **_: contextlib.nullcontext()):
+        return next(
+            (each for each in loops if _agree(stock, functools.partial(ours, each), 4)), None
+        )
 
 
 def _noisy(**sample: Any) -> Sample:

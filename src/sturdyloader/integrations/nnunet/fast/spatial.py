@@ -32,6 +32,8 @@ def unsupported_argument(stock: Any) -> str | None:
             return f"{name}={getattr(stock, name)!r}"
     if callable(stock.rotation) or callable(stock.scaling):  # which may look at the image
         return "a function for rotation or scaling"
+    if (padding := getattr(stock, "padding_value_seg", 0)) != int(padding) or abs(padding) >= 2**15:
+        return f"padding_value_seg={padding!r}"
     return None
 
 

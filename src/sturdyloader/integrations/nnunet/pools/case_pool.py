@@ -3,11 +3,16 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import itertools
 import os
+import shutil
 import sys
+import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.context import BaseContext
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -17,7 +22,8 @@ from sturdyloader.executor.job import CallJob
 from sturdyloader.executor.mp_pool import Pool
 from sturdyloader.executor.results import Collector
 from sturdyloader.integrations.nnunet import export
-from sturdyloader.integrations.nnunet.pools.cases import Case, Outputs, describe
+from sturdyloader.integrations.nnunet.pools.cases import Case, describe
+from sturdyloader.integrations.nnunet.pools.outputs import Outputs
 from sturdyloader.policy import Policy
 from sturdyloader.pool.runtime import runtime_of, where_to_look_without_stats
 from sturdyloader.transport import exceptions
@@ -32,8 +38,7 @@ class Stage:
 
     echo: Callable[[str], None] | None
     log_dir: str | None
-    failed_exports: dict[str, str] | None  # if given, such cases are listed here and not raised
-    error: BaseException | None  # to be raised once the first pool has done its work
+    leave_out: Callable[[str, str], None] | None  # if given, it gets failed exports, with the cause
 
 
 _stage: contextvars.ContextVar[Stage | None] = contextvars.ContextVar("stage", default=None)
@@ -55,9 +60,8 @@ class CaseJob(CallJob):
             was_its = vars(module).get(getattr(function, "__name__", "")) is function
             export.patch(module)
             function = getattr(module, function.__name__) if was_its else function
-        if self.is_repeat:
-            args.outputs.discard()
-        return super().call(function, args, keywords)
+        with args.outputs.recording() if args.outputs else contextlib.nullcontext():
+            return super().call(function, args, keywords)
 
 
 class CasePool(Pool):
@@ -68,7 +72,8 @@ class CasePool(Pool):
     ) -> None:
         self._modules, self._stage = modules, _stage.get()
         self._is_in_training = is_in_training or self._stage is not None
-        self._unfinished: dict[Outputs, int] = {}  # with their numbers in the order of submission
+        self._unfinished: set[Outputs] = set()
+        self._left_out: dict[str, str] = {}
         self._numbers = itertools.count()
         self._failed: list[str] = []
         runtime = runtime_of(self)
@@ -95,17 +100,23 @@ class CasePool(Pool):
                 self._list_failures(error)
         finally:
             self.terminate()
-        if error is None and self._stage is not None and self._stage.error is not None:
-            raise self._stage.error
 
     def terminate(self) -> None:
         super().terminate()
-        # Another job may have written the files of a case that was never begun here.
-        begun = self._workers.latest_sent + len(self._failed)
         while self._unfinished and os.getpid() == self._owner:
-            outputs, number = self._unfinished.popitem()
-            if number <= begun:
-                outputs.discard()
+            self._unfinished.pop().discard()
+        if folder := vars(self).get("_journals"):
+            _remove_folder(folder, self._owner)
+
+    @functools.cached_property
+    def _journals(self) -> Path:
+        folder = Path(tempfile.mkdtemp(prefix="sturdyloader-"))
+        # For a pool that is closed and dropped. Its tasks hold this set for as long as they run.
+        weakref.finalize(self._unfinished, _remove_folder, folder, self._owner)
+        return folder
+
+    def _new_journal(self) -> Path:
+        return self._journals / str(next(self._numbers))
 
     def _list_failures(self, error: BaseException) -> None:
         if failed := sorted(self._failed):
@@ -134,49 +145,68 @@ class CasePool(Pool):
     def _submit(self, submission: Submission, items: Iterable[Any], chunksize: int) -> None:
         function, is_spread = submission.function, submission.is_spread
         cases = [
-            item if isinstance(item, Case) else describe(function, item if is_spread else [item])
+            item
+            if isinstance(item, Case)
+            else describe(function, item if is_spread else [item], self._new_journal)
             for item in items
         ]
-        self._unfinished.update((case.outputs, next(self._numbers)) for case in cases)
+        self._unfinished.update(case.outputs for case in cases if case.outputs)
         is_export = getattr(function, "__module__", None) in export.MODULES
-        tolerated = self._stage.failed_exports if self._stage and is_export else None
-        watcher = _Watcher(self, submission.collector, cases, tolerated)
+        leave_out = self._stage.leave_out if self._stage and is_export else None
+        watcher = _Watcher(self, submission.collector, cases, leave_out)
         super()._submit(Submission(function, submission.keywords, True, watcher), cases, 1)
+
+
+def _remove_folder(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 class _Watcher(Collector):
     """Sees each outcome before nnU-Net does. It does not keep the arguments, which are large."""
 
     def __init__(
-        self, pool: CasePool, inner: Collector, cases: list[Case], tolerated: dict[str, str] | None
+        self,
+        pool: CasePool,
+        inner: Collector,
+        cases: list[Case],
+        leave_out: Callable[[str, str], None] | None,
     ) -> None:
         self._unfinished, self._failed = pool._unfinished, pool._failed
         self._emit = pool._runtime.metrics.events.emit
-        self._inner, self._tolerated = inner, tolerated
+        self._inner, self._leave_out, self._left_out = inner, leave_out, pool._left_out
         self._cases = [(case.name, case.text, case.outputs) for case in cases]
 
     def add(self, start: int, values: list[Any]) -> None:
-        outputs = self._cases[start][2]
-        try:
-            outputs.keep()
-        except OSError as error:
-            self.fail(start, 1, error)
-        else:
-            self._unfinished.pop(outputs, None)
-            self._inner.add(start, values)
+        if outputs := self._cases[start][2]:
+            self._unfinished.discard(outputs)
+            outputs.forget()
+        self._pass_on(start, values)
 
     def fail(self, start: int, count: int, error: BaseException) -> None:
         name, text, outputs = self._cases[start]
-        outputs.discard()
+        if outputs:
+            self._unfinished.discard(outputs)
+            outputs.discard()
         cause = exceptions.summary(error).partition("\n")[0].removesuffix(".")
         self._emit(TaskFailed(text, cause))
-        if self._tolerated is not None and name is not None:
-            self._tolerated[name] = cause
-            outputs.discard(earlier_too=True)  # or the summary would count an earlier model's
-            self._inner.add(start, [None])
+        if self._leave_out is not None and name is not None:
+            self._left_out.setdefault(name, cause)
+            self._pass_on(start, [None])
         else:
             self._failed.append(text if name is None else repr(name))
             self._inner.fail(start, count, error)
+
+    def _pass_on(self, start: int, values: list[Any]) -> None:
+        """A cascade exports each case twice, and the one that fails may be the first to end."""
+        name = self._cases[start][0]
+        try:
+            if self._leave_out is not None and name in self._left_out:
+                self._leave_out(name, self._left_out[name])
+        except OSError as error:  # the summary would count this case
+            self._inner.fail(start, 1, error)
+        else:
+            self._inner.add(start, values)
 
     def set_length(self, length: int) -> None:
         self._inner.set_length(length)

@@ -10,8 +10,20 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from sturdyloader.integrations.nnunet.pools.case_pool import CasePool
-from sturdyloader.integrations.nnunet.pools.cases import Case, Outputs, case_text, without_ending
+from sturdyloader.integrations.nnunet.pools.cases import Case, case_text, without_ending
+from sturdyloader.integrations.nnunet.recognition import edit_in
 from sturdyloader.policy import Policy
+
+
+def obstacle(iterator: Callable[..., Any], configuration: Any) -> str | None:
+    """Say why nnU-Net's own iterator must run.
+
+    That has one preprocessor for each process, and ours one for each case, so it may keep nothing.
+    """
+    if edit := edit_in(iterator, still_run=("convert_labelmap_to_one_hot",)):
+        return edit
+    kind = configuration.preprocessor_class
+    return edit_in(kind, "__init__", "run_case", "run_case_npy", imports=False)
 
 
 def read_in_order(
@@ -41,24 +53,25 @@ def read_in_order(
             results[0].wait()
             results.extend(itertools.islice(waiting, 1))
             try:
-                item = results.popleft().get()
+                items = results.popleft().get()
             except Exception as error:
                 failure = failure or error
             else:
-                yield item
-                del item
+                while items:
+                    yield items.pop(0)
         if failure is not None:
             raise failure
 
 
-def read_case(worker: Callable[..., None], args: list[Any], verbose: bool) -> Any:
+def read_case(worker: Callable[..., None], args: list[Any], verbose: bool) -> list[Any]:
+    """It is one item, unless `worker` is patched in this process."""
     outbox: queue.Queue[Any] = queue.Queue()
     worker(*args, outbox, threading.Event(), threading.Event(), verbose)
-    return outbox.get_nowait()
+    return [outbox.get() for _ in range(outbox.qsize())]
 
 
 def _describe(case: Case, index: int, image: Any) -> Case:
-    case.outputs, case.text = Outputs(()), f"the reading of image {index}"
+    case.text = f"the reading of image {index}"
     if isinstance(image, list | tuple) and image:
         files = list(map(str, image))
         case.name = re.sub(r"_\d{4}$", "", without_ending(files[0]))
