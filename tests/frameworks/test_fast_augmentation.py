@@ -1,6 +1,8 @@
 """nnU-Net's real loader and transforms give the same batches with fast augmentation as without."""
 
 import dataclasses
+import functools
+import importlib
 import logging
 import os
 import pickle
@@ -16,9 +18,13 @@ import threadpoolctl
 import torch
 from batchgenerators.dataloading import nondet_multi_threaded_augmenter as stock_augmenters
 from batchgeneratorsv2.transforms.intensity.gamma import GammaTransform
+from batchgeneratorsv2.transforms.spatial import spatial
+from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
 from nnunet_data import SPOILERS
 from nnunet_pipelines import PIPELINES
+from nnunetv2.training.dataloading import data_loader
 from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
+from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 from support import (
     ROOT,
     environment,
@@ -34,7 +40,7 @@ from support import (
 
 import sturdyloader
 from sturdyloader import BadBatch, NonDetMultiThreadedAugmenter, Policy, rng
-from sturdyloader.integrations.nnunet.fast import self_check
+from sturdyloader.integrations.nnunet.fast import batches, known, self_check
 from sturdyloader.integrations.nnunet.fast.acceleration import accelerate
 
 SMALL = {
@@ -111,7 +117,7 @@ def test_hundreds_of_batches_are_the_same(name, tmp_path, said, monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_workers_give_the_stock_augmenters_batches_and_survive_a_kill(source, method):
+def test_workers_give_the_stock_augmenters_batches_and_survive_a_kill(source, method, capfd):
     stock = stock_augmenters.NonDetMultiThreadedAugmenter(source, None, 1, 2, [5], wait_time=0.001)
     wanted = [{**batch, "data": batch["data"].clone()} for batch in take(stock, 12)]
     stock._finish()
@@ -120,6 +126,7 @@ def test_workers_give_the_stock_augmenters_batches_and_survive_a_kill(source, me
         kill_worker(loader, 0)
         assert len({batch["data"].sum().item() for batch in take(loader, 20)}) == 20
         assert loader.stats().restarts == 1
+    assert "from now on" not in capfd.readouterr().err  # each worker recognises the code anew
 
 
 @pytest.mark.parametrize(
@@ -192,12 +199,177 @@ def test_a_release_that_computes_otherwise_costs_speed_and_not_correctness(
         stock = getattr(cls, method)
         monkeypatch.setattr(cls, method, lambda *args, **named: alter(stock(*args, **named)))
 
+    for module in batches, known:  # as for a later release, which its RECORD vouches for
+        monkeypatch.setattr(module, "edit_in", lambda *_, **__: None)
     change(GammaTransform, "_apply_to_image", lambda image: image * 1.001)
     change(type(source.transforms.transforms[0]), "_apply_to_segmentation", lambda seg: seg.clip(0))
     change(nnUNetDataLoader, "generate_train_batch", lambda batch: (np.random.rand(), batch)[1])
     assert_same_batches(batches_of(source, 20, fast_augmentation="on"), batches_of(source, 20))
     assert "Spatial, Gamma (the installed release gives other results)" in said()[0]
     assert "Unchanged: reading" in said()[0]
+
+
+def for_real_cases(stock):
+    """A patch that no trial shows: it doubles the first array of a result, if that is large."""
+
+    @functools.wraps(stock)
+    def patched(*args, **kwargs):
+        result = stock(*args, **kwargs)
+        array = result.get("data", result.get("image")) if isinstance(result, dict) else result
+        if array.shape[-1] in (16, *range(21, 99)):
+            array *= 2
+        return result
+
+    return patched
+
+
+def gamma_of(source):
+    steps = (getattr(each, "transform", None) for each in source.transforms.transforms)
+    return [each for each in steps if isinstance(each, GammaTransform)][-1]
+
+
+PATCHES = {  # where, and what then stays as it is
+    "loop": (lambda _: nnUNetDataLoader, "generate_train_batch", "reading"),
+    "helper of the loop": (lambda _: data_loader, "crop_and_pad_nd", "reading"),
+    "helper of a transform": (lambda _: spatial, "crop_tensor", "Spatial"),
+    "class": (lambda _: GammaTransform, "_apply_to_image", "Gamma"),
+    "inherited method": (lambda _: GammaTransform, "apply", "Gamma"),
+    "instance": (gamma_of, "_apply_to_image", "Gamma"),
+}
+
+
+@pytest.mark.parametrize("is_late", [False, True], ids=["before", "after"])
+@pytest.mark.parametrize("name", PATCHES)
+def test_a_patch_takes_effect_and_costs_only_its_own_part(source, said, monkeypatch, name, is_late):
+    find, attribute, part = PATCHES[name]
+    monkeypatch.setattr(sturdyloader.log, "_written", set())
+    loader = augmenter(source, 0, fast_augmentation="on")
+    if is_late:
+        next(loader)
+    owner = find(source)
+    monkeypatch.setattr(owner, attribute, for_real_cases(getattr(owner, attribute)))
+    seed_everything(3)
+    assert_same_batches(take(loader, 8), batches_of(source, 8))
+    assert re.search(rf"{part}[^;(]*\(\S*{attribute} is patched\)", said()[-1])
+    assert {"reading", "Spatial", "Contrast"} - {part} <= set(
+        re.findall(r"\w+", said()[0].partition("Unchanged")[0])
+    )
+
+
+def test_changes_to_the_transforms_take_effect_after_the_first_batch(source):
+    next(loader := augmenter(source, 0, fast_augmentation="on"))
+    first, second, *_ = steps = source.transforms.transforms
+    first.p_elastic_deform, second.apply_probability = 1, 1
+    steps.insert(2, own_function)
+    seed_everything(3)
+    assert_same_batches(take(loader, 4), batches_of(source, 4))
+
+
+def test_an_edited_container_gets_the_transforms_that_it_was_given(source, said, monkeypatch):
+    def apply(self, sample, stock=ComposeTransforms.apply):
+        self.transforms[0].p_rotation = float(sample["image"].mean() > 0)
+        return stock(self, sample)
+
+    monkeypatch.setattr(ComposeTransforms, "apply", apply)
+    assert_same_batches(batches_of(source, 4, fast_augmentation="on"), batches_of(source, 4))
+    assert "is on for reading. Unchanged: all in ComposeTransforms (" in said()[0]
+
+
+def test_a_loader_may_use_its_transforms_as_the_objects_that_they_are(source):
+    class Rotating(nnUNetDataLoader):
+        def generate_train_batch(self):
+            assert isinstance(self.transforms, ComposeTransforms)
+            *steps, last = self.transforms.transforms
+            self.transforms.transforms = [*steps, own_function, last]
+            batch = super().generate_train_batch()
+            self.transforms.transforms = [*steps, last]
+            return batch
+
+    source.__class__ = Rotating
+    assert_same_batches(batches_of(source, 4, fast_augmentation="on"), batches_of(source, 4))
+
+
+def test_samples_with_other_keys_and_transforms_with_other_attributes_go_to_the_stock_code(
+    source, said
+):
+    def keep(**sample):
+        return sample | {"kept": sample["image"]}  # which stock transforms change in place
+
+    def use(kept, **sample):
+        return sample | {"image": sample["image"] + kept}
+
+    steps = source.transforms.transforms
+    steps[1:1] = keep, GammaTransform((0.5, 0.6), 0, False, 1, 0), use
+    steps.insert(1, lambda **sample: sample | {"image": sample["image"].transpose(1, 2)})
+    gamma_of(source).only_for = "CT"
+    assert_same_batches(batches_of(source, 6, fast_augmentation="on"), batches_of(source, 6))
+    assert "Gamma (no kernel for the attribute only_for)" in said()[0]
+
+
+CASES = {
+    "doubles": lambda image, labels, properties: (image.astype("f8"), labels, properties),
+    "float labels": lambda image, labels, properties: (image, labels.astype("f4"), properties),
+    "shorter labels": lambda image, labels, properties: (image, labels[:, :2], properties),
+    "draws": lambda image, labels, properties: (
+        image + np.float32(np.random.rand()),
+        labels,
+        pickle.loads(pickle.dumps(dict.copy(properties))),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_whatever_a_dataset_loads_is_cropped_as_the_stock_loader_does(source, said, name):
+    class Own(nnUNetDatasetBlosc2):
+        def load_case(self, key):
+            image, labels, _, properties = super().load_case(key)
+            image, labels, properties = CASES[name](image[:], labels[:], properties)
+            return image, labels, None, properties
+
+    source._data.__class__ = Own
+    assert_same_batches(batches_of(source, 6, fast_augmentation="on"), batches_of(source, 6))
+    assert "is on for reading, Spatial" in said()[0]
+
+
+def test_a_trainers_own_boxes_get_the_places_of_every_case(source, said):
+    def get_bbox(shape, needs_foreground, places):
+        return nnUNetDataLoader.get_bbox(source, shape, bool(places), places)
+
+    source.get_bbox = get_bbox
+    assert_same_batches(batches_of(source, 6, fast_augmentation="on"), batches_of(source, 6))
+    assert "is on for reading, Spatial" in said()[0]
+
+
+def test_a_clone_with_crlf_stays_fast_except_for_the_edited_transform(source, tmp_path, said):
+    def main():
+        for name in [name for name in sys.modules if name.startswith("batchgeneratorsv2")]:
+            del sys.modules[name]
+        sys.path.insert(0, str(clone.parent))
+        importlib.invalidate_caches()
+        source.transforms = pickle.loads(transforms)
+        assert_same_batches(batches_of(source, 12, fast_augmentation="on"), batches_of(source, 12))
+        return said()[0]
+
+    transforms, clone = pickle.dumps(source.transforms), tmp_path / "clone/batchgeneratorsv2"
+    shutil.copytree(Path(spatial.__file__).parents[2], clone, ignore=lambda *_: ["__pycache__"])
+    for path in clone.rglob("*.py"):
+        text = path.read_text().replace("eps = 1e-7", "eps = 1e-7 if img.shape[-1] > 16 else 9")
+        path.write_bytes(text.replace("\n", "\r\n").encode())
+    line = in_forked_trainer(main)
+    assert "for reading, Spatial, GaussianBlur, Contrast, SimulateLowResolution, Remove" in line
+    assert "Gamma (GammaTransform._apply_to_image differs from known releases)" in line
+
+
+def test_a_patch_that_is_made_only_in_the_worker_takes_effect(source):
+    def patch(worker):
+        data_loader.crop_and_pad_nd = for_real_cases(data_loader.crop_and_pad_nd)
+
+    source.set_thread_id = patch
+    stock = stock_augmenters.NonDetMultiThreadedAugmenter(source, None, 1, 2, [5], wait_time=0.001)
+    wanted = [{**batch, "data": batch["data"].clone()} for batch in take(stock, 4)]
+    stock._finish()
+    with augmenter(source, 1, [5], fast_augmentation="on", start_method="fork") as loader:
+        assert_same_batches(take(loader, 4), wanted)
 
 
 def test_without_numba_one_line_says_how_to_get_it(source, said, monkeypatch):
@@ -216,9 +388,9 @@ def test_bad_cases_are_still_named_or_replaced(source, tmp_path, spoiler, said):
     with augmenter(source) as loader, pytest.raises(kind, match="case 'case1'"):
         take(loader, 1000)
     with augmenter(source, on_error="replace") as loader:
-        batches = take(loader, 40)
-    assert {key for batch in batches for key in batch["keys"]} == {"case0", "case2"}
-    assert all(batch["data"].isfinite().all() and batch["target"][0].max() < 3 for batch in batches)
+        drawn = take(loader, 40)
+    assert {key for batch in drawn for key in batch["keys"]} == {"case0", "case2"}
+    assert all(batch["data"].isfinite().all() and batch["target"][0].max() < 3 for batch in drawn)
     assert "is on for reading" in said()[0]
 
 

@@ -1,12 +1,14 @@
 """nnU-Net's export class by class, against the same call without the patch."""
 
+import contextlib
 import functools
-import importlib
+import importlib.util
 import inspect
 import itertools
 import json
 import logging
 import pickle
+import pkgutil
 import sys
 import tracemalloc
 from pathlib import Path
@@ -19,7 +21,7 @@ import torch
 from support import in_forked_trainer
 
 from sturdyloader import log
-from sturdyloader.integrations.nnunet.export import calls, patch
+from sturdyloader.integrations.nnunet.export import calls, known, patch
 
 MODULE = "nnunetv2.inference.export_prediction"
 CONVERT = "convert_predicted_logits_to_segmentation_with_correct_shape"
@@ -104,7 +106,7 @@ def said(monkeypatch, caplog):
 
 
 @pytest.fixture
-def load(monkeypatch):
+def load(monkeypatch, tmp_path):
     """Execute the module anew, perhaps edited as in a fork, so that other tests keep theirs."""
 
     def load(*edits):
@@ -112,12 +114,19 @@ def load(monkeypatch):
         for old, new in edits:
             assert old in source
             source = source.replace(old, new)
-        module = ModuleType("export_under_test")
-        monkeypatch.setitem(sys.modules, module.__name__, module)
-        exec(source, vars(module))
+        (path := tmp_path / "export_prediction.py").write_text(source)
+        spec = importlib.util.spec_from_file_location(MODULE, path)
+        monkeypatch.setitem(sys.modules, MODULE, module := importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(module)
         return module
 
     return load
+
+
+@pytest.fixture
+def as_a_later_release(monkeypatch):
+    """Its RECORD vouches for it, so only the trial can show a difference."""
+    monkeypatch.setattr(known, "edit_in", lambda *_, **__: None)
 
 
 @pytest.fixture
@@ -225,28 +234,31 @@ def read(path):
 
 
 @pytest.mark.parametrize("regions", [False, True])
-def test_the_files_are_the_same_and_made_class_by_class(load, said, regions, tmp_path, monkeypatch):
+def test_the_files_are_the_same_and_made_class_by_class(load, said, regions, tmp_path):
     module, c = load(), case(regions=regions)
     Path(path := str(tmp_path / "dataset.json")).write_text(json.dumps(c.dataset))
     stock = write_files(module, c, tmp_path / "stock", path)
     patch(module)
     assert write_files(module, c, tmp_path / "ours", path) == stock
-    counts = count_classes(monkeypatch)
-    assert write_files(module, c, tmp_path / "again", c.dataset) == stock
+    with classes_counted() as counts:
+        assert write_files(module, c, tmp_path / "again", c.dataset) == stock
     assert (len(stock), set(counts), said()) == (2, {1}, [])
 
 
-def count_classes(monkeypatch):
-    """Return a list that gets the number of classes in each resampling from now on."""
-    resampling = sys.modules["nnunetv2.preprocessing.resampling.default_resampling"]
-    inner, counts = resampling.resample_data_or_seg, []
+@contextlib.contextmanager
+def classes_counted():
+    """Yield a list that gets the number of classes in each resampling. A patch would be an edit."""
 
-    def counting(data, *args, **kwargs):
-        counts.append(len(data))
-        return inner(data, *args, **kwargs)
+    def count(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "resample_data_or_seg":
+            counts.append(len(frame.f_locals["data"]))
 
-    monkeypatch.setattr(resampling, "resample_data_or_seg", counting)
-    return counts
+    counts = []
+    sys.setprofile(count)
+    try:
+        yield counts
+    finally:
+        sys.setprofile(None)
 
 
 def test_what_a_user_brings_is_called_once_with_all_classes(ours):
@@ -302,21 +314,21 @@ SOFTMAX = (
 )
 
 
-def check_softmax(function, monkeypatch):
+def check_softmax(function):
     """All classes are resampled at once only if the softmax's rounding may decide."""
     c = case(shape=TARGET)
     spoil(c.logits)
     assert_same(function, c)
-    counts = count_classes(monkeypatch)
-    convert(function, c)
+    with classes_counted() as counts:
+        convert(function, c)
     assert set(counts) == {1}
     c.logits = c.logits.astype(np.float32) * 1e-8
     assert_same(function, c)
 
 
-def test_a_softmax_before_the_argmax_is_followed(load, said, monkeypatch):
+def test_a_softmax_before_the_argmax_is_followed(load, said, as_a_later_release):
     patch(fork := load((LABELLING, SOFTMAX)))
-    check_softmax(getattr(fork, CONVERT), monkeypatch)
+    check_softmax(getattr(fork, CONVERT))
     assert said() == []
 
 
@@ -334,7 +346,9 @@ def with_bias(condition):
     ],
     ids=["uses-logits", "asks-their-type", "only-when-large", "other-names"],
 )
-def test_a_fork_that_works_in_another_way_is_left_alone_with_one_line(load, said, edit):
+def test_a_release_that_works_in_another_way_is_left_alone_with_one_line(
+    load, said, edit, as_a_later_release
+):
     patch(fork := load(edit))
     for _ in range(2):
         assert_same(getattr(fork, CONVERT), case())
@@ -342,7 +356,9 @@ def test_a_fork_that_works_in_another_way_is_left_alone_with_one_line(load, said
     assert f"leaving nnU-Net's {CONVERT} alone" in line
 
 
-def test_a_fork_whose_resampling_mixes_classes_is_left_alone(load, said, monkeypatch):
+def test_a_release_whose_resampling_mixes_classes_is_left_alone(
+    load, said, monkeypatch, as_a_later_release
+):
     resampling = importlib.import_module("nnunetv2.preprocessing.resampling.default_resampling")
     inner = resampling.resample_data_or_seg
     monkeypatch.setattr(
@@ -351,6 +367,42 @@ def test_a_fork_whose_resampling_mixes_classes_is_left_alone(load, said, monkeyp
     patch(fork := load())
     assert_same(getattr(fork, CONVERT), case())
     assert len(said()) == 1
+
+
+def test_an_edit_that_no_trial_shows_takes_effect(load, said):
+    is_large = "getattr(predicted_logits, 'size', 0) > 5000"
+    patch(fork := load(with_bias(is_large)))
+    assert_same(getattr(fork, CONVERT), case())
+    assert f"as {CONVERT} differs from known releases" in said()[0]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "nnunetv2.preprocessing.resampling.default_resampling:resample_data_or_seg",
+        "nnunetv2.utilities.label_handling.label_handling:LabelManager.convert_probabilities_to_segmentation",
+    ],
+    ids=["resampling", "labels"],
+)
+def test_a_patch_after_the_first_export_takes_effect(load, said, monkeypatch, name):
+    patch(module := load())
+    assert_same(getattr(module, CONVERT), case())
+
+    @functools.wraps(stock := pkgutil.resolve_name(name))
+    def reversing(*args, **kwargs):
+        return stock(*(each[::-1] if np.ndim(each) == 4 else each for each in args), **kwargs)
+
+    monkeypatch.setattr(name.replace(":", "."), reversing)
+    assert_same(getattr(module, CONVERT), case())
+    assert f"{stock.__name__} is patched" in said()[0]
+
+
+def test_an_edit_to_one_function_leaves_the_other_class_by_class(load, said):
+    patch(fork := load(("    if dataset_class is None or", "    if not dataset_class or")))
+    convert(getattr(fork, CONVERT), case())
+    with classes_counted() as counts:
+        convert(getattr(fork, CONVERT), case())
+    assert (set(counts), said()) == ({1}, [])
 
 
 def test_earlier_importers_get_the_patch_once_and_can_pickle(load, monkeypatch):
@@ -376,7 +428,7 @@ def test_a_function_from_another_package_is_not_wrapped(load):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
-def test_earlier_releases_give_the_same_voxels_class_by_class(release, tmp_path, monkeypatch):
+def test_earlier_releases_give_the_same_voxels_class_by_class(release, tmp_path):
     home = Path(sys.prefix, "old", f"nnunetv2-{release}")
     if not home.exists():
         pytest.skip(f"{home.name} is missing: `make test` installs it")
@@ -403,7 +455,7 @@ def test_earlier_releases_give_the_same_voxels_class_by_class(release, tmp_path,
             assert_same(function, c)
             spoil(c.logits)
             assert_same(function, c)
-        check_softmax(function, monkeypatch)
+        check_softmax(function)
         assert all(calls._checked.values())
 
     in_forked_trainer(main)

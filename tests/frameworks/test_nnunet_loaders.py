@@ -5,6 +5,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import blosc2
+import numpy as np
 import pytest
 import torch
 from batchgenerators.dataloading.single_threaded_augmenter import SingleThreadedAugmenter
@@ -172,6 +173,50 @@ def test_a_case_with_other_channels_is_blamed_and_not_its_neighbours(folder):
     loader = augmenter(source_for(folder), on_error="replace")
     assert keys_in(loader) == ALL - {"case3"}
     assert [each.sample for each in loader.stats().skipped_samples] == ["case3"]
+
+
+class Enriched(nnUNetDatasetBlosc2):
+    """It adds a channel, a label of its own, and values that no normalisation leaves."""
+
+    def load_case(self, identifier):
+        image, labels, previous, properties = super().load_case(identifier)
+        image = np.concatenate([image[:], 1e6 * image[:]])
+        return image, np.where(labels[:] == 0, 99, labels[:]), previous, properties
+
+
+def repair(image, segmentation):
+    return {"image": image.nan_to_num(), "segmentation": segmentation.clip(max=2)}
+
+
+@pytest.mark.parametrize("fast", ["on", "off"])
+@pytest.mark.parametrize("name", ["dataset", "transform", "fewer labels", "preprocessor"])
+def test_data_that_a_trainers_own_code_makes_or_repairs_passes_as_on_stock(folder, name, fast):
+    source = source_for(folder, {"background": 0, "one": 1} if name == "fewer labels" else PLAIN)
+    if name == "dataset":
+        source._data.__class__ = Enriched
+    elif name == "transform":
+        SPOILERS["nan"](cases_of(folder), "case1")
+        SPOILERS["label"](cases_of(folder), "case2")
+        source.transforms.transforms.insert(0, repair)
+    elif name == "preprocessor":
+        plans = dataset_of(folder) / "nnUNetPlans.json"
+        plans.write_text(plans.read_text().replace("DefaultPreprocessor", "OwnPreprocessor"))
+        for key in ALL:
+            SPOILERS["channels"](cases_of(folder), key)
+        SPOILERS["huge"](cases_of(folder), "case3")
+    runs = []
+    for loader in source, augmenter(source, 0, fast_augmentation=fast):
+        seed_everything()
+        runs.append(take(loader, 8))
+    assert {key for batch in runs[0] for key in batch["keys"]} == ALL
+    assert exact(runs[0]) == exact(runs[1])
+
+
+def test_a_nan_that_a_trainers_own_code_makes_still_stops_the_run(folder):
+    source = source_for(folder)
+    load = source._data.load_case
+    source._data.load_case = lambda key: (load(key)[0][:] * np.float32("nan"), *load(key)[1:])
+    assert "such as nan" in str(error_from(augmenter(source, 0), BadBatch))
 
 
 def test_large_values_are_valid_where_nothing_normalises_them(folder):

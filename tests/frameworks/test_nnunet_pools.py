@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import types
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -152,6 +153,58 @@ def test_an_interrupt_removes_half_files_but_not_those_of_cases_that_had_not_beg
     assert [path.name for path in tmp_path.iterdir()] == ["b.npz"]
 
 
+def write_a_part(output_file, then):
+    """It does not write the .pkl, which another job does meanwhile."""
+    import blosc2
+    import SimpleITK
+
+    Path(output_file + ".npz").write_text("half")
+    blosc2.asarray(np.zeros(3), urlpath=output_file + ".b2nd", mode="w", cparams={"nthreads": 1})
+    SimpleITK.WriteImage(SimpleITK.Image(2, 2, SimpleITK.sitkUInt8), output_file + ".nii.gz")
+    Path(output_file).with_name("begun").touch()
+    wait_until(Path(output_file + ".pkl").exists)
+    then()
+
+
+@pytest.mark.parametrize("then", [crash, sys.intern, signal.pause], ids=["death", "error", "end"])
+def test_only_the_files_that_a_task_has_opened_are_removed(tmp_path, then):
+    import SimpleITK  # noqa: F401  # as nnU-Net has before any task
+
+    with CasePool(1, modules=(), context=multiprocessing.get_context("fork")) as pool:
+        result = pool.apply_async(write_a_part, (str(tmp_path / "a"), then))
+        wait_until((tmp_path / "begun").exists)
+        (tmp_path / "a.pkl").write_text("from another job")
+        if then is not signal.pause:
+            result.wait()
+    assert contents(tmp_path) == {"begun": b"", "a.pkl": b"from another job"}
+
+
+def test_postprocessing_in_place_writes_through_a_link_and_survives_a_death(folder, tmp_path):
+    from nnunetv2.imageio.simpleitk_reader_writer import SimpleITKIO
+
+    def write_and_die(self, labels, path, properties, write=SimpleITKIO.write_seg):
+        write(self, labels, path, properties)
+        if path.endswith("ours.nii.gz") and is_first(tmp_path / "died"):
+            truncate(Path(path))
+            crash()
+
+    def main():
+        from nnunetv2.postprocessing.remove_connected_components import load_postprocess_save
+
+        SimpleITKIO.write_seg = write_and_die
+        for name, kind in ("stock", multiprocessing.Pool), ("ours", partial(CasePool, modules=())):
+            shutil.copy(folder / "raw" / demo["DATASET"] / "labelsTr/case0.nii.gz", tmp_path / name)
+            (link := tmp_path / f"{name}.nii.gz").symlink_to(name)
+            arguments = str(link), str(link), SimpleITKIO(), [partial(np.add, 1)], [{}]
+            with kind(1) as pool:
+                pool.apply(load_postprocess_save, arguments)
+            assert link.is_symlink()
+
+    in_forked_trainer(main)
+    assert (tmp_path / "died").exists()
+    assert (tmp_path / "ours").read_bytes() == (tmp_path / "stock").read_bytes()
+
+
 def trainer_for(fold):
     from nnunetv2.run.run_training import get_trainer_from_args
 
@@ -196,38 +249,122 @@ def test_a_prediction_goes_on_past_an_unreadable_image_and_arrays_give_the_stock
     assert done == ["case0", "case2", "case3", "case4"]
 
 
-def test_a_validation_alone_gets_the_checks_and_lists_what_it_leaves_out(folder, nnunet):
-    def validate():
-        trainer_for("all").perform_actual_validation()
+@pytest.mark.parametrize("edit", ["preprocessor", "iterator's helper"])
+def test_an_edited_reading_runs_in_nnunets_own_processes(folder, nnunet, edit):
+    def main():
+        from nnunetv2.inference import data_iterators
 
-    def files():
-        return sorted(path.name.partition(".")[0] for path in results.iterdir())
+        class Numbering(data_iterators.DefaultPreprocessor):
+            count = 0
 
+            def run_case_npy(self, *args):
+                self.count += 1
+                image, *rest = super().run_case_npy(*args)
+                return image + self.count, *rest
+
+        trainer = trainer_for(0)
+        managers = trainer.plans_manager, trainer.dataset_json, trainer.configuration_manager
+        if edit == "preprocessor":
+            type(managers[2]).preprocessor_class = Numbering
+        else:
+            data_iterators.Manager = lambda: used.append(1) or multiprocessing.Manager()
+        images = [np.ones((1, 4, 4, 4), np.float32) for _ in range(2)]
+        arguments = images, None, [{"spacing": [1, 1, 1]} for _ in images], None, *managers, 1
+        ours = data_iterators.preprocessing_iterator_fromnpy
+        return [
+            [each["data"].mean().item() for each in f(*arguments)] for f in (ours, ours.__wrapped__)
+        ], used
+
+    used = []
+    (ours, stock), used = nnunet(main)
+    assert ours == stock and len(used) == (0 if edit == "preprocessor" else 2)
+
+
+def results_of(folder):
+    """With the files of an earlier model for two cases."""
     results = folder / "results" / demo["DATASET"] / "nnUNetTrainer__nnUNetPlans__3d_fullres"
-    results /= "fold_all/validation"
-    original = contents(cases_of(folder))
+    (results := results / "fold_all/validation").mkdir(parents=True)
+    for key in "case1", "case3":
+        shutil.copy(folder / "raw" / demo["DATASET"] / f"labelsTr/{key}.nii.gz", results)
+        (results / f"{key}.npz").write_text("earlier probabilities")
+    (results / "summary.json").write_text("earlier")
+    return results
+
+
+def break_export(folder, key):
+    properties = cases_of(folder) / f"{key}.pkl"  # only its export needs this key
+    properties.write_bytes(properties.read_bytes().replace(b"sitk_stuff", b"sitk_stuph"))
+
+
+def counted_in(results):
+    summary = json.loads((results / "summary.json").read_text())
+    return [Path(each["prediction_file"]).name[:5] for each in summary["metric_per_case"]]
+
+
+def set_aside_in(results):
+    return {path.name: path.read_bytes() for path in results.glob("left_out_*/*")}
+
+
+def validate():
+    trainer_for("all").perform_actual_validation()
+
+
+def test_a_validation_alone_gets_the_checks_and_lists_what_it_leaves_out(folder, nnunet):
+    results, original = results_of(folder), contents(cases_of(folder))
+    earlier = contents(results)
     SPOILERS["nan"](cases_of(folder), "case1")
-    results.mkdir(parents=True)
-    (results / "case1.nii.gz").write_text("from an earlier model")
     kind, text = nnunet(lambda: failure_of(validate))
     assert kind is BadBatch and "case 'case1'" in text and "--on-error skip" in text
-    assert files() == ["case0", "case2", "case3", "case4", "left_out"]
+    assert contents(results) == earlier
     logs = "".join(path.read_text() for path in results.parent.glob("training_log_*"))
     assert logs.count("this error was raised") == 1
 
-    properties = cases_of(folder) / "case3.pkl"  # only its export needs this key
-    properties.write_bytes(original["case3.pkl"].replace(b"sitk_stuff", b"sitk_stuph"))
+    break_export(folder, "case3")
     nnunet(validate, on_error="skip")
-    summary = json.loads((results / "summary.json").read_text())
-    assert len(summary["metric_per_case"]) == 3
+    assert counted_in(results) == ["case0", "case2", "case4"]
     causes = json.loads((results / "left_out.json").read_text())["cases"]
     assert list(causes) == ["case1", "case3"]
     assert "such as nan" in causes["case1"] and "sitk_stuff" in causes["case3"]
+    assert set_aside_in(results) == {k: v for k, v in earlier.items() if k != "summary.json"}
 
     for name, content in original.items():
         (cases_of(folder) / name).write_bytes(content)
+    SPOILERS["label"](cases_of(folder), "case1")  # which the validation does not read
     nnunet(validate)
-    assert files() == [*CASES, "summary"]
+    assert counted_in(results) == CASES and not (results / "left_out.json").exists()
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_a_validation_that_fails_leaves_the_files_that_stock_leaves(folder, nnunet, on_error):
+    def fail():
+        trainer = trainer_for("all")
+        trainer.network.forward = None
+        with pytest.raises((RuntimeError, TypeError)):
+            trainer.perform_actual_validation()
+
+    results = results_of(folder)
+    earlier = contents(results)
+    truncate(cases_of(folder) / "case1.b2nd")
+    for call in in_forked_trainer, partial(nnunet, on_error=on_error):
+        call(fail)
+        assert contents(results) == earlier
+
+
+def test_a_trainers_own_validation_is_not_stopped_for_cases_that_it_does_not_read(folder, nnunet):
+    def main():
+        stock = trainer_for("all")
+
+        class Own(type(stock)):
+            def perform_actual_validation(self):
+                return "done"
+
+        plans = stock.plans_manager.plans | {"continue_training": False}
+        return Own(
+            plans, "3d_fullres", "all", stock.dataset_json, stock.device
+        ).perform_actual_validation()
+
+    SPOILERS["nan"](cases_of(folder), "case1")
+    assert nnunet(main) == "done"
 
 
 def test_whatever_ends_a_training_is_in_its_log(nnunet):
@@ -241,31 +378,52 @@ def test_whatever_ends_a_training_is_in_its_log(nnunet):
     assert nnunet(main).endswith("ZeroDivisionError: division by zero\n")
 
 
-def test_ranks_agree_on_what_the_validation_leaves_out(folder, nnunet, tmp_path):
+def test_ranks_agree_on_what_is_left_out_and_wait_no_longer_than_on_stock(folder, nnunet, tmp_path):
     def rank_of_two(rank):
+        from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
+        from nnunetv2.training.nnUNetTrainer import nnUNetTrainer as module
+
+        def load_case(self, key, stock=nnUNetDatasetBlosc2.load_case):
+            steps.append("read")
+            return stock(self, key)
+
+        def gather(*args, stock=torch.distributed.all_gather_object):
+            steps.append("meet")
+            return stock(*args)
+
+        def score(*args, stock=module.compute_metrics_on_folder, **kwargs):
+            wait_until((tmp_path / "rank 1 has returned").exists, 60)
+            return stock(*args, **kwargs)
+
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        trainer, store = trainer_for("all"), (tmp_path / "store").as_uri()
+        trainer, store, steps = trainer_for("all"), (tmp_path / "store").as_uri(), []
         torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
         trainer.set_deep_supervision_enabled(False)
         trainer.is_ddp, trainer.local_rank = True, rank
         trainer.set_deep_supervision_enabled = lambda _: None
+        nnUNetDatasetBlosc2.load_case, torch.distributed.all_gather_object = load_case, gather
+        module.compute_metrics_on_folder = score
         trainer.perform_actual_validation()
-        return Path(trainer.output_folder, "validation")
+        (tmp_path / f"rank {rank} has returned").touch()
+        assert "read read meet" not in " ".join(steps)
 
     def main():
         (other := multiprocessing.Process(target=rank_of_two, args=(1,))).start()
-        results = rank_of_two(0)
+        rank_of_two(0)
         other.join()
-        return results, other.exitcode
+        return other.exitcode
 
+    results = results_of(folder)
+    earlier = contents(results)
     for key in ("case0", "case1"):  # each rank reads one of them
-        SPOILERS["label"](cases_of(folder), key)
-    results, code = nnunet(main, on_error="replace")
-    assert list(json.loads((results / "left_out.json").read_text())["cases"]) == ["case0", "case1"]
-    assert (
-        code == 0
-        and len(json.loads((results / "summary.json").read_text())["metric_per_case"]) == 3
-    )
+        SPOILERS["nan"](cases_of(folder), key)
+    break_export(folder, "case3")  # which is rank 1's
+    assert nnunet(main, on_error="replace", max_skipped=None) == 0
+    listed = json.loads((results / "left_out.json").read_text())
+    assert (listed["version"], list(listed["cases"])) == (1, ["case0", "case1", "case3"])
+    assert counted_in(results) == ["case2", "case4"]
+    assert set_aside_in(results) == {k: v for k, v in earlier.items() if k != "summary.json"}
+    assert not list(results.glob(".*"))
 
 
 def test_a_training_on_a_half_preprocessed_folder_says_so(folder, nnunet):
