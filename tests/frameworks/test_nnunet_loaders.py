@@ -204,19 +204,23 @@ def test_data_that_a_trainers_own_code_makes_or_repairs_passes_as_on_stock(folde
         for key in ALL:
             SPOILERS["channels"](cases_of(folder), key)
         SPOILERS["huge"](cases_of(folder), "case3")
-    runs = []
-    for loader in source, augmenter(source, 0, fast_augmentation=fast):
-        seed_everything()
-        runs.append(take(loader, 8))
-    assert {key for batch in runs[0] for key in batch["keys"]} == ALL
-    assert exact(runs[0]) == exact(runs[1])
+
+    def main():  # apart, as OpenMP's threads would hang the forks of later tests
+        runs = []
+        for loader in source, augmenter(source, 0, fast_augmentation=fast):
+            seed_everything()
+            runs.append(take(loader, 8))
+        assert {key for batch in runs[0] for key in batch["keys"]} == ALL
+        assert exact(runs[0]) == exact(runs[1])
+
+    in_forked_trainer(main)
 
 
 def test_a_nan_that_a_trainers_own_code_makes_still_stops_the_run(folder):
     source = source_for(folder)
     load = source._data.load_case
     source._data.load_case = lambda key: (load(key)[0][:] * np.float32("nan"), *load(key)[1:])
-    assert "such as nan" in str(error_from(augmenter(source, 0), BadBatch))
+    assert "such as nan" in str(error_from(augmenter(source), BadBatch))
 
 
 def test_large_values_are_valid_where_nothing_normalises_them(folder):
