@@ -435,6 +435,8 @@ def test_earlier_releases_give_the_same_voxels_class_by_class(release, tmp_path)
     importlib.import_module(MODULE)  # so that the libraries below it are imported only once
 
     def main():
+        # The export asks for eight, and OpenMP hangs in this fork if an earlier test has used it.
+        torch.set_num_threads = lambda _: None
         for name in [name for name in sys.modules if name.startswith("nnunet")]:
             del sys.modules[name]
         sys.path.insert(0, str(home))
