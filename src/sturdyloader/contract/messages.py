@@ -64,7 +64,6 @@ class TaskMessage(NamedTuple):
     probe: int | None  # load only this sample of the request, to see whether it kills
     excluded: dict[int, PackedException]  # by position: samples that are known to kill
     handles: int
-    is_repeat: bool
 
 
 class ResultMessage(NamedTuple):

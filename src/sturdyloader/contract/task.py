@@ -39,7 +39,6 @@ class Task:
     handles: Sequence[Handle] = ()  # that the request refers to
     kind: str = ""  # tasks of one kind need about the same memory
     runs_alone: bool = False  # since it was killed for memory
-    is_repeat: bool = False  # a worker has died on it
     callback: Callable[[Any], None] | None = None
     cancelled: bool = False
     probe: int | None = None  # load only this position of the `parent` task

@@ -47,7 +47,6 @@ class _Chunk:
     items: Sequence[Any]  # none once a large single one is packed, which `text` then stands for
     text: str = ""
     packed: arguments.Packed | None = None
-    is_repeat: bool = False
 
 
 class Feeder:
@@ -174,7 +173,6 @@ class Feeder:
             name=functools.partial(self._name, chunk),
             handles=packed.handles,
             kind=function_name(submission.function),
-            is_repeat=chunk.is_repeat,
         )
 
     def _name(self, chunk: _Chunk, position: int | None) -> SampleRef:
@@ -239,9 +237,7 @@ class Feeder:
             self._collect(submission, submission.collector.fail, error.sample, 1, error)
         for first, items in ((0, chunk.items[:end]), (resume, chunk.items[resume:])):
             if items:
-                self._send(
-                    _Chunk(submission, chunk.start + first, len(items), items, is_repeat=True)
-                )
+                self._send(_Chunk(submission, chunk.start + first, len(items), items))
 
 
 def _unsendable(chunk: _Chunk, error: Exception) -> str:

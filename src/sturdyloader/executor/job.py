@@ -37,14 +37,13 @@ class CallJob(Job):
         if self.initializer is not None:
             self.initializer(*self.initargs)
 
-    def begin(self, handles: list[Handle], is_repeat: bool) -> None:
-        self._handles, self.is_repeat = handles, is_repeat
+    def begin(self, handles: list[Handle]) -> None:
+        self._handles = handles
         self._is_first_try = True
 
     def load(self, request: arguments.Request, arena: Arena) -> list[Any]:
         self._tasks += self._is_first_try
         self.is_spent = self._tasks == self.most_tasks
-        self.is_repeat |= not self._is_first_try
         self._is_first_try = False
         self.page.enter(Phase.LOAD)
         function, keywords, items, is_spread = arguments.unpack(request, self._handles)

@@ -57,7 +57,6 @@ class Dispatcher:
         self._last_deaths: dict[int, Death] = {}  # by seat
         self.held_locks = HeldLocks(self.chooser.parts_of_job, self.policy)
         self._has_warned_of_shortage = False
-        self.latest_sent = -1
         self.workers = WorkerManager(self.chooser.first_spawner, self.spec, self.policy, self.ring)
         try:  # only now, as a fork cannot use a GPU that its parent has asked for
             pin = self.spec.pin if self.spec.pin and self.spec.has_device() else None
@@ -135,8 +134,6 @@ class Dispatcher:
                 raise
             ring.reclaim(slot)  # no descriptor is left to pass it with
             worker.send(task, None, ring)
-        if task.id > self.latest_sent:
-            self.latest_sent = task.id
         return True
 
     def _are_too_many_pinned(self, pinned: list[int], seat: Seat, task: Task) -> bool:

@@ -49,11 +49,6 @@ class WorkerPool:
         workers = self._loop.dispatcher.workers.channels.values()
         return sum(bool(worker.seat.running) for worker in workers)
 
-    @property
-    def latest_sent(self) -> int:
-        """The highest id of a task that has gone to a worker, or -1."""
-        return self._loop.dispatcher.latest_sent
-
     def pid_of(self, worker: int) -> int | None:
         """Wait until a process has this worker's seat. Return None once the pool has closed."""
         while self.is_open and not self._loop.dispatcher.relauncher.is_suspended:

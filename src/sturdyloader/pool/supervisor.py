@@ -279,8 +279,6 @@ class Supervisor:
         return any(task.runs_alone for seat in self.seats for task in seat.waiting)
 
     def _note_death(self, seat: Seat, phase: Phase) -> None:
-        for task in seat.running:
-            task.is_repeat = True
         self._requeue(seat)
         seat.generation += phase > Phase.START
         if phase is not Phase.BOOT:

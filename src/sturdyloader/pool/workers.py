@@ -67,7 +67,7 @@ class WorkerHandle:
     def send(self, task: Task, slot: Slot | None, ring: Ring) -> None:
         dropped = [number for number in self.known_slots if number not in ring.slots]
         loan = (slot.number, slot.size, slot.allowance) if slot else None
-        options = task.probe, task.excluded, len(task.handles), task.is_repeat
+        options = task.probe, task.excluded, len(task.handles)
         message = TaskMessage(task.request, task.wanted, loan, dropped, *options)
         if slot is None or slot.number in self.known_slots:
             self.channel.send(tuple(message), task.handles)

@@ -36,7 +36,7 @@ class Job(abc.ABC):
     def open(self, worker: int, salt: int) -> None:
         """Seed and set up this copy. A `salt` other than 0 asks for numbers not drawn before."""
 
-    def begin(self, handles: list[Handle], is_repeat: bool) -> None:  # noqa: B027
+    def begin(self, handles: list[Handle]) -> None:  # noqa: B027
         """Called in a worker before each task, with what its request refers to."""
 
     @abc.abstractmethod

@@ -148,7 +148,7 @@ class _Worker:
         self._page.slowest = 0, 0
         for number in task.dropped_slots:
             self._slots.pop(number, None)
-        self._job.begin(handles[: task.handles], task.is_repeat)
+        self._job.begin(handles[: task.handles])
         del handles[: task.handles]
         slot, allowance = None, 0
         if task.slot is not None:
@@ -183,7 +183,7 @@ class _Worker:
 
     def _after_call(self, task: TaskMessage, reply: ResultMessage, peak: OwnPeak) -> ResultMessage:
         """An idle worker must hold neither the arguments nor a large result."""
-        self._job.begin([], False)
+        self._job.begin([])
         if task.slot is not None and (reply.slot_size or 0) > HUGE:
             del self._slots[task.slot[0]]
         if self._meter.latest < QUICK:  # too short to have filled much

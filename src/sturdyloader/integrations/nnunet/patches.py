@@ -68,7 +68,7 @@ def _patch_pools(module: ModuleType, policy: GetPolicy) -> None:
     def open_pool(context: Any, *args: Any, **options: Any) -> Any:
         from sturdyloader.integrations.nnunet.pools.case_pool import CasePool
 
-        options |= {"modules": [_POOLS[name]], "is_in_training": name in (_TRAINER, _UNPACKING)}
+        options |= {"module": _POOLS[name], "is_in_training": name in (_TRAINER, _UNPACKING)}
         say_once("nnU-Net's worker pools are supervised, and a dead worker's case is done again.")
         return CasePool(*args, context=context, policy=policy(), **options)
 

@@ -3,18 +3,12 @@
 import contextlib
 import contextvars
 import dataclasses
-import functools
-import itertools
 import os
-import shutil
 import sys
-import tempfile
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from multiprocessing.context import BaseContext
-from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
 from sturdyloader.events.types import TaskFailed
 from sturdyloader.executor.feeder import Submission
@@ -30,6 +24,7 @@ from sturdyloader.transport import exceptions
 from sturdyloader.units import counted
 
 _MOST_LISTED = 50
+_SLOW_IMPORTS = "scipy.ndimage", "skimage.transform", "torch._dynamo"  # that nnU-Net makes
 
 
 @dataclasses.dataclass
@@ -65,23 +60,18 @@ class CaseJob(CallJob):
 
 
 class CasePool(Pool):
-    """`modules` are imported once, by the launcher, rather than by each worker."""
+    """`module` has its tasks, and gives it its name in the run log."""
 
     def __init__(
-        self, *args: Any, modules: Sequence[str], is_in_training: bool = False, **options: Any
+        self, *args: Any, module: str, is_in_training: bool = False, **options: Any
     ) -> None:
-        self._modules, self._stage = modules, _stage.get()
+        self._stage = _stage.get()
         self._is_in_training = is_in_training or self._stage is not None
         self._unfinished: set[Outputs] = set()
         self._left_out: dict[str, str] = {}
-        self._numbers = itertools.count()
         self._failed: list[str] = []
         runtime = runtime_of(self)
-        runtime.name = (
-            f"{modules[0].rpartition('.')[2]} {runtime.name.split()[-1]}"
-            if modules
-            else runtime.name
-        )
+        runtime.name = f"{module.rpartition('.')[2]} {runtime.name.split()[-1]}"
         runtime.log.where_to_look = where_to_look_without_stats()
         if self._stage is not None:
             runtime.log.echo, runtime.default_log_dir = self._stage.echo, self._stage.log_dir
@@ -105,18 +95,6 @@ class CasePool(Pool):
         super().terminate()
         while self._unfinished and os.getpid() == self._owner:
             self._unfinished.pop().discard()
-        if folder := vars(self).get("_journals"):
-            _remove_folder(folder, self._owner)
-
-    @functools.cached_property
-    def _journals(self) -> Path:
-        folder = Path(tempfile.mkdtemp(prefix="sturdyloader-"))
-        # For a pool that is closed and dropped. Its tasks hold this set for as long as they run.
-        weakref.finalize(self._unfinished, _remove_folder, folder, self._owner)
-        return folder
-
-    def _new_journal(self) -> Path:
-        return self._journals / str(next(self._numbers))
 
     def _list_failures(self, error: BaseException) -> None:
         if failed := sorted(self._failed):
@@ -126,14 +104,15 @@ class CasePool(Pool):
             exceptions.add_note(error, note)
 
     def _make_job(self, *args: Any) -> CallJob:
-        return CaseJob(*args, modules=self._modules)  # type: ignore[misc]
+        loaded = [name for name in _SLOW_IMPORTS if name in sys.modules]
+        return CaseJob(*args, modules=loaded)  # type: ignore[misc]
 
     @staticmethod
     def _name_call(function: Any, args: Any, keywords: Any) -> str:
-        return str(args.text)
+        return cast(Case, args).text
 
     def _settle_policy(self, policy: Policy, context: BaseContext) -> Policy:
-        """nnU-Net's modules keep nothing that forks of one launcher would wrongly share."""
+        """Unlike a spawned `Pool`'s, these workers come from a launcher, which imports torch once."""
         changes: dict[str, Any] = {
             "start_method": context.get_start_method(),
             "reuse_memory": False,
@@ -145,9 +124,7 @@ class CasePool(Pool):
     def _submit(self, submission: Submission, items: Iterable[Any], chunksize: int) -> None:
         function, is_spread = submission.function, submission.is_spread
         cases = [
-            item
-            if isinstance(item, Case)
-            else describe(function, item if is_spread else [item], self._new_journal)
+            item if isinstance(item, Case) else describe(function, item if is_spread else [item])
             for item in items
         ]
         self._unfinished.update(case.outputs for case in cases if case.outputs)
@@ -155,11 +132,6 @@ class CasePool(Pool):
         leave_out = self._stage.leave_out if self._stage and is_export else None
         watcher = _Watcher(self, submission.collector, cases, leave_out)
         super()._submit(Submission(function, submission.keywords, True, watcher), cases, 1)
-
-
-def _remove_folder(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 class _Watcher(Collector):
@@ -180,7 +152,6 @@ class _Watcher(Collector):
     def add(self, start: int, values: list[Any]) -> None:
         if outputs := self._cases[start][2]:
             self._unfinished.discard(outputs)
-            outputs.forget()
         self._pass_on(start, values)
 
     def fail(self, start: int, count: int, error: BaseException) -> None:
@@ -188,7 +159,7 @@ class _Watcher(Collector):
         if outputs:
             self._unfinished.discard(outputs)
             outputs.discard()
-        cause = exceptions.summary(error).partition("\n")[0].removesuffix(".")
+        cause = exceptions.summary(error)
         self._emit(TaskFailed(text, cause))
         if self._leave_out is not None and name is not None:
             self._left_out.setdefault(name, cause)

@@ -23,9 +23,7 @@ class Case(tuple[Any, ...]):
     outputs: Outputs | None = None
 
 
-def describe(
-    function: Callable[..., Any], args: Iterable[Any], new_journal: Callable[[], Path]
-) -> Case:
+def describe(function: Callable[..., Any], args: Iterable[Any]) -> Case:
     case = Case(args)
     try:
         named = dict(inspect.signature(function).bind(*case).arguments)
@@ -38,7 +36,7 @@ def describe(
         start = os.path.abspath(start)
         is_in_place = _is_same_file(named.get("segmentation_file"), start)
         with contextlib.suppress(OSError):  # without a temporary folder, no file is removed
-            case.outputs = Outputs(start, new_journal(), start if is_in_place else None)
+            case.outputs = Outputs(start, start if is_in_place else None)
     if path := stem or next((each for each in case if _is_path(each)), None):
         is_whole_name = path != stem or "output_fname" in named
         case.name = without_ending(path) if is_whole_name else Path(path).name

@@ -8,32 +8,36 @@ import contextlib
 import functools
 import json
 import os
+import secrets
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sturdyloader.integrations.nnunet.substitution import Hooked, substituted
 
 _WRITERS = ("SimpleITK", "WriteImage"), ("blosc2", "asarray")
+_JOURNAL, _BACKUP = "journal.json", "input"
 _running: "list[Outputs]" = []
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """Their paths begin with `stem`. `journal` is in a folder of the pool's own."""
+    """Their paths begin with `stem`. The journal's `folder` exists only while they are written."""
 
     stem: str
-    journal: Path
     input: str | None = None  # that the task overwrites, and that is therefore put back
+    folder: Path = field(
+        default_factory=lambda: Path(tempfile.gettempdir(), f"sturdyloader-{secrets.token_hex(8)}")
+    )
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """In the worker. What an earlier attempt wrote goes: nnU-Net would skip or refuse it."""
-        self._undo(self._read()["begun"])
-        self.forget()
+        self.discard()
         _watch_opens()
         with contextlib.ExitStack() as stack:
             for module, name in _WRITERS:
@@ -43,31 +47,27 @@ class Outputs:
             _running.append(self)
             stack.callback(_running.pop)
             yield
-        with contextlib.suppress(OSError):
-            self._write(self._read() | {"is_finished": True})
+        self.forget()
 
     def discard(self) -> None:
         """Remove what the task has begun, unless it has finished. It must not be running."""
-        if not (journal := self._read())["is_finished"]:
-            self._undo(journal["begun"])
+        self._undo(self._read())
         self.forget()
 
     def forget(self) -> None:
-        for path in self.journal, self._backup:
-            with contextlib.suppress(OSError):
-                path.unlink()
+        shutil.rmtree(self.folder, ignore_errors=True)
 
     def note(self, path: Any) -> None:
         if not isinstance(path, str | os.PathLike):
             return
         path = os.path.abspath(os.fsdecode(path))
-        is_output = path.startswith(self.stem) and Path(path).parent != self.journal.parent
-        if is_output and path not in (journal := self._read())["begun"]:
+        is_output = path.startswith(self.stem) and Path(path).parent != self.folder
+        if is_output and path not in (begun := self._read()):
             with contextlib.suppress(OSError):  # the task goes on, and this file is left alone
+                self.folder.mkdir(0o700, exist_ok=True)
                 if path == self.input:
-                    shutil.copyfile(path, self._backup)
-                journal["begun"][path] = stamp(path)
-                self._write(journal)
+                    shutil.copyfile(path, self.folder / _BACKUP)
+                self._write(begun | {path: stamp(path)})
 
     def _before_writer(self, write: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         for value in *args, *kwargs.values():
@@ -80,24 +80,21 @@ class Outputs:
                 if stamp(path) == before:  # it was not opened after all
                     continue
                 if path == self.input:
-                    shutil.copyfile(self._backup, path)
+                    shutil.copyfile(self.folder / _BACKUP, path)
                 else:
                     os.unlink(os.path.realpath(path))
 
-    @property
-    def _backup(self) -> Path:
-        return self.journal.with_suffix(".input")
-
     def _read(self) -> Any:
+        """Return each file that was begun, with its `stamp` from before."""
         try:
-            return json.loads(self.journal.read_bytes())
+            return json.loads((self.folder / _JOURNAL).read_bytes())
         except OSError:
-            return {"begun": {}, "is_finished": False}
+            return {}
 
-    def _write(self, journal: Any) -> None:
-        draft = self.journal.with_suffix(".draft")
-        draft.write_text(json.dumps(journal))
-        draft.replace(self.journal)
+    def _write(self, begun: Any) -> None:
+        draft = self.folder / "draft.json"
+        draft.write_text(json.dumps(begun))
+        draft.replace(self.folder / _JOURNAL)
 
 
 def stamp(path: str | Path) -> list[int] | None:

@@ -37,8 +37,8 @@ def read_in_order(
     lists, shared = values[:per_case], values[per_case : per_case + 3]
     count, failure = len(lists[0]), None
     processes = min(count, arguments["num_processes"])
-    context, modules = multiprocessing.get_context("spawn"), [worker.__module__]
-    with CasePool(processes, context=context, policy=policy, modules=modules) as pool:
+    context = multiprocessing.get_context("spawn")
+    with CasePool(processes, context=context, policy=policy, module=worker.__module__) as pool:
 
         def submit(index: int) -> Any:
             own = [each if each is None else [each[index]] for each in lists]
