@@ -17,7 +17,7 @@ from front_ends import ITERABLE, MAP, every_front_end
 from sources import Accident, Calling, Filled, block, kill, no_accident
 from support import in_forked_trainer, kill_worker, linux_only, needs
 from torch.utils.data import DataLoader as Stock
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from sturdyloader import DataLoader, LoaderError, Policy, WorkerCrashed
 
@@ -110,6 +110,66 @@ def test_the_next_epoch_reads_on_where_the_last_has_stopped(kind, records, tmp_p
     accident = Accident(tmp_path, kill, {3, 25} if kind is DataLoader else ())
     loader = kind(Records(records, accident, 10), None, num_workers=1)
     assert [number for _ in range(4) for number in loader] == list(range(40))
+
+
+def read_and_rewind(file):
+    yield from file
+    file.seek(0)
+
+
+def peek_and_read(file):
+    file.read(8)
+    file.seek(0)
+    yield from read_and_rewind(file)
+
+
+def skip_every_other(file):
+    while record := file.read(100):
+        yield record
+        file.seek(9000, os.SEEK_CUR)
+
+
+def read_with_numpy(file):
+    return (np.fromfile(file, "S100", 1).tolist() for _ in range(5))
+
+
+class ReadByFirstWorker(IterableDataset):
+    def __init__(self, file, read):
+        self.file, self.read = file, read
+
+    def __iter__(self):
+        return iter(()) if get_worker_info().id else self.read(self.file)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("buffering", [0, -1])
+@pytest.mark.parametrize("read", [read_and_rewind, peek_and_read, skip_every_other])
+def test_a_file_that_one_worker_reads_gives_the_stock_epochs(read, buffering, workers, records):
+    def epochs(kind):
+        with open(records.name, "rb", buffering) as file:
+            loader = kind(ReadByFirstWorker(file, read), 100, num_workers=workers)
+            return [list(loader) for _ in range(2)]
+
+    assert epochs(DataLoader) == epochs(Stock)
+
+
+def test_numpy_reads_on_in_the_next_epoch(records):
+    loader = DataLoader(ReadByFirstWorker(records, read_with_numpy), None, num_workers=1)
+    assert [int(record) for _ in range(2) for (record,) in loader] == list(range(10))
+
+
+@linux_only
+def test_workers_do_not_move_each_others_place_in_a_bare_descriptor(records):
+    class Seeking(Filled):
+        def __getitem__(self, index):
+            os.lseek(self.fd, 100 * index, os.SEEK_SET)
+            if index < 2:
+                both.wait()
+            return super().__getitem__(int(os.read(self.fd, 100)))
+
+    both, dataset = multiprocessing.Barrier(2), Seeking(24)
+    dataset.fd = records.fileno()
+    MAP.check(MAP.make(samples=dataset))
 
 
 def test_records_that_a_dead_worker_took_from_a_shared_file_are_an_error(records, tmp_path):

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import multiprocessing
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -26,6 +27,7 @@ from support import (
     worker_pids,
 )
 from torch.utils.data import DataLoader as Stock
+from torch.utils.data import get_worker_info
 
 from sturdyloader import DataLoader, Policy, WorkerHung
 from sturdyloader.platform.posix import lifetime
@@ -52,6 +54,7 @@ def test_a_stopped_worker_is_replaced(front, tmp_path):
     assert "in stop" in fault.stack
 
 
+@linux_only  # elsewhere nothing shows that it is no outage
 @every_front_end
 def test_a_worker_that_blocks_in_its_set_up_is_replaced(front, tmp_path):
     (fault,) = front.check(front.make(init=Accident(tmp_path, block, {1}), **QUICK)).faults
@@ -186,7 +189,46 @@ def test_a_worker_that_waits_for_ever_where_others_do_not_is_replaced(front, wor
     assert "in read_dead_connection" in fault.stack
 
 
-@pytest.mark.parametrize("way", [block, pytest.param(read_dead_connection, marks=pytest.mark.slow)])
+def test_a_server_that_is_away_blames_no_sample_while_others_come_from_a_cache(warnings_logged):
+    def download(index):
+        if index == 5:
+            select.select([descriptor], [], [])
+
+    def come_back():
+        try:
+            wait_until(lambda: any("it is left to" in line for line in warnings_logged()))
+        finally:
+            far.send(b"x")
+
+    near, far = socket.socketpair()
+    descriptor = near.fileno()
+    with near, far, MAP.make(download, workers=1, **BRIEF) as loader:
+        batches = iter(loader)
+        (thread := threading.Thread(target=come_back)).start()
+        MAP.check_delivers_all(batches)
+        thread.join()
+    assert loader.stats().restarts == 1
+
+
+@linux_only
+def test_a_trial_meets_no_worker_in_its_files(tmp_path, warnings_logged):
+    def load(index):
+        (scratch := tmp_path / f"scratch{get_worker_info().id}").write_text(str(index))
+        with open(tmp_path / f"loads{index}", "a") as log:
+            log.write("x")
+        if index == 2:
+            wait_for_file_lock(path)
+        return int(scratch.read_text())
+
+    (path := tmp_path / "server").touch()
+    with locked_until(path, warnings_logged):
+        loader = DataLoader(Calling(load, 5), None, num_workers=1, policy=Policy(**BRIEF))
+        assert list(loader) == list(range(5))
+    assert [(tmp_path / f"loads{index}").read_text() for index in range(2, 5)] == ["x"] * 3
+
+
+@linux_only
+@pytest.mark.parametrize("way", [block, lambda: subprocess.run(["sleep", "1000"])])
 def test_a_sample_that_always_stalls_while_others_load_is_named(way, tmp_path):
     dataset = Filled(12, accident=Accident(tmp_path, way, {5}, times=None))
     with pytest.raises(WorkerHung, match="sample 5 hung 3 workers in a row"):

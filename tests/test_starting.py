@@ -363,6 +363,14 @@ def test_a_clean_worker_does_not_run_the_trainers_exit_hooks(module, tmp_path):
     assert cache.exists()
 
 
+def test_asking_for_a_pid_does_not_hold_up_a_clean_start(monkeypatch):
+    monkeypatch.setattr("sturdyloader.platform.posix.lifetime.become_launcher", kill)
+    with MAP.make(workers=1) as loader:
+        batches = iter(loader)
+        assert batches._workers[0].pid
+        MAP.check_delivers_all(batches)
+
+
 def test_a_later_epoch_starts_clean_only_if_the_modules_are_still_the_same(project):
     with MAP.make(samples=project.BreaksInForks(24)) as loader:
         MAP.check_delivers_all(iter(loader))

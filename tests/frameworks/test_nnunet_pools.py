@@ -131,7 +131,7 @@ def write_then_crash(output_file):
 
 def test_a_case_that_always_kills_leaves_no_half_file_and_spares_earlier_ones(tmp_path):
     (tmp_path / "bad.pkl").write_text("earlier")
-    with pytest.raises(WorkerCrashed, match="case 'bad'"), CasePool(1, modules=()) as pool:
+    with pytest.raises(WorkerCrashed, match="case 'bad'"), CasePool(1, module=__name__) as pool:
         results = [
             pool.apply_async(write_then_crash, (str(tmp_path / n),)) for n in ("bad", "good")
         ]
@@ -145,7 +145,7 @@ def wait_for_ever(output_file):
 
 
 def test_an_interrupt_removes_half_files_but_not_those_of_cases_that_had_not_begun(tmp_path):
-    with pytest.raises(KeyboardInterrupt), CasePool(1, modules=()) as pool:
+    with pytest.raises(KeyboardInterrupt), CasePool(1, module=__name__) as pool:
         pool.map_async(wait_for_ever, [str(tmp_path / name) for name in "ab"])
         wait_until((tmp_path / "a.npz").exists)
         (tmp_path / "b.npz").write_text("from another job")
@@ -170,7 +170,7 @@ def write_a_part(output_file, then):
 def test_only_the_files_that_a_task_has_opened_are_removed(tmp_path, then):
     import SimpleITK  # noqa: F401  # as nnU-Net has before any task
 
-    with CasePool(1, modules=(), context=multiprocessing.get_context("fork")) as pool:
+    with CasePool(1, module=__name__, context=multiprocessing.get_context("fork")) as pool:
         result = pool.apply_async(write_a_part, (str(tmp_path / "a"), then))
         wait_until((tmp_path / "begun").exists)
         (tmp_path / "a.pkl").write_text("from another job")
@@ -192,7 +192,10 @@ def test_postprocessing_in_place_writes_through_a_link_and_survives_a_death(fold
         from nnunetv2.postprocessing.remove_connected_components import load_postprocess_save
 
         SimpleITKIO.write_seg = write_and_die
-        for name, kind in ("stock", multiprocessing.Pool), ("ours", partial(CasePool, modules=())):
+        for name, kind in (
+            ("stock", multiprocessing.Pool),
+            ("ours", partial(CasePool, module=__name__)),
+        ):
             shutil.copy(folder / "raw" / demo["DATASET"] / "labelsTr/case0.nii.gz", tmp_path / name)
             (link := tmp_path / f"{name}.nii.gz").symlink_to(name)
             arguments = str(link), str(link), SimpleITKIO(), [partial(np.add, 1)], [{}]

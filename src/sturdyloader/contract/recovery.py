@@ -15,7 +15,7 @@ class Recovery:
     probes_at_once = False  # no batch comes twice, so a sample is probed after a single death
     skip_shortens_epoch = False
     may_wait_for_input = False  # so that a worker which uses no CPU is not hung
-    may_load_twice = False  # another process can load a sample too, and takes it from nobody
+    may_load_twice = False  # another process can load a batch again, and takes it from nobody
     retry_needs_replay = False
     runs_calls = False  # which may take long, use threads, and need much memory
 

@@ -89,18 +89,18 @@ def separate_all() -> None:
         separate(descriptor)
 
 
-def separate(descriptor: int) -> bool:
-    """Give this process its own position in a shared file, where the first workers found it."""
+def separate(descriptor: int, position: int | None = None) -> bool:
+    """Give this process its own position in a shared file: by default, where workers found it."""
     if sys.platform == "win32" or not is_shared(descriptor):
         return True
-    if not IS_LINUX or (position := _inherited[descriptor].position) is None:
+    if not IS_LINUX or (first := _inherited[descriptor].position) is None:
         return False
     flags = _flags(descriptor)
     flags &= os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | vars(os)["O_DIRECT"]
     try:
         own = os.open(f"/proc/self/fd/{descriptor}", flags)
         try:
-            os.lseek(own, position, os.SEEK_SET)
+            os.lseek(own, first if position is None else position, os.SEEK_SET)
             os.dup2(own, descriptor, inheritable=os.get_inheritable(descriptor))
         finally:
             os.close(own)

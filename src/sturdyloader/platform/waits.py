@@ -1,18 +1,27 @@
 """What a process that does nothing is waiting for. Only Linux tells."""
 
 import contextlib
+import enum
 import platform
 from pathlib import Path
 
 from sturdyloader.platform import IS_LINUX
 from sturdyloader.platform.procinfo import descendants
 
-_CALLS = {
-    "x86_64": {"202": "futex", "72": "fcntl", "73": "flock"},
-    "aarch64": {"98": "futex", "25": "fcntl", "32": "flock"},
-    "ppc64le": {"221": "futex", "55": "fcntl", "143": "flock"},
+_NUMBERS = {
+    "x86_64": {"futex": "202", "lock": "72 73", "local": "34 35 61 128 130 230 247"},
+    "aarch64": {"futex": "98", "lock": "25 32", "local": "95 101 115 133 137 260"},
 }.get(platform.machine(), {})
+"""System calls. Locks are fcntl and flock. The local ones wait for a time, a signal or a child."""
+
+_CALLS = {number: kind for kind, numbers in _NUMBERS.items() for number in numbers.split()}
 _PRIVATE_WAITS = (0x80, 0x89)  # FUTEX_WAIT and FUTEX_WAIT_BITSET, with FUTEX_PRIVATE_FLAG
+
+
+class Wait(enum.IntEnum):
+    LOCAL = 0  # for a thread, a child, a signal or a time
+    INPUT = 1  # from a socket or a pipe, or for something unknown
+    STORAGE = 2  # or a file lock
 
 
 def is_deadlocked(pid: int) -> bool:
@@ -27,14 +36,17 @@ def is_deadlocked(pid: int) -> bool:
     return bool(calls) and all(map(waits_for_thread, calls))
 
 
-def waits_for_storage_or_file_lock(pid: int) -> bool:
-    """Whether it does, or a process that it has started."""
-    for member in (pid, *descendants(pid)):
-        states = [text.rpartition(") ")[2][:1] for text in _of_threads(member, "stat")]
-        calls = {_CALLS.get(text.partition(" ")[0]) for text in _of_threads(member, "syscall")}
-        if "D" in states or calls & {"fcntl", "flock"}:
-            return True
-    return False
+def of_tree(pid: int) -> Wait:
+    """Return the highest of any thread, in this process or in those that it has started."""
+    members = pid, *descendants(pid)
+    states = {
+        text.rpartition(") ")[2][:1] for each in members for text in _of_threads(each, "stat")
+    }
+    numbers = [text.partition(" ")[0] for each in members for text in _of_threads(each, "syscall")]
+    calls = set(map(_CALLS.get, numbers))
+    if "D" in states or "lock" in calls:
+        return Wait.STORAGE
+    return Wait.LOCAL if calls and None not in calls else Wait.INPUT
 
 
 def _of_threads(pid: int, name: str) -> list[str]:

@@ -98,7 +98,7 @@ class Mailbox:
         self.stop_by: float | None = None  # the time at which busy workers are killed
         self.clean_up_by = 0.0  # and those that are running their finalizers
         self.exiting = False
-        self.errand: Callable[[], None] | None = None  # for the caller, when it next waits
+        self._errand: Callable[[], None] | None = None  # for the caller, when it next waits
         self.is_in_demand = False  # the caller has submitted or waited since this was last cleared
         self.waker: Waker | None = Waker()
         self.woken = False
@@ -114,11 +114,18 @@ class Mailbox:
 
     def run_in_caller(self, function: Callable[[], None]) -> None:
         """Wait until the caller, which has had no batch yet, has called it, or the pool ends."""
-        self.errand = function
-        while self.errand is not None and self.failure is None:
+        self._errand = function
+        while self._errand is not None and self.failure is None:
             self._wake_caller()
             time.sleep(0.01)
-        self.errand = None
+        self._errand = None
+
+    def run_errand(self) -> bool:
+        """For the caller, wherever it waits. Return whether there was one."""
+        if (errand := self._errand) is not None:
+            errand()
+            self._errand = None
+        return errand is not None
 
     def forget_demand(self) -> None:
         self.is_in_demand = False

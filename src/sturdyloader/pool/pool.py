@@ -54,6 +54,7 @@ class WorkerPool:
         while self.is_open and not self._loop.dispatcher.relauncher.is_suspended:
             if pid := self._loop.dispatcher.workers.pids.get(worker):
                 return pid
+            self._mailbox.run_errand()
             time.sleep(0.005)
         return None
 
@@ -146,10 +147,7 @@ class WorkerPool:
                 if failure is not None:
                     thread_errors.watch(failure)
                     raise mailbox.copy_of_failure()
-                if (errand := mailbox.errand) is not None:
-                    errand()
-                    mailbox.errand, last_arrival = None, time.monotonic()
-                if arrivals != mailbox.arrivals:
+                if mailbox.run_errand() or arrivals != mailbox.arrivals:
                     arrivals, last_arrival = mailbox.arrivals, time.monotonic()
                 left = last_arrival + timeout - time.monotonic() if timeout else _LONGEST_WAIT
                 if left <= 0:

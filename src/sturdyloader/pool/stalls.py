@@ -4,23 +4,26 @@ In a storage outage, or behind another process's lock, the stock loaders wait an
 stalled worker is replaced only on one of these kinds of evidence:
 
 - The kernel shows that all its threads wait for each other.
-- A *trial*, a separate process whose results are dropped, gets past the same place.
-- Other samples load meanwhile, in the trial or in other workers, and nothing shows a wait for
-  storage, for a file lock or for a busy worker.
+- Other samples load meanwhile, and nothing shows a wait for storage, a lock or a busy worker.
+
+The others of an ordered loader have nothing to do by then, so a *trial* loads for them: one more
+process, whose result is dropped. It must not meet a real worker in a scratch or cache file. So it
+has a number of its own, and loads only a batch that has been loaded before.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from sturdyloader.contract.messages import ResultMessage
 from sturdyloader.contract.recovery import Reseed
-from sturdyloader.contract.task import Task
 from sturdyloader.platform import waits
+from sturdyloader.platform.waits import Wait
 from sturdyloader.policy import SETTINGS
 from sturdyloader.pool.dispatcher import Dispatcher
 from sturdyloader.pool.workers import WorkerHandle
-from sturdyloader.processes.status import Phase, Status
+from sturdyloader.processes.status import Status
 
 _CATCHING_UP = 0.25  # of `stall_timeout`. After an outage, the trial may be the first to go on
 
@@ -29,13 +32,12 @@ _CATCHING_UP = 0.25  # of `stall_timeout`. After an outage, the trial may be the
 class _Stall:
     worker: WorkerHandle
     status: Status
-    answered: dict[WorkerHandle, int]  # by the others, when it began
-    patience: float  # for the present step. It doubles with each trial that shows nothing
-    waited: float = 0
+    answered: dict[WorkerHandle, int]  # by each worker, when it began
+    patience: float  # for a trial. It doubles with each that shows nothing
+    waited: float = 0  # since the trial began, or passed
     trial: WorkerHandle | None = None
-    tasks_left: int = 0  # of the trial
-    has_loaded_other: bool = False
-    has_failed: bool = False  # the trial has raised or died
+    has_tried: bool = False
+    has_passed: bool = False
     is_reported: bool = False
 
 
@@ -66,86 +68,70 @@ class Stalls:
     def check(self, elapsed: float) -> None:
         for worker in list(self._stalls):
             if worker.channel not in self._workers.channels or worker.hangs.idle_for < self._limit:
-                self._end_trial(self._stalls.pop(worker), is_stuck=False)
+                self._end_trial(self._stalls.pop(worker))
         for place, stall in enumerate(list(self._stalls.values())):
             stall.waited += elapsed
+            self._read_trial(stall)
             if self._is_stuck(stall):
-                self._end_trial(self._stalls.pop(stall.worker), is_stuck=True)
+                self._end_trial(self._stalls.pop(stall.worker))
                 self._on_stuck(stall.worker, stall.status)
             elif stall.waited > stall.patience:
-                self._end_trial(stall, is_stuck=True)
+                self._end_trial(stall)
                 stall.waited, stall.patience = 0, 2 * stall.patience
+                stall.has_tried = stall.has_passed = False
                 if not stall.is_reported:
                     stall.is_reported = True
                     self._on_waiting(stall.worker, stall.status)
-            elif place == 0 and stall.trial is None and not stall.has_failed:
+            elif place == 0 and not stall.has_tried:
                 self._start_trial(stall)
 
     def _is_stuck(self, stall: _Stall) -> bool:
-        if self._is_a_limit or waits.is_deadlocked(stall.worker.process.pid or 0):
+        worker, pid = stall.worker, stall.worker.process.pid or 0
+        if self._is_a_limit or waits.is_deadlocked(pid):
             return True
-        if stall.trial is not None:
-            self._read_trial(stall, stall.trial)
-            is_past = not stall.tasks_left and stall.trial.page.read().phase > Phase.START
-            if is_past and not stall.has_failed:
-                return stall.waited > self._limit * _CATCHING_UP
-        is_alone = stall.has_loaded_other and not stall.has_failed and stall.waited > self._limit
-        return (is_alone or self._others_go_on(stall)) and not self._is_any_waiting()
-
-    def _others_go_on(self, stall: _Stall) -> bool:
-        """Only for an endless source, in which a replacement loses nothing."""
-        is_endless = isinstance(stall.worker.recovery, Reseed)
-        counts = stall.answered.items()
-        return is_endless and any(each.seat.answered > count + 1 for each, count in counts)
+        is_endless = isinstance(worker.recovery, Reseed)  # so the others go on by themselves
+        others_load = (stall.has_passed and stall.waited > self._limit * _CATCHING_UP) or (
+            is_endless and any(each.seat.answered > n + 1 for each, n in stall.answered.items())
+        )
+        if not others_load or self._is_any_waiting():
+            return False
+        # A new connection cures a dead one. If that stalls too, the server may be away while the
+        # others load from a cache, so its sample is not to blame.
+        task = worker.seat.running[0]
+        return not (task.parent or task).restarts or waits.of_tree(pid) is Wait.LOCAL
 
     def _is_any_waiting(self) -> bool:
         """Whether a worker that has long been on one sample is at work, or waits for a reason."""
         return any(
             worker.hangs.idle_for < self._limit / 2
             or worker.hangs.is_polling
-            or waits.waits_for_storage_or_file_lock(worker.process.pid or 0)
+            or waits.of_tree(worker.process.pid or 0) is Wait.STORAGE
             for worker in self._workers.running.values()
             if worker.hangs.stuck_for >= self._limit
         )
 
     def _start_trial(self, stall: _Stall) -> None:
-        worker, is_starting = stall.worker, stall.status.phase <= Phase.START
-        may_repeat = worker.recovery.may_load_twice or is_starting
-        if not may_repeat or worker.recovery.runs_calls or self._dispatcher.held_locks.exist():
-            stall.has_failed = True
+        stall.has_tried = True
+        seats = [worker.seat for worker in self._workers.running.values()]
+        loaded = next(filter(None, (seat.last_answered for seat in seats)), None)
+        if (
+            loaded
+            and stall.worker.recovery.may_load_twice
+            and not self._dispatcher.held_locks.exist()
+        ):
+            with contextlib.suppress(OSError):
+                stall.trial = self._workers.start_trial(dataclasses.replace(loaded, wanted=False))
+                stall.waited = 0
+
+    def _read_trial(self, stall: _Stall) -> None:
+        if stall.trial is None:
             return
-        tasks = [] if is_starting else _trial_tasks(worker, stall.status)
-        try:
-            stall.trial = self._workers.start_trial(worker.seat, tasks)
-        except OSError:
-            stall.has_failed = True
-        stall.tasks_left, stall.waited = len(tasks), 0
+        stall.trial.channel.flush()
+        for message, _ in stall.trial.channel.take_arrived():
+            if type(message) is tuple and ResultMessage._make(message).outcome is None:
+                stall.has_passed, stall.waited = True, 0
 
-    def _read_trial(self, stall: _Stall, trial: WorkerHandle) -> None:
-        trial.channel.flush()
-        for message, _ in trial.channel.take_arrived():
-            if type(message) is tuple:
-                result = ResultMessage._make(message)
-                stall.has_failed |= result.outcome is not None or bool(result.skips)
-                stall.tasks_left, stall.waited = stall.tasks_left - 1, 0
-                stall.has_loaded_other = stall.tasks_left > 0
-        stall.has_failed |= trial.channel.ended
-
-    def _end_trial(self, stall: _Stall, *, is_stuck: bool) -> None:
+    def _end_trial(self, stall: _Stall) -> None:
         if stall.trial is not None:
-            self._workers.end_trial(stall.trial, kill=is_stuck and stall.tasks_left > 0)
-        stall.trial, stall.has_loaded_other, stall.has_failed = None, False, False
-
-
-def _trial_tasks(worker: WorkerHandle, status: Status) -> list[Task]:
-    """Return another task if there is one, and then the worker's own.
-
-    One that is yet to come is the better test of the storage, as no cache holds its samples.
-    """
-    seat = worker.seat
-    own = seat.running[0]
-    position = seat.current(status)[1] if worker.recovery.probes_at_once else own.probe
-    others = [*seat.running, *seat.waiting, *filter(None, [seat.last_answered])]
-    tasks = [task for task in others if task.id != own.id][:1]
-    tasks.append(dataclasses.replace(own, probe=position))
-    return [dataclasses.replace(task, wanted=False) for task in tasks]
+            self._workers.end_trial(stall.trial)
+            stall.trial = None

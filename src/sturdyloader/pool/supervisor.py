@@ -45,7 +45,7 @@ class Seat:
     occupied: bool = False
     waiting: deque[Task] = field(default_factory=deque)
     running: deque[Task] = field(default_factory=deque)
-    last_answered: Task | None = None
+    last_answered: Task | None = None  # if it may be loaded again
     latest: int = -1  # the id of the task that it was sent last
     answered: int = 0  # by the present worker
     step: int = 0  # batches in the present pass, for naming a place in a stream
@@ -176,7 +176,7 @@ class Supervisor:
         seat.checkpoint.update(update)
         seat.answered += 1
         seat.deaths_at_start = 0
-        if task.wanted and not self._recovery.runs_calls:  # whose arguments may be large
+        if task.wanted and self._recovery.may_load_twice:
             seat.last_answered = task
         if task.wanted:
             seat.deaths_without_progress, self.has_produced = 0, True

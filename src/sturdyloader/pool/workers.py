@@ -110,7 +110,7 @@ class WorkerManager:
         self._ring = ring
         self._trainer = this_process()
         self._hung_replays: set[int] = set()  # seats
-        self._trials: list[int] = []  # keys
+        self._trial: WorkerHandle | None = None
         self.spawner_is_ready = self._holds_files = False
         self.oom = OomWatch(MemoryCgroup.find())
         self.running: dict[int, WorkerHandle] = {}  # by seat
@@ -134,23 +134,18 @@ class WorkerManager:
         self._hung_replays.discard(seat.index)
         self._take_snapshot()
 
-    def start_trial(self, like: Seat, tasks: list[Task]) -> WorkerHandle:
-        """Start a process beside that seat's worker. As after a crash, it reads no shared pipe."""
-        seat = Seat(like.index, like.generation + 1, ending=Ending.DIED_BUSY)
-        trial = self._start(seat, may_dump_core=False, replay_hung=False)
-        self._trials.append(trial.key)
-        for task in tasks:
-            trial.send(task, None, self._ring)
+    def start_trial(self, task: Task) -> WorkerHandle:
+        """Start a process beside the workers. As after a crash, it reads no shared pipe."""
+        seat = Seat(len(self._identities), generation=1, ending=Ending.DIED_BUSY)
+        self._trial = trial = self._start(seat, may_dump_core=False, replay_hung=False)
+        trial.send(task, None, self._ring)
         return trial
 
-    def end_trial(self, trial: WorkerHandle, *, kill: bool) -> None:
-        """Unless it is killed, it finishes its sample, which may be writing to a cache."""
-        trial.page.ask_to_stop()
-        trial.channel.hang_up()
+    def end_trial(self, trial: WorkerHandle) -> None:
         trial.channel.close()
         trial.stacks.close()
-        if kill:
-            self.spawner.kill_tree(trial.key)
+        self.spawner.kill_tree(trial.key)
+        self._trial = None
 
     def _start(self, seat: Seat, *, may_dump_core: bool, replay_hung: bool) -> WorkerHandle:
         key, stacks, (page, handles) = next(_keys), StackLog(), StatusPage.create()
@@ -168,7 +163,7 @@ class WorkerManager:
             earlier_ending=seat.ending,
             has_other_ranks=is_one_rank_of_many(),
             may_dump_core=may_dump_core,
-            identity=self._identities[seat.index],
+            identity=self._identities[seat.index % len(self._identities)],
         )
         line.send(config, [*handles, *stacks.handles])
         process = self._trainer._replace(name=seat.index, pid=None)
@@ -285,8 +280,8 @@ class WorkerManager:
             worker.channel.hang_up()
             if worker.page.read().phase is Phase.BOOT:
                 self.kill(worker)
-        while self._trials:
-            self.spawner.signal(self._trials.pop(), signals.KILL)
+        if self._trial is not None:
+            self.end_trial(self._trial)
         self._holds_files = self.spawner.let_go()
         while self.running and (left := deadline() - time.monotonic()) > 0:
             self._reap(min(left, 0.002))  # in short steps, to read the pages and the deadline

@@ -69,8 +69,12 @@ class SharedHandles:
         is_file, start = isinstance(source, io.FileIO), shared_files.first_position(descriptor)
         # `file_positions` refuses a second reader of a buffered file.
         is_only_reader = self._config.workers == 1 or isinstance(handle, BUFFERED)
-        if start is not None:
-            file_positions.separate_on_seek(handle, descriptor)
+        can_rewind = start is not None and is_only_reader and self._config.recovery is Replay
+
+        @functools.cache
+        def before_seeking() -> None:
+            if can_rewind or not shared_files.separate(descriptor):
+                before_reading()
 
         @functools.cache
         def before_reading() -> None:
@@ -79,7 +83,7 @@ class SharedHandles:
                     self._go_on_with_queue(path)
             elif is_file and not shared_files.is_shared(descriptor):  # it has sought since
                 return
-            elif start is not None and is_only_reader and self._config.recovery is Replay:
+            elif can_rewind and start is not None:
                 os.lseek(descriptor, start, os.SEEK_SET)
             elif self._config.earlier_ending is Ending.DIED_BUSY:
                 self._refuse(path)
@@ -89,6 +93,8 @@ class SharedHandles:
                 self._refuse(path)
 
         _intercept(source, before_reading)
+        for layer in file_positions.layers(handle) if is_file else ():
+            layer.seek = _guarded(layer.seek, before_seeking)
 
     def _go_on_with_queue(self, path: str) -> None:
         cause = joined([of_path(path), " is a queue, from which another worker has taken items"])
@@ -113,14 +119,16 @@ def _source_of(handle: Any) -> Any:
     return vars(source)["_sock"] if isinstance(source, socket.SocketIO) else source
 
 
+def _guarded(method: Callable[..., Any], before: Callable[[], None]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        before()
+        return method(*args, **kwargs)
+
+    return call
+
+
 def _intercept(source: Any, before: Callable[[], None]) -> None:
-    def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            before()
-            return method(*args, **kwargs)
-
-        return call
-
+    guarded = functools.partial(_guarded, before=before)
     if isinstance(source, socket.socket):  # which takes no attributes
         kind, names = type(source), ("recv", "recv_into", "recvfrom", "recvmsg")
         methods = {name: guarded(getattr(kind, name)) for name in names if hasattr(kind, name)}

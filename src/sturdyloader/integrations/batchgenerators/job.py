@@ -76,12 +76,11 @@ class AugmenterJob(Job):
 
     def open(self, worker: int, salt: int) -> None:
         self._stream = f"worker {worker}'s stream"
-        seed = self._seeds[worker]
         seeded_on_import = torch.initial_seed() == self._torch_seed
         rng.seed_all(rng.derive(self._entropy, worker, salt))
         if salt:
             self._reseed_own_generators()
-        elif seed is not None:
+        elif (seed := self._seeds[worker]) is not None:
             np.random.seed(seed)
             if not self.ordered:
                 rng.seed_torch(seed)

@@ -12,8 +12,10 @@ import time
 
 SIZE = 8 * signal.NSIG
 
-_DELAY = 2.0  # seconds between two processes, as a scheduler signals them one by one
-_STEPS = 200
+DELAY = 2.0
+"""Seconds between two processes, as a scheduler signals them one by one."""
+
+_STEP = 0.01
 
 
 class Arrivals:
@@ -31,14 +33,14 @@ class Arrivals:
         """In a new worker, which has not had the signals so far."""
         self._explained = dict(enumerate(self._times))
 
-    def has_reached_witness(self, number: int) -> bool:
+    def has_reached_witness(self, number: int, patience: float) -> bool:
         """The handler may run late, so any arrival counts that has not explained a signal yet."""
-        earliest = time.monotonic() - _DELAY
-        for _ in range(_STEPS):  # counted, so that a suspended job loses no time
+        earliest = time.monotonic() - DELAY
+        for _ in range(round(patience / _STEP)):  # counted, so that a suspended job loses no time
             if (arrival := self._times[number]) > min(earliest, self._explained[number]):
                 self._explained[number] = arrival
                 return True
-            time.sleep(_DELAY / _STEPS)
+            time.sleep(_STEP)
         return False
 
 

@@ -87,9 +87,12 @@ def _note(number: int, _: object) -> None:
 
 def _outlive_unless_alone(number: int, frame: Any) -> None:
     """A library that signals its own process may count on that ending it, as numba does."""
-    if _arrivals[0].has_reached_witness(number):
+    usual = None if number == signal.SIGTERM else _usual.get(number)  # as in torch's workers
+    # Running the user's own handler by mistake costs little, and the stock workers run it anyway.
+    is_handled = callable(usual) and usual is not signal.default_int_handler
+    if _arrivals[0].has_reached_witness(number, 0.1 if is_handled else signal_witness.DELAY):
         return
-    if callable(usual := _usual.get(number)) and number != signal.SIGTERM:  # as in torch's workers
+    if callable(usual):
         usual(number, frame)
     else:
         signal.signal(number, signal.SIG_DFL)

@@ -112,7 +112,7 @@ class CasePool(Pool):
         return cast(Case, args).text
 
     def _settle_policy(self, policy: Policy, context: BaseContext) -> Policy:
-        """Unlike a spawned `Pool`'s, these workers come from a launcher, which imports torch once."""
+        """Unlike a spawned `Pool`'s, these workers share a launcher's import of torch."""
         changes: dict[str, Any] = {
             "start_method": context.get_start_method(),
             "reuse_memory": False,
