@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 from front_ends import ALL, MAP, every_front_end
-from sources import Accident, Calling, Filled, Noisy, firsts, kill, segfault
+from sources import Accident, Calling, Filled, Noisy, block, firsts, kill, segfault
 from support import (
     environment,
     exact,
@@ -30,7 +30,7 @@ from support import (
 )
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from sturdyloader import DataLoader, LoaderError, Policy, WorkerCrashed
+from sturdyloader import DataLoader, LoaderError, Policy, WorkerCrashed, WorkerHung
 
 SETTING = "as imported"
 
@@ -70,6 +70,13 @@ def test_same_bytes_as_torch_through_kills_with_lambdas_and_local_classes(method
     )
     assert exact(list(loader)) == exact([Wrapped([batch]) for batch in expected])
     assert loader.stats().restarts == 2
+
+
+@pytest.mark.parametrize("method", ["spawn", "clean"])
+def test_a_worker_that_imported_for_itself_shows_its_stack(method, tmp_path):
+    accident = Accident(tmp_path, block, {3})
+    loader = MAP.make(accident, workers=1, start_method=method, hang_timeout=2, max_restarts=0)
+    assert "in block" in MAP.error_from(loader, WorkerHung).stack
 
 
 @pytest.mark.parametrize("front", ALL[1:], ids=repr)

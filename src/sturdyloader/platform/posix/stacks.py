@@ -20,7 +20,7 @@ class StackLog:
         (self._file,) = self.handles
 
     def start_recording(self) -> None:
-        faulthandler.disable()  # enabling twice would keep handlers that a library has replaced
+        signals.stop_reporting_stacks()  # starting twice would not win back a replaced handler
         faulthandler.enable(self._file.fileno())
         faulthandler.register(signals.STACK_REQUEST, self._file.fileno())
         signals.widen_signal_stack()  # again, as faulthandler may have just installed its own
