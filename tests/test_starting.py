@@ -85,6 +85,33 @@ def test_the_other_front_ends_under_spawn(front, tmp_path):
     assert front.check(loader).restarts == 1
 
 
+SHARED_BY_NAME = """
+    import torch, sturdyloader
+
+    class Scaled:
+        def __init__(self):
+            self.scale = torch.tensor(3)
+
+        def __getstate__(self):
+            return {"scale": self.scale.clone()}  # as a torch.Generator does with its state
+
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return int(self.scale * index)
+
+    if __name__ == "__main__":
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        for cls in torch.utils.data.DataLoader, sturdyloader.DataLoader:
+            print(list(cls(Scaled(), None, num_workers=1, multiprocessing_context="spawn")))
+"""
+
+
+def test_a_tensor_that_exists_only_for_the_pickle_reaches_the_workers(tmp_path):
+    assert run_script(tmp_path, SHARED_BY_NAME).stdout == "[0, 3, 6]\n" * 2
+
+
 class Sharing:
     def __init__(self, context, manager):
         self.lock, self.count, self.queue = context.Lock(), context.Value("i"), context.Queue()

@@ -24,6 +24,7 @@ class Packed(NamedTuple):
     request: Request
     handles: list[Handle]
     memory: SlotWriter | None  # kept mapped, so that it counts as this process's
+    storages: list[torch.UntypedStorage]  # kept, so that workers can open them by name
 
     @property
     def is_large(self) -> bool:
@@ -65,6 +66,10 @@ class _Arena(Arena):
 class _Leaves(LeafWriter):
     """A tensor that is in shared memory stays shared, so that the caller sees what is written."""
 
+    def __init__(self, arena: Arena) -> None:
+        super().__init__(arena)
+        self.storages: list[torch.UntypedStorage] = []
+
     def tensor(self, tensor: torch.Tensor) -> Any:
         is_dense = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
         if is_dense and type(tensor) in classes.REGISTERED and tensor.is_shared():
@@ -73,18 +78,19 @@ class _Leaves(LeafWriter):
 
     def storage(self, storage: torch.UntypedStorage) -> Any:
         if storage.device.type == "cpu" and cast(Any, storage).is_shared():
-            return torch_tensors.share_with_many(storage)
+            return torch_tensors.share_with_many(storage, self.storages)
         return super().storage(storage)
 
 
 def pack(value: Any, size: int = 0, *, small_only: bool = False) -> Packed:
     arena, collector = _Arena(size, small_only), descriptors.HandleCollector()
+    leaves = _Leaves(arena)
     with collector.spawning():
-        encoded = codec.encode_with(_Leaves(arena), value, arena)
+        encoded = codec.encode_with(leaves, value, arena)
     if arena.wanted and not (size or Segment.GROWS):
         return pack(value, arena.wanted)
     handles = collector.handles + ([arena.segment.handle] if arena.segment and arena.used else [])
-    return Packed((encoded, arena.used), handles, arena.slot)
+    return Packed((encoded, arena.used), handles, arena.slot, leaves.storages)
 
 
 def unpack(request: Request, handles: list[Handle]) -> Any:

@@ -181,11 +181,11 @@ class StartMethodChooser:
 
     def _pack(self, *, clean: bool) -> JobPayload:
         user_code = UserCode.capture(with_main=not clean)
-        packed, handles = serialized_job.pack(self._live_job(), clean=clean)
+        packed, handles, storages = serialized_job.pack(self._live_job(), clean=clean)
         settings = script_settings.capture() if clean else ()
         is_spawn = not clean and self._context.get_start_method() == "spawn"
         load = LoadJob.here(worker.main, packed, self._one_thread, is_spawn, settings)
-        return JobPayload(user_code, load, handles)
+        return JobPayload(user_code, load, handles, storages)
 
     def _live_job(self) -> object:
         if (job := self._job()) is None:

@@ -153,3 +153,4 @@ class JobPayload(NamedTuple):
     user_code: UserCode
     load: LoadJob
     handles: list[Handle]
+    storages: list[torch.UntypedStorage]  # kept, so that workers can open them by name

@@ -49,8 +49,11 @@ class SerializedJob:
         return job
 
 
-def pack(job: Any, *, clean: bool) -> tuple[SerializedJob, list[Handle]]:
-    """Serialise `job`, and return the descriptors that have to travel with it.
+Packed = tuple[SerializedJob, list[Handle], list[torch.UntypedStorage]]
+
+
+def pack(job: Any, *, clean: bool) -> Packed:
+    """Serialise `job`, and return the descriptors that travel with it and the storages it shares.
 
     A `clean` process does not import `__main__`, and shares only tensors that were already shared.
     """
@@ -65,18 +68,18 @@ def pack(job: Any, *, clean: bool) -> tuple[SerializedJob, list[Handle]]:
         ) from error
 
 
-def _pack(job: Any, clean: bool) -> tuple[SerializedJob, list[Handle]]:
+def _pack(job: Any, clean: bool) -> Packed:
     file, collector = io.BytesIO(), HandleCollector()
     buffers: list[bytearray] = []
     pickler = _Pickler(file, buffer_callback=lambda buffer: buffers.append(bytearray(buffer.raw())))
-    pickler.clean, pickler.copied = clean, []
+    pickler.clean, pickler.copied, pickler.shared = clean, [], []
     pickler.modules = dict.fromkeys(getattr(job, "modules", ()))
     with collector.spawning(), _main_by_value():
         pickler.dump(job)
         pickler.dump(list(pickler.copied))
     modules = list(pickler.modules)
     packed = SerializedJob(file.getvalue(), buffers, modules, preloading.safe_among(modules))
-    return packed, collector.handles
+    return packed, collector.handles, pickler.shared
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -85,6 +88,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     clean: bool
     modules: dict[str, None]
     copied: list[tuple[int, bool, Any]]
+    shared: list[torch.UntypedStorage]
 
     def __init__(self, file: io.BytesIO, buffer_callback: Any) -> None:
         super().__init__(file, 5, buffer_callback)
@@ -113,11 +117,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
         if storage.is_shared():
-            return torch_tensors.share_with_many(storage)
+            return torch_tensors.share_with_many(storage, self.shared)
         if not self.clean:
             # As torch does, unless /dev/shm or the descriptors run out.
             with contextlib.suppress(RuntimeError, OSError):
-                return torch_tensors.share_with_many(storage)
+                return torch_tensors.share_with_many(storage, self.shared)
         content = (ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())
         return _storage_from, (pickle.PickleBuffer(content) if storage.nbytes() else b"",)
 

@@ -44,16 +44,18 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
 
 
-def share_with_many(storage: torch.UntypedStorage) -> Any:
+def share_with_many(storage: torch.UntypedStorage, keep: list[torch.UntypedStorage]) -> Any:
     """Return a reduction of `storage` that any number of processes may open.
 
     Where torch shares by name, as on macOS and Windows, its own counts on one. After the second
-    the memory would lose its name while the trainer still uses it.
+    the memory would lose its name while the trainer still uses it. With this one, the name lasts
+    as long as the storage, which is therefore added to `keep`: it may exist only for the pickle.
     """
     rebuild, arguments = reductions.reduce_storage(storage)
     if rebuild is not reductions.rebuild_storage_filename:
         return rebuild, arguments
     cast(Any, storage)._shared_decref()
+    keep.append(storage)
     return _open_by_name, arguments
 
 
