@@ -30,6 +30,7 @@ from torch.utils.data import DataLoader as Stock
 from torch.utils.data import get_worker_info
 
 from sturdyloader import DataLoader, Policy, WorkerHung
+from sturdyloader.platform import IS_LINUX
 from sturdyloader.platform.posix import lifetime
 
 # Limits are scaled down from minutes, but stay long enough for a busy machine to give a healthy
@@ -118,11 +119,16 @@ def locked_until(path, condition):
         thread.join()
 
 
+needs_wait_reason = pytest.mark.xfail(
+    not IS_LINUX, reason="earlier samples still load, and only Linux shows what a worker waits for"
+)
+
+
 @pytest.mark.parametrize(
     ("wait", "affected"),
     [
         (wait_for_file_lock, range(24)),
-        (wait_for_file_lock, range(9, 24)),
+        pytest.param(wait_for_file_lock, range(9, 24), marks=needs_wait_reason),
         pytest.param(wait_for_file_lock, {9}, marks=linux_only),
         pytest.param(poll_for_file_lock, {9}, marks=linux_only),
         pytest.param(wait_for_program, {9}, marks=linux_only),
