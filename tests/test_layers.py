@@ -29,7 +29,7 @@ LAYERS = [
     ["integrations.nnunet"],
     ["integrations.batchgenerators", "integrations.monai", "integrations.libraries"],
     ["integrations.install"],
-    ["commands __main__", "frontends"],
+    ["commands __main__"],
 ]
 EXCEPTIONS = {("pool.start_method", "worker.main")}
 

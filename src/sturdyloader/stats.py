@@ -66,7 +66,6 @@ class InexactRecovery:
 class Stats:
     """A loader's totals since it was made, its pace of late, and its workers and ring now."""
 
-    # A new field needs a default, which then also serves the pickles of earlier releases.
     verdict: str
     batches: int
     restarts: int

@@ -78,11 +78,6 @@ class StatefulDataLoader(DataLoader[_T_co]):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_resume_point"}
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
-        if (pending := attributes.get("_pending")) and "own" not in pending:
-            state_format.upgrade_from_version_1(pending)
-
     def _prepare_resume(self, state: State) -> None:
         if state["epoch"] is None and not self.persistent_workers:
             state["workers"] = None
