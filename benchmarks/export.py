@@ -20,7 +20,7 @@ from measuring import apart
 from nnunetv2.inference import export_prediction
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 
-from sturdyloader.integrations.nnunet.export import patch
+from sturdyloader.nnunet.resampling import patch
 
 COLUMNS = (
     *("Export", "Stock, MiB", "Ours, MiB", "Ours ÷ stock"),

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from monai import data, transforms
 
-from sturdyloader.objects.digest import Digest
-from sturdyloader.objects.generators import OwnGenerators
-from sturdyloader.worker.checkpoint import OwnRecord
+from sturdyloader.randomness.own_generators import OwnGenerators
+from sturdyloader.recovery.checkpoint import OwnRecord
+from sturdyloader.recovery.digest import Digest
 
 
 def monai_share(shape, batch_size, batches=200):

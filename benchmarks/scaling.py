@@ -42,7 +42,7 @@ def share_of_checks(name):
     """Timed inside one process, as it is far smaller than the differences between runs."""
     from nnunet_pipelines import PIPELINES  # only now, as it would weigh on the other figures
 
-    from sturdyloader.loading import checking
+    from sturdyloader.bad_samples import checking
 
     spent, inspect = [], checking.inspect
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import own_children, wait_until
 
-from sturdyloader.pool.runtime import _runtimes
+from sturdyloader.engine.runtime import _runtimes
 
 settings.register_profile(
     "seeded",
@@ -38,8 +38,8 @@ def _nothing_is_left_behind(monkeypatch):
     for name in list(os.environ):
         if name.startswith("STURDYLOADER_"):
             monkeypatch.delenv(name)
-    monkeypatch.setattr("sturdyloader.log._written", set())
-    monkeypatch.setattr("sturdyloader.dataloader.resuming.loader._restored", set())
+    monkeypatch.setattr("sturdyloader.text.log._written", set())
+    monkeypatch.setattr("sturdyloader.dataloader.stateful.stateful_loader._restored", set())
     gc.freeze()  # so that the collection below visits only what this test made
     yield
     gc.collect()

@@ -256,6 +256,6 @@ def test_an_exception_from_a_signal_handler_does_not_restart_the_epoch(monkeypat
     with MultiThreadedAugmenter(Cases(8, 1, shuffle=False), None, 1) as augmenter:
         assert next(augmenter)["keys"] == [0, 1]
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr("sturdyloader.pool.pool.WorkerPool._look", lambda *_: 1 / 0)
+            patch.setattr("sturdyloader.engine.worker_group.WorkerGroup._look", lambda *_: 1 / 0)
             next(augmenter)
         assert [batch["keys"] for batch in augmenter] == [[2, 3], [4, 5], [6, 7]]

@@ -131,7 +131,7 @@ def test_no_summary_follows_the_trainers_traceback(tmp_path):
         import sys, threading, time
         from front_ends import MAP
         from sources import Accident, kill
-        from sturdyloader.events import text
+        from sturdyloader.events import log_lines as text
 
         def save_checkpoint():
             threading.main_thread().join()

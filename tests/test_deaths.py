@@ -38,9 +38,9 @@ from sturdyloader import (
     Policy,
     WorkerCrashed,
 )
-from sturdyloader.contract.messages import ResultMessage
 from sturdyloader.platform import Channel
 from sturdyloader.platform.oom import MemoryCgroup
+from sturdyloader.protocol.messages import ResultMessage
 from sturdyloader.transport import codec
 
 WAYS = {
@@ -126,7 +126,7 @@ def test_a_spare_fork_takes_over_and_is_itself_expendable(monkeypatch):
         forks = {child.pid for child in launcher.children()} - set(worker_pids(loader, 2))
         return len(forks) == 1 and forks != {lost} and forks.pop()
 
-    monkeypatch.setattr("sturdyloader.processes.launcher.SPARE_DELAY", 0)
+    monkeypatch.setattr("sturdyloader.launch.launcher.SPARE_DELAY", 0)
     with MAP.make() as loader:
         batches, lost = iter(loader), None
         launcher = psutil.Process(worker_pids(loader, 2)[0]).parent()

@@ -33,7 +33,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 import sturdyloader
 from sturdyloader import DataLoader, Policy, StatefulDataLoader
-from sturdyloader.pool.monitor import Monitor
+from sturdyloader.engine.monitor import Monitor
 
 KEPT = []
 
@@ -199,7 +199,7 @@ def test_quitting_a_debugger_is_neither_retried_nor_skipped(workers, warnings_lo
 
 def test_a_profile_shows_only_the_users_calls():
     def trainer():
-        sturdyloader.torch_private.iterators.require_known_behaviour.cache_clear()
+        sturdyloader.torch_private.base_iterators.require_known_behaviour.cache_clear()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             list(DataLoader(range(4), num_workers=1))
         return [row.count for row in profile.key_averages() if "DataLoader" in row.key]

@@ -9,8 +9,8 @@ from front_ends import COUNT, MAP, every_front_end
 from sources import Accident, Filled, kill
 from support import in_forked_trainer, kill_worker, run_script, take, wait_until, worker_pids
 
+from sturdyloader.engine.runtime import runtime_of
 from sturdyloader.events import types as events
-from sturdyloader.pool.runtime import runtime_of
 
 
 @pytest.fixture
@@ -130,22 +130,18 @@ class Recording(list):
 
 def test_a_sink_hears_of_every_death_although_the_log_is_throttled(tmp_path, warnings_logged):
     loader = MAP.make(Accident(tmp_path, kill, set(range(COUNT))), workers=1, max_restarts=99)
-    runtime_of(loader).metrics.events.sinks.append(heard := Recording())
+    runtime_of(loader).events.sinks.append(heard := Recording())
     MAP.check(loader)
-    assert [type(event) for event in heard] == [
-        *(events.PoolStarted, events.WorkerStarted),
-        *(events.WorkerDied, events.WorkerStarted) * COUNT,
-        events.PoolClosed,
+    started, *deaths, stopped = heard
+    assert (type(started), type(stopped)) == (events.WorkersStarted, events.WorkersStopped)
+    assert [(death.cause, death.activity) for death in deaths] == [
+        ("SIGKILL", f"while loading sample {index}") for index in range(COUNT)
     ]
-    deaths = [(event.cause, event.activity, event.process) for event in heard[2:-1:2]]
-    assert deaths == [
-        ("SIGKILL", f"while loading sample {index}", start.process)
-        for index, start in enumerate(heard[1:-2:2])
-    ]
+    assert len({death.process.pid for death in deaths} - {None}) == COUNT
     assert len(warnings_logged()) == 6
 
 
-def test_a_run_in_which_nothing_goes_wrong_starts_only_the_pools_own_thread(monkeypatch):
+def test_a_run_in_which_nothing_goes_wrong_starts_only_the_engines_own_thread(monkeypatch):
     def start(thread, start=threading.Thread.start):
         names.append(thread.name)
         start(thread)

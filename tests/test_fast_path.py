@@ -12,22 +12,22 @@ from sources import Accident, Calling, Filled, Noisy, Shards, block, firsts, kil
 from support import exact, in_forked_trainer, linux_only, seed_everything, take, wait_until
 
 from sturdyloader import DataLoader, LoaderError, Policy
-from sturdyloader.pool.dispatcher import Dispatcher
-from sturdyloader.pool.fast_path import FastPath
+from sturdyloader.engine.dispatcher import Dispatcher
+from sturdyloader.engine.fast_path import FastPath
 
 COUNT = 30
 
 
 @pytest.fixture(autouse=True)
 def _any_pace_is_quick(monkeypatch):
-    monkeypatch.setattr("sturdyloader.pool.fast_path.QUICK", 1000)
+    monkeypatch.setattr("sturdyloader.engine.fast_path.QUICK", 1000)
 
 
 def on_the_fast_path(loader):
     """An iterator that has delivered four batches, and whose fast path is enabled."""
     batches = iter(loader)
     kept = take(batches, 4)
-    wait_until(lambda: batches._pool._fast_path.is_enabled)
+    wait_until(lambda: batches._group._fast_path.is_enabled)
     return batches, kept
 
 
@@ -91,7 +91,7 @@ def test_a_hang_is_noticed_while_the_caller_waits(tmp_path):
 
 
 def test_close_from_another_thread_ends_the_wait(tmp_path, monkeypatch):
-    monkeypatch.setattr("sturdyloader.loading.supervised.GRACE", 0.2)
+    monkeypatch.setattr("sturdyloader.engine.runtime.GRACE", 0.2)
     accident = Accident(tmp_path, block, {20})
     loader = DataLoader(Filled(COUNT, accident=accident), num_workers=2)
     batches, kept = on_the_fast_path(loader)
@@ -144,7 +144,7 @@ def test_a_handler_may_close_the_loader(moment):
 
 
 def test_batches_of_plain_objects_are_prefetched_in_full(monkeypatch):
-    monkeypatch.setattr("sturdyloader.pool.fast_path.QUICK", 0)
+    monkeypatch.setattr("sturdyloader.engine.fast_path.QUICK", 0)
     with DataLoader(Calling(str, 99), num_workers=2, prefetch_factor=8) as loader:
         batches = iter(loader)
         take(batches, 20)

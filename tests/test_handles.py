@@ -286,7 +286,7 @@ def test_a_lock_that_died_with_its_holder_is_named(front, make, tmp_path, monkey
             Accident(tmp_path, kill, {9})(index)
         return index
 
-    monkeypatch.setattr("sturdyloader.pool.held_locks._PATIENCE", 0.2)
+    monkeypatch.setattr("sturdyloader.engine.held_locks._PATIENCE", 0.2)
     loader = front.make(samples=Holding(make(), read), on_error="skip", stall_warning=0.4)
     error = front.error_from(loader, LoaderError)
     assert ".handle has been held ever since" in str(error)

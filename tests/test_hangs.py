@@ -337,7 +337,7 @@ def test_a_worker_that_cannot_be_killed_loses_its_slots_and_is_replaced(tmp_path
     monkeypatch.setattr(
         lifetime, "kill_tree", lambda pid: kill_tree(pid) if spared else spared.append(pid)
     )
-    monkeypatch.setattr("sturdyloader.pool.workers.KILL_SECONDS", 0.2)
+    monkeypatch.setattr("sturdyloader.engine.processes.KILL_SECONDS", 0.2)
     with MAP.make(Accident(tmp_path, block, {7}), hang_timeout=1.5) as loader:
         batches = iter(loader)
         assert firsts(take(batches, 20)) == list(range(20))
@@ -345,7 +345,7 @@ def test_a_worker_that_cannot_be_killed_loses_its_slots_and_is_replaced(tmp_path
 
 
 def test_a_stopped_launcher_is_replaced(tmp_path, monkeypatch, warnings_logged):
-    monkeypatch.setattr("sturdyloader.pool.workers.KILL_SECONDS", 0.2)
+    monkeypatch.setattr("sturdyloader.engine.processes.KILL_SECONDS", 0.2)
     accident = Accident(tmp_path, lambda: (psutil.Process().parent().suspend(), kill()), {7})
     MAP.check(MAP.make(accident, **QUICK))
     assert any("the launcher" in line and "hung" in line for line in warnings_logged())

@@ -220,8 +220,8 @@ def failing_forks(tmp_path, monkeypatch):
         return fork()
 
     monkeypatch.setattr(os, "fork", fork_or_fail)
-    monkeypatch.setattr("sturdyloader.processes.launcher.SPARE_DELAY", float("inf"))
-    monkeypatch.setattr("sturdyloader.pool.supervisor.RETRY_DELAYS", (0.01,) * 4)
+    monkeypatch.setattr("sturdyloader.launch.launcher.SPARE_DELAY", float("inf"))
+    monkeypatch.setattr("sturdyloader.engine.supervisor.RETRY_DELAYS", (0.01,) * 4)
     return lambda count: setattr(refusals, "value", count)
 
 

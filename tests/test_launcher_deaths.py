@@ -134,7 +134,7 @@ def test_the_new_one_does_not_inherit_a_lock_that_the_trainer_holds(for_long, mo
             return index
 
     lock = threading.Lock()
-    monkeypatch.setattr("sturdyloader.pool.refork._SECONDS", 0.1 if for_long else 60)
+    monkeypatch.setattr("sturdyloader.launch.spawners._SECONDS", 0.1 if for_long else 60)
     with DataLoader(Calling(read, 30), None, num_workers=2) as loader:
         take(batches := iter(loader), 3)
         with lock:

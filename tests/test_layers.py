@@ -14,24 +14,25 @@ SOURCE = ROOT / "src"
 
 # A module may import those in earlier rows, and those in its own group.
 LAYERS = [
-    ["errors policy stats units log call_queue private_text"],
-    ["events"],
+    ["errors text policy stats"],
     ["platform"],
     ["torch_private"],
-    ["rng rng_watch fingerprint fields checks shared_list"],
-    ["objects"],
+    ["objects shared_list"],
+    ["randomness", "checks"],
     ["transport"],
-    ["processes"],
-    ["contract"],
-    ["worker", "pool"],
-    ["executor", "loading"],
-    ["dataloader"],
-    ["integrations.nnunet"],
-    ["integrations.batchgenerators", "integrations.monai", "integrations.libraries"],
-    ["integrations.install"],
-    ["commands __main__"],
+    ["events"],
+    ["protocol"],
+    ["bad_samples", "memory"],
+    ["worker.job"],
+    ["recovery"],
+    ["worker"],
+    ["launch"],
+    ["engine"],
+    ["mp_pool", "dataloader"],
+    ["nnunet"],
+    ["integrations"],
+    ["cli __main__"],
 ]
-EXCEPTIONS = {("pool.start_method", "worker.main")}
 
 PLACES = {
     name: (row, group)
@@ -65,18 +66,14 @@ def imports_of(module):
 
 
 def place(module):
-    """The package's own names lead to every layer, so it stands beside the commands."""
-    name = module.partition(".")[2] or "commands"
-    if name == "integrations":
-        return PLACES["integrations.nnunet"]
-    (found,) = (where for part, where in PLACES.items() if f"{name}.".startswith(f"{part}."))
-    return found
+    """The package's own names lead to every layer, so it stands beside the command line."""
+    name = module.partition(".")[2] or "cli"
+    return PLACES.get(name) or PLACES[name.partition(".")[0]]
 
 
 def is_allowed(importer, imported):
-    names = tuple(module.partition(".")[2] for module in (importer, imported))
     ours, theirs = place(importer), place(imported)
-    return theirs[0] < ours[0] or theirs == ours or names in EXCEPTIONS
+    return theirs[0] < ours[0] or theirs == ours
 
 
 def test_no_module_imports_one_above_or_beside_it():
@@ -88,16 +85,16 @@ def test_no_module_imports_one_above_or_beside_it():
 @pytest.mark.parametrize(
     "statement",
     [
-        "from sturdyloader import loading",
+        "from sturdyloader import mp_pool",
         "from sturdyloader import DataLoader",
-        "import sturdyloader.worker.job",
+        "import sturdyloader.cli.main",
         "from ..dataloader import loader",
         "def late():\n    from .. import integrations",
     ],
 )
 def test_every_way_of_breaking_the_rule_is_seen(statement):
-    (imported,) = imports(statement, "sturdyloader.pool")
-    assert not is_allowed("sturdyloader.pool.loop", imported)
+    (imported,) = imports(statement, "sturdyloader.engine")
+    assert not is_allowed("sturdyloader.engine.loop", imported)
 
 
 def test_no_imports_go_round_in_a_circle():
@@ -119,6 +116,11 @@ def test_only_the_platform_asks_which_system_it_is_on():
     assert {name.partition(".")[0] for name in asking} == {"platform"}
 
 
-def test_nothing_below_the_integrations_knows_nnunet_except_for_its_setting():
+def test_nothing_below_its_package_knows_nnunet_except_for_its_setting():
     knowing = matching(r"nnu-?net|\bcases\b|\b(a|that|the|this|its|each) case\b")
-    assert {name.partition(".")[0] for name in knowing} == {"policy", "integrations", "commands"}
+    assert {name.partition(".")[0] for name in knowing} == {
+        "policy",
+        "nnunet",
+        "integrations",
+        "cli",
+    }

@@ -58,9 +58,9 @@ def test_every_front_end_goes_on_through_it(front, warnings_logged, tmp_path):
 
 @pytest.mark.parametrize("cause", ["leak", "list"])
 def test_without_a_limit_one_warning_names_the_likely_cause(cause, monkeypatch, warnings_logged):
-    monkeypatch.setattr("sturdyloader.pool.monitor._RSS_CHECK_SECONDS", 0)
-    monkeypatch.setattr("sturdyloader.pool.monitor._GROWTH_CHECK_SHARE", 0.3)
-    monkeypatch.setattr("sturdyloader.pool.monitor.tick_length", lambda policy: 0.01)
+    monkeypatch.setattr("sturdyloader.engine.monitor._RSS_CHECK_SECONDS", 0)
+    monkeypatch.setattr("sturdyloader.engine.monitor._GROWTH_CHECK_SHARE", 0.3)
+    monkeypatch.setattr("sturdyloader.engine.monitor.tick_length", lambda policy: 0.01)
     monkeypatch.setattr(MemoryCgroup, "headroom", lambda self: 300 * MIB)
     table = [random.randbytes(400) for _ in range(400_000)]
 

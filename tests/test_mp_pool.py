@@ -596,7 +596,7 @@ def leave_a_thread(_):
 
 
 def test_a_worker_whose_thread_never_ends_is_still_replaced(monkeypatch):
-    monkeypatch.setattr("sturdyloader.pool.workers.RETIRE_SECONDS", 0.1)
+    monkeypatch.setattr("sturdyloader.engine.processes.RETIRE_SECONDS", 0.1)
     with Pool(1, maxtasksperchild=1) as pool:
         assert len(set(pool.map(leave_a_thread, range(2), 1))) == 2
         assert pool.stats().faults == ()

@@ -114,7 +114,7 @@ def listen(marker, size):
 @pytest.mark.parametrize("size", [0, 50])
 def test_a_task_that_waits_for_the_others_holds_none_of_them_up(size, tmp_path, monkeypatch):
     if size:
-        monkeypatch.setattr("sturdyloader.pool.call_memory.WAITING_SECONDS", 1.5)
+        monkeypatch.setattr("sturdyloader.memory.calls.WAITING_SECONDS", 1.5)
 
     def work(pool):
         listener = pool.apply_async(listen, (tmp_path / "done", size))

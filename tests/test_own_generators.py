@@ -13,9 +13,10 @@ from support import exact, seed_everything, take
 from torch.utils.data import DataLoader as Stock
 from torch.utils.data import IterableDataset, get_worker_info
 
-from sturdyloader import DataLoader, Policy, StatefulDataLoader, rng
+from sturdyloader import DataLoader, Policy, StatefulDataLoader
 from sturdyloader.objects import graph
-from sturdyloader.objects.generators import OwnGenerators
+from sturdyloader.randomness import rng
+from sturdyloader.randomness.own_generators import OwnGenerators
 
 KINDS = {
     "python": (random.Random, lambda own: own.gauss(0, 1)),

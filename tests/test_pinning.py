@@ -12,8 +12,8 @@ from sources import Accident, Calling, Cases, Filled, add_noise, firsts, kill
 from support import in_forked_trainer, wait_until
 
 from sturdyloader import DataLoader, LoaderError, NonDetMultiThreadedAugmenter
-from sturdyloader.pool import pinning
-from sturdyloader.pool.runtime import runtime_of
+from sturdyloader.engine import pinning
+from sturdyloader.engine.runtime import runtime_of
 
 StockAugmenter = nondet_multi_threaded_augmenter.NonDetMultiThreadedAugmenter
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA or ROCm")

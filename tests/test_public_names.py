@@ -8,7 +8,7 @@ import pytest
 from support import run
 
 import sturdyloader
-from sturdyloader.commands.cli import main
+from sturdyloader.cli.main import main
 
 pytestmark = pytest.mark.portable
 

@@ -19,7 +19,7 @@ from sturdyloader import (
     WorkerCrashed,
     WorkerHung,
 )
-from sturdyloader.worker.replay import StreamRecorder
+from sturdyloader.recovery.replay import StreamRecorder
 
 EXACT = {"on_replay_failure": "raise"}
 
@@ -120,7 +120,7 @@ def entropy():
 
 @pytest.fixture
 def frequent_states(monkeypatch):
-    monkeypatch.setattr("sturdyloader.worker.replay._STATE_SHARE", float("inf"))
+    monkeypatch.setattr("sturdyloader.recovery.replay._STATE_SHARE", float("inf"))
 
 
 def test_a_source_with_a_state_dict_is_restored_and_not_replayed(tmp_path, frequent_states):

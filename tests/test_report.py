@@ -13,8 +13,8 @@ from click.testing import CliRunner
 from report import write_month
 from support import TESTS, run, started, wait_until, write_script
 
-from sturdyloader.commands.cli import main
-from sturdyloader.commands.reporting import finding
+from sturdyloader.cli.main import main
+from sturdyloader.cli.reporting import finding
 from sturdyloader.events.records import FORMAT
 
 FIXTURE = TESTS / "fixtures" / "run-log-1"

@@ -17,10 +17,10 @@ from support import in_forked_trainer, kill_worker, run, write_script
 from test_mp_pool import die_once
 
 from sturdyloader import DataLoader, Policy, Pool, checks, install
-from sturdyloader.events import bus, log_file
-from sturdyloader.events.types import Heartbeat, PoolClosed, StartRefused
-from sturdyloader.pool import run_log
-from sturdyloader.pool.runtime import runtime_of
+from sturdyloader.engine.runtime import runtime_of
+from sturdyloader.events import bus, run_log
+from sturdyloader.events import records as log_file
+from sturdyloader.events.types import Heartbeat, Notice, WorkersStopped
 
 
 def records(folder, kind=None):
@@ -137,7 +137,7 @@ def test_a_flood_of_events_keeps_the_latest_within_two_files(tmp_path, monkeypat
     monkeypatch.setattr(log_file, "MOST_BYTES", 5000)
     sink = run_log.RunLog(str(tmp_path), Policy(), "loader", lambda: None)
     for number in range(510):
-        sink.write(StartRefused(str(number)))
+        sink.write(Notice(str(number)))
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 11_000
     parts = [each["part"] for each in records(tmp_path, "start")]
     assert parts[1] == parts[0] + 1 > 2 and records(tmp_path)[-1]["text"].startswith("509")
@@ -180,7 +180,7 @@ def test_a_loader_that_is_deleted_after_one_epoch_leaves_its_totals(tmp_path, mo
     sink = run_log.RunLog(str(tmp_path), Policy(), "loader", lambda: alive[0])
     sink.write(Heartbeat())
     alive[0] = dataclasses.replace(alive[0], batches=3)
-    closed = PoolClosed(at_exit=False)
+    closed = WorkersStopped(at_exit=False)
     assert sink.wants(closed)
     alive[0] = None
     sink.write(closed)

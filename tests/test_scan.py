@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 from support import environment, in_forked_trainer, needs, started, write_script
 
-from sturdyloader.commands.cli import main
+from sturdyloader.cli.main import main
 
 IMAGE, LABEL = np.ones((2, 4, 5, 6), np.float32), np.ones((1, 4, 5, 6), np.int8)
 LABELS = {"background": 0, "all": [1, 2], "core": 2, "ignore": 3}

@@ -85,7 +85,7 @@ def test_the_time_between_epochs_is_not_the_loaders(options, monkeypatch):
         list(loader)
         clock = time.monotonic
         monkeypatch.setattr(
-            "sturdyloader.pool.pace.time", type("", (), {"monotonic": lambda: clock() + 20})
+            "sturdyloader.events.pace.time", type("", (), {"monotonic": lambda: clock() + 20})
         )
         take(loader, 4)
         assert loader.stats().batches_per_second > 1

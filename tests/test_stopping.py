@@ -31,8 +31,8 @@ from support import (
 )
 
 from sturdyloader import DataLoader, LoaderError, Policy, Pool, WorkerCrashed
-from sturdyloader.pool.mailbox import Mailbox
-from sturdyloader.processes import children
+from sturdyloader.engine.mailbox import Mailbox
+from sturdyloader.launch import children
 from sturdyloader.transport import codec
 
 GROUP_SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2]
@@ -40,7 +40,7 @@ GROUP_SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, s
 
 @pytest.fixture
 def short_grace(monkeypatch):
-    monkeypatch.setattr("sturdyloader.loading.supervised.GRACE", 0.2)
+    monkeypatch.setattr("sturdyloader.engine.runtime.GRACE", 0.2)
 
 
 def family(loader, workers=2):
@@ -128,7 +128,7 @@ def test_a_busy_worker_may_finish_its_sample_but_not_its_batch(tmp_path):
 
 
 def test_a_worker_that_overruns_its_exit_is_killed(monkeypatch):
-    monkeypatch.setattr("sturdyloader.pool.pool._stop.__defaults__", (0.2,))
+    monkeypatch.setattr("sturdyloader.engine.worker_group._stop.__defaults__", (0.2,))
     loader = MAP.make(init=lambda worker: threading.Thread(target=block).start())
     MAP.check_delivers_all(iter(loader))
     assert loader.stats().workers == ()
@@ -471,7 +471,7 @@ def test_batches_left_in_an_ended_iterator_do_not_starve_the_next():
     loader, ended = DataLoader(Filled(99), num_workers=4), []
     for _ in range(3):
         ended.append(iter(loader))
-        wait_until(lambda: len(ended[-1]._pool._mailbox.results) == 8)
+        wait_until(lambda: len(ended[-1]._group._mailbox.results) == 8)
         ended[-1]._shutdown_workers()
     assert firsts(loader) == list(range(99))
 

@@ -30,7 +30,7 @@ from support import (
 )
 
 import sturdyloader
-from sturdyloader.commands.cli import main
+from sturdyloader.cli.main import main
 from sturdyloader.platform import IS_LINUX
 from sturdyloader_stress import runner
 from sturdyloader_stress.scenarios import SCENARIOS

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sturdyloader import checks
     from sturdyloader.dataloader.loader import DataLoader
-    from sturdyloader.dataloader.resuming.loader import StatefulDataLoader
+    from sturdyloader.dataloader.stateful.stateful_loader import StatefulDataLoader
     from sturdyloader.errors import BadBatch, LoaderError, WorkerCrashed, WorkerHung
-    from sturdyloader.executor.mp_pool import Pool
     from sturdyloader.integrations.batchgenerators.classes import (
         MultiThreadedAugmenter,
         NonDetMultiThreadedAugmenter,
     )
     from sturdyloader.integrations.install import install
     from sturdyloader.integrations.monai import MonaiDataLoader as MonaiDataLoader
+    from sturdyloader.mp_pool.pool import Pool
     from sturdyloader.policy import Policy
     from sturdyloader.shared_list import SharedList
     from sturdyloader.stats import Stats
@@ -48,9 +48,9 @@ _HOMES = {
     "MultiThreadedAugmenter": "integrations.batchgenerators.classes",
     "NonDetMultiThreadedAugmenter": "integrations.batchgenerators.classes",
     "Policy": "policy",
-    "Pool": "executor.mp_pool",
+    "Pool": "mp_pool.pool",
     "SharedList": "shared_list",
-    "StatefulDataLoader": "dataloader.resuming.loader",
+    "StatefulDataLoader": "dataloader.stateful.stateful_loader",
     "Stats": "stats",
     "WorkerCrashed": "errors",
     "WorkerHung": "errors",

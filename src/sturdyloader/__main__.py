@@ -1,4 +1,4 @@
-from sturdyloader.commands.cli import main
+from sturdyloader.cli.main import main
 
 if __name__ == "__main__":
     main(prog_name="sturdyloader")

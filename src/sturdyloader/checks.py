@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from sturdyloader import fields
 from sturdyloader.errors import BadBatch, LoaderError
-from sturdyloader.fields import Field
-from sturdyloader.units import counted
+from sturdyloader.objects import batch_fields
+from sturdyloader.objects.batch_fields import Field
+from sturdyloader.text.units import counted
 
 __all__ = ["Finite", "Labels", "SameShape"]
 
@@ -34,7 +34,7 @@ class Finite:
 
     def __call__(self, batch: Any) -> None:
         for field, leaf in _leaves(batch, self.field):
-            array = fields.as_array(leaf)
+            array = batch_fields.as_array(leaf)
             if array.dtype.kind not in ("fc" if self.bound is None else "fciu"):
                 continue
             if not self._is_plainly_fine(array):
@@ -86,7 +86,7 @@ class Labels:
         low, high = self.allowed[0], self.allowed[-1]
         has_gaps = len(self.allowed) <= high - low
         for field, leaf in _leaves(batch, self.field):
-            array = fields.as_array(leaf)
+            array = batch_fields.as_array(leaf)
             if array.size == 0:
                 continue
             in_range = array.dtype.kind in "biuf" and low <= float(array.min())
@@ -124,13 +124,15 @@ class SameShape:
             raise ValueError(f"SameShape's dims must be 1 or more, or None, not {self.dims!r}.")
 
     def __call__(self, batch: Any) -> None:
-        wanted, found = (fields.shape(_leaves(batch, field)) for field in (self.like, self.field))
+        wanted, found = (
+            batch_fields.shape(_leaves(batch, field)) for field in (self.like, self.field)
+        )
         dims = self.dims or max(len(wanted), len(found), 2) - 2  # 0 compares every axis
         wanted, found = wanted[-dims:], found[-dims:]
         if found != wanted:
             error = BadBatch(
-                f"{fields.name(self.field)} has the shape {found}, but {fields.name(self.like)} "
-                f"has {wanted}",
+                f"{batch_fields.name(self.field)} has the shape {found}, but "
+                f"{batch_fields.name(self.like)} has {wanted}",
                 field=self.field,
                 value=found,
                 count=1,
@@ -150,12 +152,12 @@ def _require_field(field: Any) -> None:
 
 
 def _leaves(batch: Any, field: Field) -> list[tuple[Field, Any]]:
-    part = fields.select(batch, field)
-    leaves = list(fields.leaves(part, field))
+    part = batch_fields.select(batch, field)
+    leaves = list(batch_fields.leaves(part, field))
     is_empty = isinstance(part, list | tuple | dict) and not part
     if not leaves and not is_empty and field is not None:
         raise LoaderError(
-            f"{fields.name(field)} cannot be checked: it is a {type(part).__name__} without "
+            f"{batch_fields.name(field)} cannot be checked: it is a {type(part).__name__} without "
             "numbers, arrays or tensors. Name another field, or write the check as a function."
         )
     return leaves
@@ -169,7 +171,7 @@ def _refuse_any(wrong: npt.NDArray[Any], field: Field, allowed: Any, allowed_tex
     if wrong.size:
         (value,) = wrong[:1].tolist()
         shown = f"{value:g}" if isinstance(value, float) else repr(value)
-        problem = f"{fields.name(field)} holds {counted(wrong.size, 'wrong value')}"
+        problem = f"{batch_fields.name(field)} holds {counted(wrong.size, 'wrong value')}"
         error = BadBatch(
             f"{problem}{', such as' if wrong.size > 1 else ':'} {shown} (allowed: {allowed_text})",
             field=field,

@@ -72,10 +72,3 @@ class BadBatch(LoaderError):
         self.value = value
         self.count = count
         self.allowed = allowed
-
-
-def interrupted() -> LoaderError:
-    return LoaderError(
-        "an interrupt arrived while the loader was advancing to the next batch, so this "
-        "iteration cannot go on exactly. Start a new one, or restart() an augmenter."
-    )

@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from sturdyloader import log, units
+from sturdyloader.text import log, units
 
 _PREFIX = "STURDYLOADER_"
 SWITCH_WORDS = "false", "true", "0", "1", "no", "yes", "off", "on"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from sturdyloader.policy import spelt
-from sturdyloader.units import counted, size_text
+from sturdyloader.text.units import counted, size_text
 
 _ADVICE = {
     "short of CPU": " More workers help only if there are cores for them.",

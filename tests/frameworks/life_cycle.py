@@ -25,7 +25,7 @@ def stamps():
 
 
 def sabotage():
-    from sturdyloader.executor.job import CallJob
+    from sturdyloader.mp_pool.call_job import CallJob
 
     call = CallJob.call
 

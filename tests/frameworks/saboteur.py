@@ -21,10 +21,10 @@ stock_next = WorkerIterator.__next__
 
 def counting_next(self):
     batch = stock_next(self)
-    metrics = self._pool._metrics
+    metrics = self._group._totals
     served["batches"] += 1
     if served["batches"] == 3 and not spare:
-        os.kill(self._pool.pid_of(0), signal.SIGKILL)
+        os.kill(self._group.pid_of(0), signal.SIGKILL)
         wait_until(metrics.restarts.total)
     served.update(
         restarts=metrics.restarts.total(), checks=len(self._checks), policy=vars(self.policy)

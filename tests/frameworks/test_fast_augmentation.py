@@ -39,9 +39,10 @@ from support import (
 )
 
 import sturdyloader
-from sturdyloader import BadBatch, NonDetMultiThreadedAugmenter, Policy, rng
-from sturdyloader.integrations.nnunet.fast import batches, known, self_check
-from sturdyloader.integrations.nnunet.fast.acceleration import accelerate
+from sturdyloader import BadBatch, NonDetMultiThreadedAugmenter, Policy
+from sturdyloader.nnunet.augmentation import batches, known, self_check
+from sturdyloader.nnunet.augmentation.acceleration import accelerate
+from sturdyloader.randomness import rng
 
 SMALL = {
     2: ((3, 30, 45), (32, 24)),
@@ -242,7 +243,7 @@ PATCHES = {  # where, and what then stays as it is
 @pytest.mark.parametrize("name", PATCHES)
 def test_a_patch_takes_effect_and_costs_only_its_own_part(source, said, monkeypatch, name, is_late):
     find, attribute, part = PATCHES[name]
-    monkeypatch.setattr(sturdyloader.log, "_written", set())
+    monkeypatch.setattr(sturdyloader.text.log, "_written", set())
     loader = augmenter(source, 0, fast_augmentation="on")
     if is_late:
         next(loader)
@@ -452,7 +453,7 @@ def old_source(release, folder, is_thin):
 
 COMPILE = """
     import sys
-    from sturdyloader.integrations.nnunet.kernels import pointwise
+    from sturdyloader.nnunet.kernels import pointwise
     assert pointwise.__file__.startswith(sys.argv[1])
     values = pointwise.np.array([1, 2], "i2")
     pointwise.replace_label(values, 1, 5)
@@ -464,9 +465,7 @@ def test_ranks_that_start_together_from_a_read_only_install_fill_one_cache(tmp_p
     install = shutil.copytree(
         ROOT / "src", tmp_path / "src", ignore=shutil.ignore_patterns("__pycache__")
     )
-    (
-        install / "sturdyloader/integrations/nnunet/kernels/__pycache__"
-    ).touch()  # even root cannot write there
+    (install / "sturdyloader/nnunet/kernels/__pycache__").touch()  # even root cannot write there
     command = [sys.executable, write_script(tmp_path, COMPILE), str(install)]
     options = {"env": environment(PYTHONPATH=str(install), XDG_CACHE_HOME=str(tmp_path / "cache"))}
     with started(command, **options) as first, started(command, **options) as second:

@@ -27,11 +27,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import exact, in_forked_trainer, seed_everything
 
-from sturdyloader import rng
-from sturdyloader.integrations.nnunet.fast import replacements, self_check
-from sturdyloader.integrations.nnunet.fast.crops import Crop
-from sturdyloader.integrations.nnunet.fast.spatial import Spatial
-from sturdyloader.integrations.nnunet.kernels import filters, pointwise, warping
+from sturdyloader.nnunet.augmentation import replacements, self_check
+from sturdyloader.nnunet.augmentation.crops import Crop
+from sturdyloader.nnunet.augmentation.spatial import Spatial
+from sturdyloader.nnunet.kernels import filters, pointwise, warping
+from sturdyloader.randomness import rng
 
 seeds = st.integers(0, 2**31)
 IMAGES = ["noise", "noise", "constant", "large", "tiny", "nan", "inf", "strided"]

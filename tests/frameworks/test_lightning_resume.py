@@ -107,7 +107,9 @@ def test_a_rank_without_a_distributed_sampler_does_not_take_on_the_draws_of_rank
     _, seen = in_forked_trainer(lambda: fit(tmp_path / "whole", LOADERS["none"], None))
     isolation.call(lambda: fit(tmp_path, LOADERS["none"], None, fatal_step=16), 120)
     other = SimpleNamespace(rank=1)
-    monkeypatch.setattr("sturdyloader.dataloader.resuming.loader.this_process", lambda: other)
+    monkeypatch.setattr(
+        "sturdyloader.dataloader.stateful.stateful_loader.this_process", lambda: other
+    )
     _, resumed = in_forked_trainer(lambda: fit(tmp_path, LOADERS["none"], None, resume=True))
     assert len(resumed) == 20
     assert resumed != seen[10:]

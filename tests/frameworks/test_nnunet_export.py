@@ -20,8 +20,8 @@ import pytest
 import torch
 from support import in_forked_trainer
 
-from sturdyloader import log
-from sturdyloader.integrations.nnunet.export import calls, known, patch
+from sturdyloader.nnunet.resampling import calls, known, patch
+from sturdyloader.text import log
 
 MODULE = "nnunetv2.inference.export_prediction"
 CONVERT = "convert_predicted_logits_to_segmentation_with_correct_shape"

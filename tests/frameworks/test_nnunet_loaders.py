@@ -28,7 +28,7 @@ from sturdyloader import (
     WorkerHung,
     install,
 )
-from sturdyloader.pool.runtime import runtime_of
+from sturdyloader.engine.runtime import runtime_of
 
 PLAIN = {"background": 0, "middle": 1, "bright": 2}
 LABEL_SETS = {

@@ -18,8 +18,8 @@ from support import in_forked_trainer, run, wait_until, with_small_dev_shm
 from test_mp_pool import crash, is_first
 
 from sturdyloader import BadBatch, Policy, WorkerCrashed, install
-from sturdyloader.integrations.nnunet.patches import PATCHES
-from sturdyloader.integrations.nnunet.pools.case_pool import CasePool
+from sturdyloader.nnunet.patches import PATCHES
+from sturdyloader.nnunet.pools.case_pool import CasePool
 
 CASES = [f"case{number}" for number in range(5)]
 

@@ -146,7 +146,7 @@ def test_one_that_is_too_long_to_replay_goes_on_and_says_what_is_lost(tmp_path):
 
 def test_with_other_ranks_its_buffer_is_not_lost(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr("sturdyloader.worker.replay._STATE_SHARE", 0.5)
+    monkeypatch.setattr("sturdyloader.recovery.replay._STATE_SHARE", 0.5)
     order = [row["id"] for row in Stock(hugging_face_stream(no_accident), None, num_workers=1)]
     stream = hugging_face_stream(Accident(tmp_path, kill, {order[150]}))
     stream = stream.map(lambda row: {"noise": os.urandom(4)})

@@ -11,7 +11,7 @@ import torch
 from nnunetv2.preprocessing.resampling import default_resampling
 from nnunetv2.utilities.label_handling.label_handling import LabelManager
 
-from sturdyloader.integrations.nnunet.recognition import edit_in
+from sturdyloader.nnunet.recognition import edit_in
 
 RELEASED = Path(default_resampling.__file__).read_text()
 EDITED = RELEASED.replace("do_separate_z = (np.max", "do_separate_z = 2 * (np.max")

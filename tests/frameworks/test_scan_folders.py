@@ -11,9 +11,9 @@ import pytest
 from nnunet_data import dataset_of, read, rewrite
 from support import in_forked_trainer
 
-from sturdyloader.commands.scanning import installed
-from sturdyloader.commands.scanning.findings import ScanUsageError
-from sturdyloader.commands.scanning.preprocessed import Preprocessed
+from sturdyloader.nnunet.scan import installed
+from sturdyloader.nnunet.scan.findings import ScanUsageError
+from sturdyloader.nnunet.scan.preprocessed import Preprocessed
 
 CASES = [f"case{number}" for number in range(5)]
 FULL, FLAT = "nnUNetPlans_3d_fullres", "nnUNetPlans_2d"

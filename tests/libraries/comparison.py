@@ -7,7 +7,7 @@ import signal
 from support import exact, in_forked_trainer, seed_everything, wait_until
 
 import sturdyloader
-from sturdyloader.pool.pool import WorkerPool
+from sturdyloader.engine.worker_group import WorkerGroup
 
 EXACT = sturdyloader.Policy(on_replay_failure="raise")
 
@@ -24,7 +24,7 @@ def with_kills(program, after=(3, 6), policy=EXACT):
     """A worker is killed once each of those numbers of batches has come, over all loaders."""
 
     def trainer():
-        stock_remove, counter, kills = WorkerPool.remove, itertools.count(1), []
+        stock_remove, counter, kills = WorkerGroup.remove, itertools.count(1), []
 
         def remove(pool, result):
             stock_remove(pool, result)
@@ -35,7 +35,7 @@ def with_kills(program, after=(3, 6), policy=EXACT):
                 wait_until(lambda: restarts.total() > before)
                 kills.append(number)
 
-        WorkerPool.remove = remove
+        WorkerGroup.remove = remove
         sturdyloader.install(policy)
         seed_everything()
         outcome = program()

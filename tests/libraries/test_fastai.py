@@ -69,7 +69,7 @@ def test_a_late_death_does_not_load_the_epoch_again(tmp_path, monkeypatch):
     def program(log=None):
         return exact(list(DataLoader(Numbers(200, log), bs=2, shuffle=True, num_workers=1)))
 
-    monkeypatch.setattr("sturdyloader.worker.replay._STATE_SHARE", float("inf"))
+    monkeypatch.setattr("sturdyloader.recovery.replay._STATE_SHARE", float("inf"))
     assert with_kills(lambda: program(tmp_path / "log"), (70,)) == undisturbed(program)
     assert len((tmp_path / "log").read_text()) < 220
 

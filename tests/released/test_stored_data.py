@@ -12,10 +12,10 @@ import torch
 from click.testing import CliRunner
 from support import TESTS
 
-from sturdyloader.commands.cli import main
-from sturdyloader.contract.task import Signal
-from sturdyloader.fingerprint import fingerprint
-from sturdyloader.rng import derive
+from sturdyloader.cli.main import main
+from sturdyloader.objects.checksum import fingerprint
+from sturdyloader.protocol.tasks import Signal
+from sturdyloader.randomness.rng import derive
 
 FIXTURES = TESTS / "fixtures"
 
@@ -39,7 +39,7 @@ def test_a_stored_run_log_gives_the_report_that_its_release_made_of_it(tmp_path)
     def facts(path):
         report = json.loads(path.read_text())
         (run,) = report["runs"]
-        return report["format"], report["version"], run | {"path": None, "advice": None}
+        return report["format"], report["version"], run | dict.fromkeys(["name", "path", "advice"])
 
     command = ["report", str(FIXTURES / "0.3.0/logs"), "--json", str(tmp_path / "report.json")]
     assert CliRunner().invoke(main, command).exit_code == 0

@@ -1,5 +1,6 @@
 import dataclasses
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -143,3 +144,9 @@ def test_sizes_as_kubernetes_and_slurm_spell_them(text):
 def test_an_ambiguous_quantity_is_refused(name, text):
     with pytest.raises(ValueError, match="such as"):
         Policy(**{name: text})
+
+
+def test_one_in_a_checkpoint_from_before_a_setting_existed_gets_its_default():
+    stored = Policy(retries=2)
+    del vars(stored)["fetch_threads"]
+    assert pickle.loads(pickle.dumps(stored)) == Policy(retries=2)

@@ -1,4 +1,1 @@
-"""`DataLoader`: `iterators` run in the trainer, and the jobs and batch builders in the workers.
-
-It imports `loading` and below.
-"""
+"""`DataLoader`. Its iterators run in the trainer, and its jobs in the workers."""

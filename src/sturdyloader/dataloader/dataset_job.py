@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from sturdyloader import rng
-from sturdyloader.dataloader import unequal_sizes
-from sturdyloader.loading import checking
-from sturdyloader.loading.checking import Check
-from sturdyloader.processes.status import Phase, StatusPage
-from sturdyloader.torch_private import workers as torch_workers
+from sturdyloader.bad_samples import checking
+from sturdyloader.bad_samples.checking import Check
+from sturdyloader.bad_samples.error_handler import ErrorHandler
+from sturdyloader.objects import walking
+from sturdyloader.protocol.status_page import Phase, StatusPage
+from sturdyloader.randomness import rng
+from sturdyloader.torch_private import worker_setup as torch_workers
 from sturdyloader.transport import leaves
 from sturdyloader.transport.arena import Arena
 from sturdyloader.transport.exceptions import add_note
-from sturdyloader.worker.error_handler import ErrorHandler
 from sturdyloader.worker.job import Job
 
 
@@ -101,7 +101,7 @@ class DatasetJob(Job):
 
     def backup(self, sample: Any) -> Any:
         """Return `sample` as it is before collation, in case it has to be collated again."""
-        return checking.snapshot(sample, with_arrays=self._may_write_to_samples)
+        return walking.snapshot(sample, with_arrays=self._may_write_to_samples)
 
     def _stack(self, tensors: Any) -> torch.Tensor | None:
         return leaves.stack(tensors, self._collating_into) if self._collating_into else None
@@ -114,5 +114,6 @@ class DatasetJob(Job):
 
 
 def _note_unequal_sizes(error: Exception, samples: list[Any]) -> None:
-    if difference := unequal_sizes.find(samples):
+    differences = (walking.unequal_sizes(samples[0], other, "sample") for other in samples[1:])
+    if difference := next(filter(None, differences), None):
         add_note(error, f"sturdyloader: {difference}.")

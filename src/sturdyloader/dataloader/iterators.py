@@ -7,30 +7,51 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 from sturdyloader import policy as policies
-from sturdyloader import rng
-from sturdyloader.contract.recovery import Recovery, Reissue, Replay
-from sturdyloader.contract.sample_files import lengths_now
-from sturdyloader.contract.samples import Indices, SampleRef
-from sturdyloader.contract.task import JobSpec, NewPass, Signal
+from sturdyloader.bad_samples.checking import Check
+from sturdyloader.bad_samples.replacements import Replacements
 from sturdyloader.dataloader.iterable_job import IterableJob
 from sturdyloader.dataloader.map_job import MapJob, early_end_error
-from sturdyloader.dataloader.replacements import Replacements
-from sturdyloader.dataloader.round_robin import RoundRobin
+from sturdyloader.engine.delivery import Result
+from sturdyloader.engine.inline import Inline, InlineTotals
+from sturdyloader.engine.interrupts import Handover
+from sturdyloader.engine.runtime import runtime_of
+from sturdyloader.engine.worker_group import WorkerGroup, WorkerView
 from sturdyloader.errors import LoaderError
-from sturdyloader.loading.checking import Check
-from sturdyloader.loading.handover import Handover
-from sturdyloader.loading.inline import Inline, InlineMetrics
+from sturdyloader.platform.ranks import this_process
 from sturdyloader.policy import Policy
-from sturdyloader.pool.mailbox import Result
-from sturdyloader.pool.pool import WorkerPool
-from sturdyloader.pool.ranks import this_process
-from sturdyloader.pool.runtime import runtime_of
-from sturdyloader.pool.views import WorkerView
-from sturdyloader.torch_private import iterators as torch_iterators
-from sturdyloader.torch_private.iterators import AnyLoader
+from sturdyloader.protocol.sample_files import lengths_now
+from sturdyloader.protocol.samples import Indices, SampleRef
+from sturdyloader.protocol.tasks import JobSpec, NewPass, Recovery, Reissue, Replay, Signal
+from sturdyloader.randomness import rng
+from sturdyloader.torch_private import base_iterators as torch_iterators
+from sturdyloader.torch_private.base_iterators import AnyLoader
 from sturdyloader.transport.exceptions import add_note, with_notes_shown
 
 _LEAVING_SECONDS = 1.0  # short, as the collector may drop an iterator under any lock
+
+
+class RoundRobin:
+    """Which worker gets the next task: the one that torch would pick."""
+
+    def __init__(self, workers: int, window: int, *, ordered: bool) -> None:
+        self.active = [True] * workers  # those whose stream has not ended
+        self.loads = [0] * workers
+        self.turn = 0
+        self._window = window
+        self._ordered = ordered
+
+    def next_in_turn(self) -> int:
+        worker, self.turn = self.turn, (self.turn + 1) % len(self.active)
+        return worker
+
+    def pick(self) -> int | None:
+        for _ in self.active:
+            worker = self.next_in_turn()
+            if self.active[worker] and (
+                self._ordered or self.loads[worker] < self._window // sum(self.active)
+            ):
+                return worker
+        return None
 
 
 def iterator_for(loader: AnyLoader, policy: Policy | None, checks: Sequence[Check] = ()) -> Any:
@@ -74,13 +95,13 @@ class InProcessIterator(torch_iterators.InProcessIterator):
     ) -> None:
         super().__init__(loader)
         self.policy = policy
-        self._metrics = InlineMetrics(runtime_of(loader), policy)
+        self._totals = InlineTotals(runtime_of(loader), policy)
         self._job: IterableJob | MapJob | None = None
         if needs_job or checks or policy.retries or policy.on_error != "raise":
             self._job = (IterableJob if self.iterable else MapJob)(
                 loader.dataset, loader.collate_fn, checks, self.batched, loader.drop_last
             )
-            self._inline = Inline(self._job, recovery_of(self), policy, runtime_of(loader).metrics)
+            self._inline = Inline(self._job, recovery_of(self), policy, runtime_of(loader))
             if isinstance(self._job, IterableJob):
                 self._job.adopt(self.fetcher)
             self.wrap_sampler(lambda each: with_replacements(each, self, self.base_seed))
@@ -108,11 +129,11 @@ class InProcessIterator(torch_iterators.InProcessIterator):
         return batch
 
     def __next__(self) -> Any:
-        self._metrics.begin()
+        self._totals.begin()
         batch = Signal.NOTHING
         while batch is Signal.NOTHING:
             batch = super().__next__()
-        self._metrics.count()
+        self._totals.count()
         return batch
 
 
@@ -130,11 +151,11 @@ class WorkerIterator(torch_iterators.BaseIterator):
         self._ordered: bool = getattr(loader, "in_order", True)
         self._persistent = loader.persistent_workers
         self._time_limit = loader.timeout
-        self._pool = self._open_pool(loader)
+        self._group = self._start_workers(loader)
         try:
             self.first_epoch(loader)
         except BaseException:
-            self._pool.close()
+            self._group.close()
             raise
 
     def __next__(self) -> Any:
@@ -150,22 +171,22 @@ class WorkerIterator(torch_iterators.BaseIterator):
 
     def __del__(self) -> None:
         """As with torch, the workers' files are closed once a loop has been left."""
-        if (pool := vars(self).get("_pool")) is not None and not self._is_finalizing():
-            pool.close(wait=False)
-            pool.wait_until_stopped(_LEAVING_SECONDS)
+        if (group := vars(self).get("_group")) is not None and not self._is_finalizing():
+            group.close(wait=False)
+            group.wait_until_stopped(_LEAVING_SECONDS)
 
     @property
     def _workers(self) -> list[WorkerView]:
-        return [WorkerView(self._pool, worker) for worker in range(self._worker_count)]
+        return [WorkerView(self._group, worker) for worker in range(self._worker_count)]
 
     def before_epoch(self, *, first: bool) -> None:
-        if not first and not self._pool.is_open:  # new workers must not repeat the old ones' draws
+        if not first and not self._group.is_open:  # new workers must not repeat the old ones' draws
             self.base_seed = rng.derive(self.base_seed)
 
     def begin_epoch(self, loader: AnyLoader, *, first: bool) -> None:
-        if not first and not self._pool.is_open:
-            self._pool, first = self._open_pool(loader), True
-        self._pool.abandon_results()
+        if not first and not self._group.is_open:
+            self._group, first = self._start_workers(loader), True
+        self._group.abandon_results()
         self._handover = Handover()
         self._open_tasks: dict[int, None] = {}  # in the order of submission
         self._round_robin = RoundRobin(self._worker_count, self._window, ordered=self._ordered)
@@ -177,17 +198,17 @@ class WorkerIterator(torch_iterators.BaseIterator):
         while handover.result is None:
             if not self._open_tasks:
                 if not self._persistent:
-                    self._pool.finish()
+                    self._group.finish()
                 raise StopIteration
             due = next(iter(self._open_tasks)) if self._ordered else None
-            handover.take(self._pool.peek(due, self._time_limit), self._advance)
+            handover.take(self._group.peek(due, self._time_limit), self._advance)
         return handover.value()
 
     def close(self) -> None:
         self._open_tasks.clear()
-        self._pool.close()
+        self._group.close()
 
-    def _open_pool(self, loader: AnyLoader) -> WorkerPool:
+    def _start_workers(self, loader: AnyLoader) -> WorkerGroup:
         job = (IterableJob if self.iterable else MapJob)(
             dataset=self.dataset,
             collate_fn=loader.collate_fn,
@@ -200,7 +221,7 @@ class WorkerIterator(torch_iterators.BaseIterator):
             shared_seed=self.shared_seed,
         )
         context = loader.multiprocessing_context
-        return runtime_of(loader).open_pool(job, self._spec(), self.policy, context)
+        return runtime_of(loader).start_workers(job, self._spec(), self.policy, context)
 
     def _spec(self) -> JobSpec:
         pin, recovery = self.pin_function() if self.pins else None, recovery_of(self)
@@ -215,13 +236,13 @@ class WorkerIterator(torch_iterators.BaseIterator):
 
     def _begin_passes(self, workers: Iterable[int], seed: int | None) -> None:
         for worker in workers:
-            self._pool.submit(NewPass(seed), worker, wanted=False)
+            self._group.submit(NewPass(seed), worker, wanted=False)
 
     def _wrap(self, sampler: Iterator[Any]) -> Iterator[Any]:
         return with_replacements(sampler, self, self.base_seed)
 
     def _advance(self, result: Result) -> Exception | None:
-        self._pool.remove(result)
+        self._group.remove(result)
         del self._open_tasks[result.task_id]
         self._round_robin.loads[result.worker] -= 1
         if result.ends_pass:
@@ -255,9 +276,9 @@ class WorkerIterator(torch_iterators.BaseIterator):
         drawn = index.index if isinstance(index, Indices) else index
         size = 1 if not self.batched else len(drawn) if isinstance(drawn, Sized) else 0
         if self.iterable:
-            task_id = self._pool.submit(size, worker)
+            task_id = self._group.submit(size, worker)
         else:
-            task_id = self._pool.submit(index, worker, samples=size)
+            task_id = self._group.submit(index, worker, samples=size)
         self._open_tasks[task_id] = None
         self._round_robin.loads[worker] += 1
         return task_id

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch.utils.data
 
 from sturdyloader import policy as policies
+from sturdyloader.bad_samples import checking
+from sturdyloader.bad_samples.checking import Check
 from sturdyloader.dataloader.iterators import iterator_for
-from sturdyloader.loading import checking
-from sturdyloader.loading.checking import Check
-from sturdyloader.loading.supervised import Supervised, settings_of
+from sturdyloader.engine.runtime import Supervised, settings_of
 from sturdyloader.policy import Policy
-from sturdyloader.torch_private.iterators import require_known_behaviour
+from sturdyloader.torch_private.base_iterators import require_known_behaviour
 
 _T_co = TypeVar("_T_co", covariant=True)
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from sturdyloader.contract.samples import Indices, SampleRef, Skip
-from sturdyloader.contract.task import Signal
+from sturdyloader.bad_samples import checking, culprits
 from sturdyloader.dataloader.dataset_job import DatasetJob
 from sturdyloader.errors import BadBatch
-from sturdyloader.loading import checking, culprits
-from sturdyloader.processes.status import Phase
+from sturdyloader.protocol.samples import Indices, SampleRef, Skip
+from sturdyloader.protocol.status_page import Phase
+from sturdyloader.protocol.tasks import Signal
 from sturdyloader.transport.exceptions import add_note, rebuilt
 
 
@@ -141,7 +141,7 @@ class MapBatchBuilder:
             raise error
         if faults := self._unfit_replacements(distinct):
             return faults
-        found = culprits.failing_alone(distinct, self._try, type(error))
+        found = culprits.behind(error, distinct, self._try, carries_on=self._errors.carries_on)
         faults = dict(itertools.islice(found, None if self._errors.carries_on else 1))
         if not faults and status.phase is Phase.COLLATE and not isinstance(error, BadBatch):
             faults = dict.fromkeys(self._misfits(distinct), error)

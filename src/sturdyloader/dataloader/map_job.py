@@ -1,17 +1,17 @@
-"""Loading batches from a map-style dataset."""
+"""Loading batches from a map-style dataset, one sample after another or in threads."""
 
-from collections.abc import Container, Sized
-from concurrent.futures import Future
+import contextlib
+from collections.abc import Callable, Container, Iterable, Iterator, Sized
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch.utils.data import Subset
 
-from sturdyloader.contract.samples import Indices
 from sturdyloader.dataloader.dataset_job import DatasetJob
-from sturdyloader.dataloader.fetch_threads import FetchThreads
 from sturdyloader.dataloader.map_batches import MapBatchBuilder
-from sturdyloader.processes.status import Phase
+from sturdyloader.protocol.samples import Indices
+from sturdyloader.protocol.status_page import Phase, StatusPage
 from sturdyloader.transport.arena import Arena
 
 _LOAD = Phase.LOAD
@@ -20,7 +20,7 @@ _LOAD = Phase.LOAD
 class MapJob(DatasetJob):
     """A request is what the sampler yielded, or `Indices`."""
 
-    _threads: FetchThreads | None = None
+    _threads: "FetchThreads | None" = None
 
     def open(self, worker: int, salt: int) -> None:
         super().open(worker, salt)
@@ -83,8 +83,9 @@ class MapJob(DatasetJob):
             indices = list(indices)
             with self._started(indices, ()) as ahead:
                 return [self._threads.take(ahead, position) for position in range(len(indices))]
-        is_subset = getattr(dataset, "__getitems__", None)
-        return self.page.load_each(_OneByOne(dataset) if is_subset else dataset, indices)
+        if fetch_all := getattr(dataset, "__getitems__", None):  # a subset's, which torch calls
+            return [fetch_all([index])[0] for index in self.page.each(indices)]
+        return [dataset[index] for index in self.page.each(indices)]
 
 
 def early_end_error() -> RuntimeError:
@@ -92,16 +93,6 @@ def early_end_error() -> RuntimeError:
         "a map-style dataset or its collate_fn raised StopIteration, which would end the epoch "
         "early without a word. Look for a next() that has no default."
     )
-
-
-class _OneByOne:
-    """A subset's samples by way of its `__getitems__`, which is the one that torch calls."""
-
-    def __init__(self, subset: Any) -> None:
-        self._subset = subset
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._subset.__getitems__([index])[0]
 
 
 def _loads_together(dataset: Any) -> bool:
@@ -112,3 +103,45 @@ def _loads_together(dataset: Any) -> bool:
     ):
         return _loads_together(dataset.dataset)
     return bool(method)
+
+
+class FetchThreads:
+    """Fetches a batch's samples at once. The status page names the one that is being waited for."""
+
+    def __init__(self, count: int, page: StatusPage) -> None:
+        self._threads = ThreadPoolExecutor(count, "sturdyloader-fetch")
+        self._page = page
+
+    @contextlib.contextmanager
+    def started(
+        self, load: Callable[[Any], Any], indices: Iterable[tuple[int, Any]]
+    ) -> Iterator[dict[int, "Future[Any]"]]:
+        """Yield the samples to come, by position. No thread is still fetching afterwards."""
+        ahead = {position: self._threads.submit(_call, load, index) for position, index in indices}
+        try:
+            yield ahead
+        except Exception:
+            self._finish(ahead)
+            raise
+        self._finish(ahead)
+
+    def take(self, ahead: dict[int, "Future[Any]"], position: int) -> Any:
+        self._page.enter(Phase.LOAD, position)
+        return ahead.pop(position).result()
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _finish(self, ahead: dict[int, "Future[Any]"]) -> None:
+        running = {position: future for position, future in ahead.items() if not future.cancel()}
+        if running:
+            status = self._page.read()
+            for position, future in running.items():
+                self._page.enter(Phase.LOAD, position)
+                future.exception()
+            self._page.enter(status.phase, -1 if status.position is None else status.position)
+
+
+def _call(load: Callable[[Any], Any], index: Any) -> Any:
+    """A frame of ours, by which a dump of stacks knows this thread for a busy one."""
+    return load(index)

@@ -1,4 +1,1 @@
-"""What happens, as records. `types` defines them, `bus` delivers them and `text` words them.
-
-It imports only the basic modules, and so neither torch nor NumPy.
-"""
+"""What happens to a loader: its events, log lines, run log and totals."""

@@ -5,8 +5,8 @@ import functools
 import os
 from typing import Protocol
 
-from sturdyloader.call_queue import CallQueue
 from sturdyloader.events.types import Event
+from sturdyloader.platform.threads import CallQueue
 
 _queue = CallQueue("sturdyloader-events")  # one for all loaders, which keeps their lines in order
 

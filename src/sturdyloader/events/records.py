@@ -1,9 +1,11 @@
-"""The run log's format: what each event becomes. `docs/report.md` describes it."""
+"""The run log's format and files. `docs/report.md` describes them, and `report` reads them."""
 
+import json
+import os
+from pathlib import Path
 from typing import Any
 
-from sturdyloader.events import types as events
-from sturdyloader.events.wording import word
+from sturdyloader.text import log
 
 FORMAT = "sturdyloader run log"
 VERSION = 1
@@ -13,29 +15,13 @@ Record = dict[str, Any]
 
 _LONGEST_TEXT = 8000
 
-_MEMORY_ACTIONS: dict[type, str] = {
-    events.SlotsReleased: "prefetched less",
-    events.WorkerRetired: "replaced a worker",
-    events.ConcurrencyChanged: "changed the workers at once",
-    events.TrainerGrowing: "saw the trainer grow",
-    events.WorkerGrowing: "saw a worker grow",
-}
+MOST_BYTES = 20 << 20
+"""Of a file. A full one becomes the earlier one, in place of the one before."""
 
 
 def seconds_between_figures(age: float) -> float:
     """They thin out as the process gets older."""
     return min(max(age / 200, 2.0), 300.0)
-
-
-def record_of(event: events.Event) -> Record | None:
-    """Return None for what happens in every epoch."""
-    event = events.without_data(event)
-    if (worded := word(event)) is None:
-        return None
-    record = {"event": "warning", "time": event.time, **_facts(event), "text": worded[1]}
-    if event.process is not None and isinstance(event.process.name, int):
-        record |= {"worker": event.process.name, "pid": event.process.pid}
-    return record
 
 
 def shortened(record: Record) -> Record:
@@ -45,21 +31,35 @@ def shortened(record: Record) -> Record:
     }
 
 
-def _facts(event: events.Event) -> Record:
-    match event:
-        case events.WorkerDied():
-            names = "cause", "activity", "stack", "explanation", "hung", "out_of_memory", "is_final"
-            return {"event": "death"} | {name: getattr(event, name) for name in names}
-        case events.LauncherDied():
-            facts = {"cause": event.cause, "hung": event.hung, "is_final": event.is_final}
-            return {"event": "launcher_death"} | facts
-        case events.SampleSkipped():
-            return {"event": "left_out", "sample": event.sample, "cause": event.cause}
-        case events.SampleReturned():
-            return {"event": "returned", "sample": event.sample}
-        case events.TaskFailed():
-            return {"event": "task_failed", "sample": event.task, "cause": event.cause}
-        case events.InexactRecovery():
-            return {"event": "inexact", "cause": event.cause, "consequence": event.way.value}
-    action = _MEMORY_ACTIONS.get(type(event))
-    return {"event": "memory", "action": action} if action else {}
+class LogFile:
+    """For one thread. It keeps no descriptor, so forks inherit none and a moved file is no loss."""
+
+    def __init__(self, path: Path, header: Record) -> None:
+        self.path = path
+        self._header = header
+        self._parts = 0
+        self._is_torn = False
+
+    def write(self, record: Record) -> None:
+        """A full or read-only disk costs one warning, and the lines that it refuses."""
+        try:
+            self._append(record)
+        except OSError as error:
+            self._is_torn = True
+            log.warn_once(
+                f"the run log in {self.path.parent} cannot be written ({error.strerror}), so it "
+                "will have gaps. Loading is not affected."
+            )
+
+    def _append(self, record: Record) -> None:
+        if not self._parts:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        with open(self.path, "ab") as file:
+            lines = [record] if file.tell() else [self._header | {"part": self._parts}, record]
+            text = "".join(json.dumps(shortened(line)) + "\n" for line in lines)
+            file.write(b"\n" * (self._is_torn and file.tell() > 0) + text.encode())
+            size = file.tell()
+        self._parts += len(lines) - 1
+        self._is_torn = False
+        if size > MOST_BYTES:
+            os.replace(self.path, self.path.with_suffix(".earlier.jsonl"))

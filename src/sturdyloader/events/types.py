@@ -1,61 +1,88 @@
-"""The events: frozen records of plain data. None is throttled, and none comes with every batch.
+"""The events, each with its line in the log and its facts for the run log.
 
-A field that may show arguments or values of samples holds a `PrivateText`.
+An event has a class only if some code reads its fields. Anything else is a `Notice`. None comes
+with every batch. A field that may show arguments or values of samples holds a `PrivateText`.
 """
 
 import enum
+import textwrap
 import time
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from sturdyloader.private_text import PrivateText
+from sturdyloader.events.records import Record
+from sturdyloader.platform.ranks import ProcessRef
 from sturdyloader.stats import Stats
+from sturdyloader.text.private_text import PrivateText
 
-
-class ProcessRef(NamedTuple):
-    name: int | str  # a worker's number, or another process's role
-    pid: int | None
-    host: str
-    rank: int | None
-
-    def __str__(self) -> str:
-        parts = [f"worker {self.name}" if isinstance(self.name, int) else self.name]
-        parts += [f"pid {self.pid}"] if self.pid else []
-        parts += [f"rank {self.rank}"] if self.rank is not None else []
-        return f"{', '.join(parts)} on {self.host}"
+_Event = TypeVar("_Event", bound="Event")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
     process: ProcessRef | None = None  # that it is about, if any
     time: float = field(default_factory=time.time)
+    sent_from: str = ""  # the worker and its sample, if the event was made in a worker
 
+    def line(self) -> str:
+        """Return nothing for what happens in every epoch."""
+        return ""
 
-_Event = TypeVar("_Event", bound=Event)
+    def topic(self) -> str:
+        """Return what a flood of such lines is counted under, or nothing to log each."""
+        return ""
 
+    def facts(self) -> Record:
+        return {"event": "warning"}
 
-def without_data(event: _Event) -> _Event:
-    values = vars(event).items()
-    texts: Any = {name: each.public for name, each in values if isinstance(each, PrivateText)}
-    return replace(event, **texts)
+    def without_data(self: _Event) -> _Event:
+        values = vars(self).items()
+        texts: Any = {name: each.public for name, each in values if isinstance(each, PrivateText)}
+        return replace(self, **texts)
+
+    def _with_sender(self, text: str) -> str:
+        return f"{self.sent_from}: {text}." if self.sent_from else text
 
 
 @dataclass(frozen=True)
-class PoolStarted(Event):
+class Notice(Event):
+    """A warning that only people read."""
+
+    text: str
+    counts_as: str = ""
+    once: bool = False  # in this process, however many loaders have it
+    memory_action: str = ""  # what the run log calls it, if it is about memory
+
+    def line(self) -> str:
+        return self._with_sender(self.text)
+
+    def topic(self) -> str:
+        return self.counts_as
+
+    def facts(self) -> Record:
+        if self.memory_action:
+            return {"event": "memory", "action": self.memory_action}
+        return super().facts()
+
+
+@dataclass(frozen=True)
+class WorkersStarted(Event):
     workers: int
 
 
 @dataclass(frozen=True)
-class PoolClosed(Event):
+class WorkersStopped(Event):
     at_exit: bool
 
 
 class Heartbeat(Event):
-    """Comes every few seconds while a pool runs, for sinks that do something periodically."""
+    """Comes every few seconds while workers run, for sinks that do something periodically."""
 
 
-class WorkerStarted(Event):
-    """Its process exists. It may still be setting up."""
+@dataclass(frozen=True)
+class StatsDue(Event):
+    loader: str
+    stats: Stats
 
 
 @dataclass(frozen=True)
@@ -66,67 +93,26 @@ class WorkerDied(Event):
     explanation: str
     hung: bool  # and was killed for that
     out_of_memory: bool
-    is_final: bool = False  # it ends a sample, a task, a start method or the pool
+    is_final: bool = False  # it ends a sample, a task, a start method or all workers
 
+    @property
+    def summary(self) -> str:
+        return f"{'hung' if self.hung else 'died'} ({self.cause}) {self.activity}"
 
-@dataclass(frozen=True)
-class WorkerRetired(Event):
-    memory: int
-    limit: int
-    is_for_job: bool = False  # the limit is the job's, and `memory` is what the worker has grown by
+    @property
+    def details(self) -> str:
+        return indented(self.stack) + (self.explanation and f"\n{self.explanation}")
 
+    def line(self) -> str:
+        sequel = "" if self.is_final else " It is being replaced."
+        return f"{self.process}, {self.summary}.{sequel}{self.details}"
 
-@dataclass(frozen=True)
-class SlotsReleased(Event):
-    memory: int
-    limit: int
+    def topic(self) -> str:
+        return self.cause
 
-
-@dataclass(frozen=True)
-class ConcurrencyChanged(Event):
-    at_once: int
-    workers: int
-    limit: int
-
-
-@dataclass(frozen=True)
-class TrainerGrowing(Event):
-    grown: int
-    free: int
-    limit: int
-
-
-@dataclass(frozen=True)
-class WorkerSlow(Event):
-    activity: str
-    seconds: float
-    stack: str
-    is_left: bool = False  # to wait, although it is past `stall_timeout`
-
-
-@dataclass(frozen=True)
-class WorkerGrowing(Event):
-    grown: int
-    headroom: int
-    allocates: bool  # or else it copies pages that it shared
-    largest: str = ""  # the path of the dataset's longest list or dict
-
-
-@dataclass(frozen=True)
-class StartRefused(Event):
-    explanation: str
-
-
-@dataclass(frozen=True)
-class StartMethodChanged(Event):
-    method: str  # "clean" or "fresh", or still "fork" if there is an obstacle
-    reason: str
-    obstacle: str = ""
-
-
-@dataclass(frozen=True)
-class LauncherSlow(Event):
-    seconds: float
+    def facts(self) -> Record:
+        names = "cause", "activity", "stack", "explanation", "hung", "out_of_memory", "is_final"
+        return {"event": "death"} | {name: getattr(self, name) for name in names}
 
 
 @dataclass(frozen=True)
@@ -136,6 +122,27 @@ class LauncherDied(Event):
     is_final: bool
     is_certain: bool = True  # that a new one has the same dataset
 
+    @property
+    def summary(self) -> str:
+        return f"{self.process}, {'hung' if self.hung else 'died'} ({self.cause})."
+
+    def line(self) -> str:
+        if self.is_final:
+            return self.summary
+        if self.is_certain:
+            return f"{self.summary} Starting it again."
+        return (
+            f"{self.summary} Starting it again, with the dataset as it is now. No change to that "
+            "was found, but not all of it can be compared."
+        )
+
+    def topic(self) -> str:
+        return "launcher lost"
+
+    def facts(self) -> Record:
+        names = "cause", "hung", "is_final"
+        return {"event": "launcher_death"} | {name: getattr(self, name) for name in names}
+
 
 @dataclass(frozen=True)
 class SampleSkipped(Event):
@@ -144,10 +151,22 @@ class SampleSkipped(Event):
     on_error: str
     is_first: bool
 
+    def line(self) -> str:
+        return f"leaving out {self.sample} in {self.process}: {self.cause}."
+
+    def facts(self) -> Record:
+        return {"event": "left_out", "sample": self.sample, "cause": self.cause}
+
 
 @dataclass(frozen=True)
 class SampleReturned(Event):
     sample: str
+
+    def line(self) -> str:
+        return f"{self.sample} can be read again, and is no longer left out."
+
+    def facts(self) -> Record:
+        return {"event": "returned", "sample": self.sample}
 
 
 @dataclass(frozen=True)
@@ -155,43 +174,11 @@ class TaskFailed(Event):
     task: str
     cause: str
 
+    def line(self) -> str:
+        return f"{self.task} failed: {self.cause}. The others go on."
 
-@dataclass(frozen=True)
-class SameDraws(Event):
-    path: str  # of the generator
-
-
-@dataclass(frozen=True)
-class RingShort(Event):
-    needed: int
-    explanation: str
-
-
-@dataclass(frozen=True)
-class StatsDue(Event):
-    loader: str
-    stats: Stats
-
-
-@dataclass(frozen=True, kw_only=True)
-class JobEvent(Event):
-    """Made where the job runs. For a worker, the dispatcher fills in `process` and `sample`."""
-
-    sample: str | None = None
-
-
-@dataclass(frozen=True)
-class SampleRetried(JobEvent):
-    cause: str
-    retry: int
-    retries: int
-    pause: float
-
-
-@dataclass(frozen=True)
-class StorageOutage(JobEvent):
-    cause: str
-    patience: float | None  # seconds
+    def facts(self) -> Record:
+        return {"event": "task_failed", "sample": self.task, "cause": self.cause}
 
 
 class Inexact(enum.Enum):
@@ -222,19 +209,27 @@ class Inexact(enum.Enum):
 
 
 @dataclass(frozen=True)
-class InexactRecovery(JobEvent):
+class InexactRecovery(Event):
     cause: str
     way: Inexact
 
+    def line(self) -> str:
+        return self._with_sender(f"{self.cause}, so {self.way.value}")
+
+    def topic(self) -> str:
+        return "inexact recovery"
+
+    def facts(self) -> Record:
+        return {"event": "inexact", "cause": self.cause, "consequence": self.way.value}
+
 
 @dataclass(frozen=True)
-class GeneratorUsed(JobEvent):
-    """Only for the dispatcher. Workers with equal checksums have drawn the same numbers."""
+class GeneratorUsed(Event):
+    """Workers that send equal checksums have drawn the same numbers. No sink gets this."""
 
     path: str
     checksum: int
 
 
-@dataclass(frozen=True)
-class MemoryLimitIgnored(JobEvent):
-    memory: int
+def indented(stack: str) -> str:
+    return stack and "\n" + textwrap.indent(stack, "  ")

@@ -10,7 +10,7 @@ import functools
 import os
 import sys
 
-from sturdyloader.log import say_once, warn_once
+from sturdyloader.text.log import say_once, warn_once
 
 TYPE_CHECKING = False  # importing typing would cost more than all the rest
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ def _patch_torch(module: ModuleType) -> None:
         loader = args[0] if args else kwargs.get("loader")
         choice, workers = None, getattr(loader, "num_workers", 0)
         if workers and not hasattr(cls, "runs_on_sturdyloader"):
-            from sturdyloader.integrations.libraries.choice import new_iterator
+            from sturdyloader.integrations.foreign_iterators import new_iterator
 
             choice = new_iterator(cls, loader, _policy)
         if choice is not None and not isinstance(choice, str):
@@ -192,7 +192,7 @@ _PATCHES: dict[str, Patch] = {
 def _accelerate_patch_for(name: str) -> Patch | None:
     if name != "accelerate.data_loader":
         return None
-    from sturdyloader.integrations.libraries import accelerate
+    from sturdyloader.integrations import accelerate
 
     return accelerate.patch
 
@@ -200,7 +200,7 @@ def _accelerate_patch_for(name: str) -> Patch | None:
 def _patch_for(name: str) -> Patch | None:
     if not name.startswith(("nnunetv2.", "totalsegmentator.")):
         return _PATCHES.get(name)
-    from sturdyloader.integrations.nnunet.patches import PATCHES
+    from sturdyloader.nnunet.patches import PATCHES
 
     patch = PATCHES.get(name)
     return None if patch is None else lambda module: patch(module, _current_policy)

@@ -5,8 +5,8 @@ from typing import Any
 
 import monai.data
 
+from sturdyloader.bad_samples.checking import Check
 from sturdyloader.dataloader.loader import DataLoader
-from sturdyloader.loading.checking import Check
 from sturdyloader.policy import Policy
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import dataloader
 from torch.utils.data._utils import pin_memory
 
-from sturdyloader.torch_private.iterators import AnyLoader, BaseIterator
+from sturdyloader.torch_private.base_iterators import AnyLoader, BaseIterator
 
 
 def is_stock_worker_iterator(cls: type) -> bool:

@@ -129,7 +129,6 @@ def decode(encoded: Encoded, lease: Lease | None) -> Any:
         raise
     except Exception as error:
         raise LoaderError(
-            f"{pickle_paths.unloadable(structure, buffers, 'batch')} was pickled in the worker but "
-            f"cannot be unpickled in the trainer ({type(error).__name__}: {error}). Leave it out, "
-            "or turn it into plain data."
+            "a part of the batch was pickled in the worker but cannot be unpickled in the trainer "
+            f"({type(error).__name__}: {error}). Leave it out, or turn it into plain data."
         ) from error

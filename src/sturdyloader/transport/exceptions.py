@@ -12,7 +12,7 @@ from typing import Any, cast
 import tblib
 
 from sturdyloader.errors import LoaderError
-from sturdyloader.transport import causes
+from sturdyloader.text import causes
 from sturdyloader.transport.codec import dumps
 
 _MOST_LINKS = 50  # of a chain that are sent whole. Its root always is

@@ -3,10 +3,10 @@
 import contextlib
 import functools
 import inspect
-import io
-import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from sturdyloader.objects import walking
 
 _PLAIN = (str, bytes, int, float, bool, type(None))
 
@@ -29,31 +29,12 @@ def unpicklable(root: Any, name: str, dump: Callable[[Any], object]) -> tuple[st
     return name, root
 
 
-def unloadable(data: bytes, buffers: Iterable[Any], name: str) -> str:
-    """Return the path to the first object in this pickle that cannot be rebuilt."""
-    try:
-        unvisited = [(name, _LenientUnpickler(io.BytesIO(data), buffers=buffers).load())]
-    except Exception:
-        return name
-    seen = {}
-    while unvisited:
-        path, value = unvisited.pop()
-        if isinstance(value, _Unloadable):
-            return path
-        if type(value) not in _PLAIN and id(value) not in seen:
-            seen[id(value)] = value
-            unvisited += reversed([(path + step, part) for step, part in _parts(value)])
-    return name
-
-
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     with contextlib.suppress(Exception):
-        if isinstance(value, Mapping):
-            yield from ((f"[{key!r}]", part) for key, part in value.items())
-        elif isinstance(value, tuple) and hasattr(value, "_fields"):
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
             yield from zip((f".{field}" for field in value._fields), value, strict=True)
-        elif isinstance(value, list | tuple):
-            yield from ((f"[{index}]", part) for index, part in enumerate(value))
+        elif (items := walking.items(value)) is not None:
+            yield from ((f"[{key!r}]", part) for key, part in items)
         elif isinstance(value, functools.partial):
             yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
         elif inspect.ismethod(value):
@@ -67,36 +48,3 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
             for attributes in state if isinstance(state, tuple) else (state,):
                 if isinstance(attributes, dict):
                     yield from ((f".{key}", part) for key, part in attributes.items())
-
-
-class _Unloadable:
-    """Stands where an object could not be rebuilt."""
-
-
-def _or_unloadable(opcode: bytes, operands: int) -> Callable[[Any], None]:
-    step = pickle._Unpickler.dispatch[opcode[0]]
-
-    def lenient_step(unpickler: Any) -> None:
-        depth = len(unpickler.stack) - operands
-        try:
-            step(unpickler)
-        except Exception:
-            unpickler.stack[depth:] = [_Unloadable()]
-
-    return lenient_step
-
-
-class _LenientUnpickler(pickle._Unpickler):
-    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = {
-        **pickle._Unpickler.dispatch,
-        **{
-            opcode[0]: _or_unloadable(opcode, operands)
-            for opcode, operands in (
-                (pickle.STACK_GLOBAL, 2),
-                (pickle.REDUCE, 2),
-                (pickle.NEWOBJ, 2),
-                (pickle.NEWOBJ_EX, 3),
-                (pickle.BUILD, 2),
-            )
-        },
-    }

@@ -1,4 +1,1 @@
-"""What runs in a worker process. `main` takes tasks, and runs the `job` through a recorder.
-
-It imports `contract` and below, and never `pool`.
-"""
+"""A worker's loop, and the job that it runs."""

@@ -4,12 +4,12 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
-from sturdyloader.objects.generators import OwnGenerators
+from sturdyloader.bad_samples.error_handler import ErrorHandler
 from sturdyloader.platform.handles import Handle
-from sturdyloader.processes.status import StatusPage
+from sturdyloader.protocol.status_page import StatusPage
+from sturdyloader.randomness.own_generators import OwnGenerators
 from sturdyloader.transport import codec
 from sturdyloader.transport.arena import Arena
-from sturdyloader.worker.error_handler import ErrorHandler
 
 
 class Job(abc.ABC):

@@ -7,8 +7,25 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn, cast
 
-from sturdyloader import rng
-from sturdyloader.contract.messages import (
+from sturdyloader.bad_samples.error_handler import ErrorHandler
+from sturdyloader.errors import LoaderError
+from sturdyloader.events.pace import Meter
+from sturdyloader.events.types import Event
+from sturdyloader.memory.sizes import MemoryLimit
+from sturdyloader.platform import (
+    Channel,
+    Segment,
+    StackLog,
+    allocator,
+    exiting,
+    lifetime,
+    memory,
+    oom,
+)
+from sturdyloader.platform.handles import Handle
+from sturdyloader.platform.procinfo import OwnPeak, allocated_memory
+from sturdyloader.platform.scheduling import WakePolicy
+from sturdyloader.protocol.messages import (
     HUGE,
     QUICK,
     CannotGoOn,
@@ -16,30 +33,21 @@ from sturdyloader.contract.messages import (
     RetireRequest,
     TaskMessage,
     WorkerConfig,
+    WorkerExit,
     WorkerWarning,
 )
-from sturdyloader.contract.recovery import Reissue, Replay, Rerun, Reseed
-from sturdyloader.contract.samples import Skip
-from sturdyloader.contract.task import Signal
-from sturdyloader.errors import LoaderError
-from sturdyloader.events.types import JobEvent
-from sturdyloader.platform import Channel, Segment, StackLog, allocator, lifetime, memory, oom
-from sturdyloader.platform.handles import Handle
-from sturdyloader.platform.procinfo import OwnPeak, allocated_memory
-from sturdyloader.platform.scheduling import WakePolicy
-from sturdyloader.processes import children
-from sturdyloader.processes.status import Phase, StatusPage, Stopped
+from sturdyloader.protocol.samples import Skip
+from sturdyloader.protocol.status_page import Phase, StatusPage, Stopped
+from sturdyloader.protocol.tasks import Reissue, Replay, Rerun, Reseed, Signal
+from sturdyloader.randomness import rng
+from sturdyloader.recovery.recorders import GeneratorRecorder, Recorder
+from sturdyloader.recovery.replay import StreamRecorder
+from sturdyloader.recovery.shared_handles import SharedHandles
+from sturdyloader.text.units import size_text
 from sturdyloader.transport import codec, exceptions
 from sturdyloader.transport.arena import Arena, SlotWriter
 from sturdyloader.transport.exceptions import PackedException
-from sturdyloader.units import size_text
-from sturdyloader.worker.error_handler import ErrorHandler
 from sturdyloader.worker.job import Job
-from sturdyloader.worker.memory_limit import MemoryLimit
-from sturdyloader.worker.meter import Meter
-from sturdyloader.worker.recorders import GeneratorRecorder, Recorder, WorkerExit
-from sturdyloader.worker.replay import StreamRecorder
-from sturdyloader.worker.shared_handles import SharedHandles
 
 _RECORDERS = {Reissue: GeneratorRecorder, Replay: StreamRecorder, Reseed: Recorder, Rerun: Recorder}
 
@@ -57,7 +65,7 @@ def main(channel: Channel, open_job: Callable[[], Job]) -> None:
     cast(Any, multiprocessing.current_process())._identity = config.identity
     if not config.may_dump_core:
         lifetime.forbid_core_file(os.getpid())
-    children.call_last(page.mark_exited)
+    exiting.call_last(page.mark_exited)
 
     def import_job() -> Job:
         job = open_job()
@@ -106,7 +114,7 @@ class _Worker:
             most = self._config.policy.max_worker_memory
             limit = MemoryLimit(most, self._notify) if most else None
             wake_policy = WakePolicy()
-            self._peak = OwnPeak() if self._config.recovery.runs_calls else None
+            self._peak = OwnPeak() if self._config.measures_tasks else None
             self._page.idle_memory = allocated_memory(os.getpid())
             while (received := self._channel.receive()) is not None:
                 if self._page.is_asked_to_retire:
@@ -130,7 +138,7 @@ class _Worker:
             self._page.mark_cleaning_up()
             self._job.close()
 
-    def _notify(self, event: JobEvent) -> None:
+    def _notify(self, event: Event) -> None:
         self._channel.send(WorkerWarning(event, self._page.read().position))
 
     def _give_up(self, message: CannotGoOn) -> NoReturn:

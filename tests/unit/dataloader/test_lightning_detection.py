@@ -2,7 +2,7 @@
 
 import pytest
 
-from sturdyloader.dataloader.resuming.lightning import is_called_by_lightning
+from sturdyloader.dataloader.stateful.stateful_loader import is_called_by_lightning
 
 pytestmark = pytest.mark.portable
 

@@ -340,6 +340,6 @@ class Fragile:
         raise ValueError("not here")
 
 
-def test_what_cannot_be_unpickled_is_named_by_its_path():
-    with pytest.raises(LoaderError, match=r"^batch\['meta'\]\[1\] was pickled.*not here"):
+def test_what_cannot_be_unpickled_is_an_error_with_its_cause():
+    with pytest.raises(LoaderError, match=r"cannot be unpickled.*ValueError: not here"):
         Trip({"image": torch.rand(100_000), "meta": [1, Fragile()]})

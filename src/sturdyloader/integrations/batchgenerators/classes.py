@@ -8,10 +8,10 @@ from batchgenerators.dataloading import multi_threaded_augmenter as ordered
 from batchgenerators.dataloading import nondet_multi_threaded_augmenter as unordered
 
 from sturdyloader import policy as policies
+from sturdyloader.bad_samples import checking
+from sturdyloader.bad_samples.checking import Check
+from sturdyloader.engine.runtime import Supervised, settings_of
 from sturdyloader.integrations.batchgenerators import methods
-from sturdyloader.loading import checking
-from sturdyloader.loading.checking import Check
-from sturdyloader.loading.supervised import Supervised, settings_of
 from sturdyloader.policy import Policy
 
 

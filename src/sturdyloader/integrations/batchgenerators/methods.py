@@ -12,13 +12,13 @@ from batchgenerators.dataloading import multi_threaded_augmenter as ordered_modu
 from batchgenerators.dataloading.data_loader import DataLoader
 
 from sturdyloader import policy as policies
+from sturdyloader.bad_samples.checking import Check
+from sturdyloader.engine.loop import GRACE, SHORT_GRACE
+from sturdyloader.engine.runtime import runtime_of
 from sturdyloader.integrations.batchgenerators.runs import InlineRun, OrderedRun, Run
-from sturdyloader.integrations.nnunet.source import is_nnunet
-from sturdyloader.loading.checking import Check
+from sturdyloader.nnunet.source import is_nnunet
 from sturdyloader.platform import locks
 from sturdyloader.policy import Policy
-from sturdyloader.pool.loop import GRACE, SHORT_GRACE
-from sturdyloader.pool.runtime import runtime_of
 
 _RUN = "_sturdyloader_run"
 _FINALIZER_GRACE = 2.0  # as in later releases of batchgenerators

@@ -7,29 +7,24 @@ from typing import Any
 import torch
 from batchgenerators.dataloading import nondet_multi_threaded_augmenter
 
-from sturdyloader import log
-from sturdyloader.contract.task import JobSpec, Signal
-from sturdyloader.integrations.batchgenerators.job import AugmenterJob, is_endless
-from sturdyloader.integrations.nnunet import source as nnunet_sources
-from sturdyloader.integrations.nnunet.fast.acceleration import accelerate
-from sturdyloader.integrations.nnunet.folder import shortfall
-from sturdyloader.integrations.nnunet.source import CaseCatalog
-from sturdyloader.integrations.nnunet.trainer import (
-    ErrorsLogged,
-    calling_trainer,
-    log_writer,
-    results_folder,
-)
-from sturdyloader.integrations.nnunet.validation import guard_of
-from sturdyloader.loading.checking import Check
-from sturdyloader.loading.handover import Handover
-from sturdyloader.loading.inline import Inline, InlineMetrics
+from sturdyloader.bad_samples.budget import SkipBudget
+from sturdyloader.bad_samples.checking import Check
+from sturdyloader.engine.delivery import Result
+from sturdyloader.engine.inline import Inline, InlineTotals
+from sturdyloader.engine.interrupts import Handover
+from sturdyloader.engine.runtime import runtime_of
+from sturdyloader.engine.worker_group import WorkerView
+from sturdyloader.integrations.batchgenerators.augmenter_job import AugmenterJob, is_endless
+from sturdyloader.nnunet import source as nnunet_sources
+from sturdyloader.nnunet.augmentation.acceleration import accelerate
+from sturdyloader.nnunet.folder import shortfall
+from sturdyloader.nnunet.source import CaseCatalog
+from sturdyloader.nnunet.trainer import ErrorsLogged, calling_trainer, log_writer, results_folder
+from sturdyloader.nnunet.validation import guard_of
 from sturdyloader.platform import locks
 from sturdyloader.policy import Policy
-from sturdyloader.pool.mailbox import Result
-from sturdyloader.pool.runtime import runtime_of
-from sturdyloader.pool.skip_budget import SkipBudget
-from sturdyloader.pool.views import WorkerView
+from sturdyloader.protocol.tasks import JobSpec, Signal
+from sturdyloader.text import log
 
 
 class Run:
@@ -48,7 +43,7 @@ class Run:
         spec = JobSpec(
             workers, in_flight, job.recovery, pin=pin, has_device=torch.cuda.is_available
         )
-        self.pool = runtime_of(augmenter).open_pool(job, spec, policy)
+        self.group = runtime_of(augmenter).start_workers(job, spec, policy)
         self._echo = runtime_of(augmenter).log.echo
         self._handover = Handover()
         self._worker_raised = False
@@ -57,24 +52,24 @@ class Run:
 
     @property
     def has_failed(self) -> bool:
-        return self._worker_raised or not self.pool.is_open
+        return self._worker_raised or not self.group.is_open
 
     def views(self) -> list[WorkerView]:
-        return [WorkerView(self.pool, worker) for worker in range(self._workers)]
+        return [WorkerView(self.group, worker) for worker in range(self._workers)]
 
     def next_batch(self) -> Any:
         with self._lock, ErrorsLogged(self._echo):
             handover = self._handover
             handover.check()
             while handover.result is None:
-                handover.take(self.pool.peek(self._due()), self._advance)
+                handover.take(self.group.peek(self._due()), self._advance)
             self._worker_raised = handover.result.error is not None
             batch = handover.value()
             handover.result = None
             return batch
 
     def abandon(self, grace: float) -> None:
-        self.pool.close(grace, wait=False)
+        self.group.close(grace, wait=False)
 
     def __reduce__(self) -> Any:
         raise TypeError("an augmenter cannot be pickled while it runs. Call _finish() first.")
@@ -84,14 +79,14 @@ class Run:
 
     def _fill(self, in_flight: int) -> None:
         for _ in range(in_flight):
-            self.pool.submit(None, None)
+            self.group.submit(None, None)
 
     def _due(self) -> int | None:
         return None
 
     def _advance(self, result: Result) -> Exception | None:
-        self.pool.remove(result)
-        self.pool.submit(None, None)
+        self.group.remove(result)
+        self.group.submit(None, None)
         return None
 
 
@@ -108,15 +103,15 @@ class OrderedRun(Run):
         self._turn = self._ends = 0
         for count in range(in_flight):
             worker = count % self._workers
-            self._task_ids[worker].append(self.pool.submit(None, worker))
+            self._task_ids[worker].append(self.group.submit(None, worker))
 
     def _due(self) -> int:
         return self._task_ids[self._turn][0]
 
     def _advance(self, result: Result) -> Exception | None:
-        self.pool.remove(result)
+        self.group.remove(result)
         self._task_ids[result.worker].popleft()
-        self._task_ids[result.worker].append(self.pool.submit(None, result.worker))
+        self._task_ids[result.worker].append(self.group.submit(None, result.worker))
         self._turn = (self._turn + 1) % self._workers
         self._ends += result.ends_pass
         if self._ends == self._workers:
@@ -134,8 +129,8 @@ class InlineRun:
         self, augmenter: Any, source: Any, policy: Policy, checks: Sequence[Check], *, ordered: bool
     ) -> None:
         self._job = job = _job_for(augmenter, source, policy, checks, ordered)
-        self._metrics = InlineMetrics(runtime_of(augmenter), policy)
-        self._inline = Inline(job, job.recovery, policy, runtime_of(augmenter).metrics)
+        self._totals = InlineTotals(runtime_of(augmenter), policy)
+        self._inline = Inline(job, job.recovery, policy, runtime_of(augmenter))
         self._pins = bool(getattr(augmenter, "pin_memory", False)) and torch.cuda.is_available()
         self._echo = runtime_of(augmenter).log.echo
 
@@ -146,13 +141,13 @@ class InlineRun:
         return []
 
     def next_batch(self) -> Any:
-        self._metrics.begin()
+        self._totals.begin()
         with ErrorsLogged(self._echo):
             while (batch := self._inline.load(None)) is Signal.NOTHING:
                 pass
         if batch is Signal.END:
             raise StopIteration
-        self._metrics.count()
+        self._totals.count()
         return _pin(batch) if self._pins else batch
 
     def abandon(self, grace: float) -> None:
@@ -172,7 +167,7 @@ def _job_for(
         runtime.log.echo = log_writer(trainer)
         runtime.default_log_dir = results_folder(trainer)
         if catalog is not None:
-            _tell_trainer(trainer, source, catalog, policy, runtime.metrics.skips)
+            _tell_trainer(trainer, source, catalog, policy, runtime.skips)
     endless = not ordered or is_endless(source)
     catalog = catalog if endless else None  # leaving out a case would upset a finite epoch
     job = AugmenterJob(source, augmenter.transform, checks, catalog, ordered, endless)

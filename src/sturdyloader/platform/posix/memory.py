@@ -14,7 +14,7 @@ from typing import IO
 from sturdyloader.platform import IS_LINUX
 from sturdyloader.platform.handles import Handle
 from sturdyloader.platform.region import Region
-from sturdyloader.units import size_text
+from sturdyloader.text.units import size_text
 
 # The mmap module keeps a descriptor per mapping and cannot remap in place; libc can.
 _libc = ctypes.CDLL(None, use_errno=True)

@@ -1,0 +1,211 @@
+"""`sturdyloader scan`."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+from collections.abc import Sized
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from sturdyloader.platform.procinfo import usable_cpus
+from sturdyloader.policy import SETTINGS
+from sturdyloader.text.units import counted
+
+if TYPE_CHECKING:
+    from sturdyloader.nnunet.scan.findings import Finding
+    from sturdyloader.nnunet.scan.sweep import Target
+
+REPORT_VERSION = 1
+
+_POSITIVE = click.FloatRange(0, float("inf"), min_open=True, max_open=True)
+
+
+def _time(text: str) -> float:
+    try:
+        return float(SETTINGS["restart_window"].parse(text, "it"))  # a time that may not be None
+    except ValueError as error:  # older releases of click would drop its text
+        raise click.BadParameter(str(error)) from None
+
+
+@click.command()
+@click.argument("target")
+@click.option(
+    "--json",
+    "report",
+    type=click.Path(dir_okay=False, writable=True),
+    help="Also write the result to this file.",
+)
+@click.option("--workers", type=click.IntRange(1), help="Processes that read. [default: up to 8]")
+@click.option(
+    "--timeout",
+    type=_time,
+    default=120,
+    metavar="TIME",
+    help="After this a sample counts as hanging. [default: 120]",
+)
+@click.option("--bound", type=_POSITIVE, metavar="NUMBER", help="The largest valid magnitude.")
+@click.option(
+    "--labels",
+    nargs=2,
+    multiple=True,
+    metavar="FIELD VALUES",
+    help="For module:callable: the labels that a field may hold, as in `--labels label 0-4,255`.",
+)
+@click.option(
+    "--same-shape",
+    nargs=2,
+    metavar="FIELD FIELD",
+    help="For module:callable: the image and its segmentation. [default: image label]",
+)
+@click.option(
+    "--configuration",
+    multiple=True,
+    metavar="NAME",
+    help="For nnU-Net: check only this one, such as 3d_fullres. [default: all that are prepared]",
+)
+def scan(
+    target: str,
+    report: str | None,
+    workers: int | None,
+    timeout: float,
+    bound: float | None,
+    labels: tuple[tuple[str, str], ...],
+    same_shape: tuple[str, str] | None,
+    configuration: tuple[str, ...] = (),
+) -> None:
+    """Read every sample of TARGET and list all bad ones.
+
+    TARGET is a preprocessed nnU-Net data set (its id, name or folder), or module:callable for a
+    function that returns any dataset. For nnU-Net, the other files that training and the final
+    validation need are checked too. The exit status is 1 if something was found.
+    """
+    from sturdyloader.text.causes import printable
+
+    if report is not None and not os.access(Path(report).parent, os.W_OK | os.X_OK):
+        problem = printable(f"cannot write in {Path(report).parent}.")
+        raise click.BadParameter(problem, param_hint="--json")
+    allowed = [(_field(field), _numbers(values)) for field, values in labels]
+    pair = (_field(same_shape[0]), _field(same_shape[1])) if same_shape else None
+    from sturdyloader.nnunet.scan.findings import ScanUsageError
+
+    try:
+        opened = _open(target, bound, allowed, pair, configuration)
+        overview = opened.overview
+        for finding in overview.findings:
+            _show(finding, Path(finding.file or target).name)
+        result = _read_all(opened, workers or min(usable_cpus(), 8), timeout)
+    except (ScanUsageError, OSError, ValueError) as error:
+        raise click.UsageError("\n".join(map(printable, str(error).split("\n")))) from None
+    samples, bad, findings, complete = result
+    click.echo(f"{bad} of {counted(samples, 'sample')} {'is' if bad == 1 else 'are'} bad.")
+    if overview.findings:
+        problems = counted(len(overview.findings), "problem")
+        click.echo(f"The folder is not ready for training. It has {problems}, listed first above.")
+    for note in overview.notes + ([] if complete else ["The rest of the stream cannot be read."]):
+        click.echo(printable(note))
+    good = not findings and not overview.findings
+    if report is not None:
+        document = {
+            "format": "sturdyloader scan",
+            "version": REPORT_VERSION,
+            "target": target,
+            "samples": samples,
+            "complete": complete,
+            "findings": [finding.as_json() for finding in findings],
+            "folder_findings": [finding.as_json() for finding in overview.findings],
+            "notes": overview.notes,
+            "good": good,
+        }
+        Path(report).write_text(json.dumps(document, indent=2, default=str) + "\n")
+    raise SystemExit(0 if good else 1)
+
+
+def _open(
+    target: str,
+    bound: float | None,
+    labels: list[tuple[Any, list[int]]],
+    pair: Any,
+    configurations: tuple[str, ...],
+) -> Target:
+    from sturdyloader.checks import Finite, Labels
+    from sturdyloader.nnunet.scan import factory, preprocessed
+
+    if ":" in target and not os.path.exists(target):
+        if configurations:
+            raise ValueError("--configuration is for nnU-Net, not for module:callable.")
+        sys.dont_write_bytecode = True
+        checks = [Labels(field, allowed) for field, allowed in labels]
+        return factory.open_dataset(target, [Finite(None, bound), *checks], pair)
+    if labels or pair:
+        raise ValueError("--labels and --same-shape are for module:callable. nnU-Net's are known.")
+    return preprocessed.Preprocessed(target, bound, configurations)
+
+
+def _read_all(target: Target, workers: int, timeout: float) -> tuple[int, int, list[Finding], bool]:
+    """Return how many samples were read and were bad, the findings, and whether that was all."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from sturdyloader.nnunet.scan.sweep import sweep
+
+    samples = bad = 0
+    findings: list[Finding] = []
+    console = Console(stderr=True)
+    console.quiet = not console.is_terminal  # older releases of rich print an empty line anyway
+    # No thread refreshes it, as one might hold a lock while the workers are forked.
+    progress = Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        disable=not console.is_terminal,
+    )
+    task = progress.add_task("Scanning", total=len(target) if isinstance(target, Sized) else None)
+    drawn = 0.0
+    with progress:
+        for found in sweep(target, workers, timeout):
+            if found is None:
+                return samples, bad, findings, False
+            samples, bad = samples + 1, bad + bool(found)
+            findings += found
+            if found:
+                progress.stop()
+                for finding in found:
+                    is_case = finding.file and isinstance(finding.sample, str)
+                    _show(finding, finding.sample if is_case else f"sample {finding.sample!r}")
+                progress.start()
+            if progress.get_time() - drawn > 0.1:
+                drawn = progress.get_time()
+                progress.update(task, completed=samples, refresh=True)
+    return samples, bad, findings, True
+
+
+def _show(finding: Finding, name: str) -> None:
+    from sturdyloader.text.causes import printable
+
+    lines = [f"{name}: {finding.kind}: {finding.message}.", *filter(None, [finding.file])]
+    click.echo("\n  ".join(map(printable, [*lines, *finding.stack.splitlines()])))
+
+
+def _field(text: str) -> Any:
+    steps = tuple(int(step) if step.isdecimal() else step for step in text.split("."))
+    return steps if len(steps) > 1 else steps[0]
+
+
+def _numbers(text: str) -> list[int]:
+    numbers: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(-?\d{1,7})(?:-(-?\d{1,7}))?\s*", part)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else ()
+        if not span:
+            raise click.BadParameter(f"{text!r} is not a list like 0-4,255.", param_hint="--labels")
+        numbers += span
+    return numbers

@@ -1,0 +1,79 @@
+"""Running a job in the caller's own thread, for loaders without workers."""
+
+from typing import Any
+
+from sturdyloader.bad_samples.budget import Skips
+from sturdyloader.bad_samples.error_handler import ErrorHandler
+from sturdyloader.engine.runtime import Runtime
+from sturdyloader.events import bus
+from sturdyloader.events.pace import Meter
+from sturdyloader.platform.ranks import this_process
+from sturdyloader.policy import Policy
+from sturdyloader.protocol.status_page import Phase, StatusPage
+from sturdyloader.protocol.tasks import Recovery, Signal
+from sturdyloader.transport.arena import Arena
+from sturdyloader.transport.exceptions import add_note, with_notes_shown
+from sturdyloader.worker.job import Job
+
+
+class Inline:
+    """Checks, retries and `on_error` apply. Nothing survives a crash or a hang."""
+
+    def __init__(self, job: Job, recovery: Recovery, policy: Policy, runtime: Runtime) -> None:
+        self._job = job
+        self._recovery = recovery
+        self._pace, self._skips = runtime.totals.pace, runtime.skips
+        self._page = StatusPage()
+        self._errors = ErrorHandler(policy, self._page, runtime.events.emit)
+        job.attach(self._page, self._errors)
+
+    def load(self, request: Any) -> Any:
+        """Return a batch or a `Signal`."""
+        errors, page, recovery = self._errors, self._page, self._recovery
+        errors.begin()
+        page.slowest = 0, 0
+        if recovery.retry_needs_replay:  # a replay needs a new copy of the stream, in a worker
+            errors.retries_left = 0
+        try:
+            batch = errors.with_retries(lambda: self._job.load(request, Arena()), Signal.END)
+        except Exception as error:
+            if ref := recovery.name(request, page.read().position, page.suspects()):
+                add_note(error, ref.note(this_process()))
+            self._finish(recovery.skip_shortens_epoch)
+            raise with_notes_shown(error)  # noqa: B904 (it is the same error)
+        refused = self._finish(recovery.skip_shortens_epoch or batch is Signal.NOTHING)
+        (seconds, position), pace = page.slowest, self._pace
+        if seconds > pace.slow_enough and (slow := recovery.name(request, position, ())):
+            pace.note_slow(slow.sample, slow.text, seconds)
+        if refused:
+            raise with_notes_shown(refused)
+        return batch
+
+    def _finish(self, shortens_epoch: bool) -> BaseException | None:
+        """Return the error to raise in place of the batch, if its skips are refused."""
+        self._page.enter(Phase.IDLE)
+        left_out, self._errors.skips, refused = self._errors.skips, [], None
+        if left_out:
+            skips = Skips(left_out, this_process(), shortens_epoch)
+            refused = self._skips.charge(skips, self._errors.policy, self._recovery.size())
+        bus.flush()
+        return refused
+
+
+class InlineTotals:
+    """Counts the batches that the caller loads itself. All of that time is waiting."""
+
+    def __init__(self, runtime: Runtime, policy: Policy) -> None:
+        self._runtime = runtime  # which makes the statistics, and would go with a dropped loader
+        self._totals = runtime.totals
+        self._interval = policy.stats_interval
+        self._meter = Meter(in_worker=False)
+        self.begin = self._meter.begin
+        runtime.begin_epoch(policy)
+
+    def count(self) -> None:
+        load_time = self._meter.end()
+        assert load_time is not None
+        self._totals.pace.note_load_time(0, load_time)
+        self._totals.count_wait(load_time[0])
+        self._totals.count_batch(self._interval)

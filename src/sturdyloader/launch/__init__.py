@@ -1,0 +1,1 @@
+"""Starting worker processes: the start methods, the spawners and the launcher."""

@@ -1,0 +1,1 @@
+"""`Pool`, which stands in for that of `multiprocessing`."""

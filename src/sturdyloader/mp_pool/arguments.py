@@ -1,0 +1,107 @@
+"""Getting a call to its worker, as often as it takes. Large arrays lie in shared memory."""
+
+import pickle
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+
+from sturdyloader.launch import serialized_job
+from sturdyloader.platform import Mapping, Segment
+from sturdyloader.platform.handles import Handle
+from sturdyloader.torch_private import tensors as torch_tensors
+from sturdyloader.transport import classes, codec
+from sturdyloader.transport.arena import Arena, Bytes, SlotWriter
+from sturdyloader.transport.leaves import LeafWriter
+
+_LEAST_SHARED = 1 << 18  # a smaller array is quicker in the message than in fresh pages
+
+Request = tuple[codec.Encoded, int]
+"""The pickle, and the bytes that it uses of the segment, which is the last handle."""
+
+
+class Packed(NamedTuple):
+    request: Request
+    handles: list[Handle]
+    memory: SlotWriter | None  # kept mapped, so that it counts as this process's
+    storages: list[torch.UntypedStorage]  # kept, so that workers can open them by name
+
+    @property
+    def is_large(self) -> bool:
+        return bool(self.handles) or len(self.request[0][0]) > _LEAST_SHARED // 4
+
+
+class TooLarge(Exception):
+    pass
+
+
+class _Arena(Arena):
+    """It makes a segment of `size` bytes, or one that grows, once an array calls for it."""
+
+    def __init__(self, size: int, small_only: bool) -> None:
+        super().__init__(None, size if size or not Segment.GROWS else 1 << 62)
+        self._size, self._small_only = size, small_only
+        self.segment: Segment | None = None
+
+    @property
+    def slot(self) -> SlotWriter | None:
+        return self._slot
+
+    def allocate(self, size: int) -> tuple[Bytes, int | None]:
+        if size < _LEAST_SHARED:
+            return np.empty(size, np.uint8), None
+        if self._small_only:
+            raise TooLarge
+        if self._slot is None and self._allowance:
+            try:
+                self.segment = Segment(size=self._size)
+            except OSError:  # the message carries it, then
+                self._allowance = 0
+            else:
+                self._slot = SlotWriter(self.segment)
+                self._slot.size = self._size
+        return super().allocate(size)
+
+
+class _Leaves(LeafWriter):
+    """A tensor that is in shared memory stays shared, so that the caller sees what is written."""
+
+    def __init__(self, arena: Arena) -> None:
+        super().__init__(arena)
+        self.storages: list[torch.UntypedStorage] = []
+
+    def tensor(self, tensor: torch.Tensor) -> Any:
+        is_dense = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
+        if is_dense and type(tensor) in classes.REGISTERED and tensor.is_shared():
+            return classes.REGISTERED[type(tensor)](tensor)
+        return super().tensor(tensor)
+
+    def storage(self, storage: torch.UntypedStorage) -> Any:
+        if storage.device.type == "cpu" and cast(Any, storage).is_shared():
+            return torch_tensors.share_with_many(storage, self.storages)
+        return super().storage(storage)
+
+
+def pack(value: Any, size: int = 0, *, small_only: bool = False) -> Packed:
+    arena, collector = _Arena(size, small_only), serialized_job.HandleCollector()
+    leaves = _Leaves(arena)
+    with collector.spawning():
+        encoded = codec.encode_with(leaves, value, arena)
+    if arena.wanted and not (size or Segment.GROWS):
+        return pack(value, arena.wanted)
+    handles = collector.handles + ([arena.segment.handle] if arena.segment and arena.used else [])
+    return Packed((encoded, arena.used), handles, arena.slot, leaves.storages)
+
+
+def unpack(request: Request, handles: list[Handle]) -> Any:
+    """Whatever the call writes to its arrays, the next `unpack` gives them as they were sent."""
+    (structure, spans), size = request
+    buffers = []
+    if size:
+        *handles, last = handles
+        memory = np.asarray(Mapping(Segment(last), size, private=True))
+        buffers = [memory[start : start + length] for start, length in spans]
+        if not isinstance(structure, bytes):
+            structure = cast(Any, memory[structure[0] : sum(structure)])
+    serialized_job.receive([handle.duplicate().detach() for handle in handles])
+    return pickle.loads(cast(bytes, structure), buffers=buffers)

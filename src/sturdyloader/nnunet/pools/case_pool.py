@@ -1,0 +1,186 @@
+"""A pool whose tasks are cases: each is named, leaves whole files or none, and fails alone."""
+
+import contextlib
+import contextvars
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from multiprocessing.context import BaseContext
+from types import TracebackType
+from typing import Any, cast
+
+from sturdyloader.engine.runtime import runtime_of, where_to_look_without_stats
+from sturdyloader.events.types import TaskFailed
+from sturdyloader.mp_pool.call_job import CallJob
+from sturdyloader.mp_pool.feeder import Submission
+from sturdyloader.mp_pool.pool import Pool
+from sturdyloader.mp_pool.results import Collector
+from sturdyloader.nnunet import resampling
+from sturdyloader.nnunet.pools.cases import Case, describe
+from sturdyloader.nnunet.pools.outputs import Outputs
+from sturdyloader.policy import Policy
+from sturdyloader.text.units import counted
+from sturdyloader.transport import exceptions
+
+_MOST_LISTED = 50
+_SLOW_IMPORTS = "scipy.ndimage", "skimage.transform", "torch._dynamo"  # that nnU-Net makes
+
+
+@dataclasses.dataclass
+class Stage:
+    """What the final validation tells the pools that it opens."""
+
+    echo: Callable[[str], None] | None
+    log_dir: str | None
+    leave_out: Callable[[str, str], None] | None  # if given, it gets failed exports, with the cause
+
+
+_stage: contextvars.ContextVar[Stage | None] = contextvars.ContextVar("stage", default=None)
+
+
+@contextlib.contextmanager
+def stage(current: Stage) -> Iterator[None]:
+    token = _stage.set(current)
+    try:
+        yield
+    finally:
+        _stage.reset(token)
+
+
+class CaseJob(CallJob):
+    def call(self, function: Callable[..., Any], args: Any, keywords: Mapping[str, Any]) -> Any:
+        # `install()` does not reach a spawned process.
+        for module in filter(None, map(sys.modules.get, resampling.MODULES)):
+            was_its = vars(module).get(getattr(function, "__name__", "")) is function
+            resampling.patch(module)
+            function = getattr(module, function.__name__) if was_its else function
+        with args.outputs.recording() if args.outputs else contextlib.nullcontext():
+            return super().call(function, args, keywords)
+
+
+class CasePool(Pool):
+    """`module` has its tasks, and gives it its name in the run log."""
+
+    def __init__(
+        self, *args: Any, module: str, is_in_training: bool = False, **options: Any
+    ) -> None:
+        self._stage = _stage.get()
+        self._is_in_training = is_in_training or self._stage is not None
+        self._unfinished: set[Outputs] = set()
+        self._left_out: dict[str, str] = {}
+        self._failed: list[str] = []
+        runtime = runtime_of(self)
+        runtime.name = f"{module.rpartition('.')[2]} {runtime.name.split()[-1]}"
+        runtime.log.where_to_look = where_to_look_without_stats()
+        if self._stage is not None:
+            runtime.log.echo, runtime.default_log_dir = self._stage.echo, self._stage.log_dir
+        super().__init__(*args, **options)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        frames: TracebackType | None,
+    ) -> None:
+        try:
+            if isinstance(error, Exception):  # nnU-Net gives up at the first
+                self.close()
+                self._feeder.wait()
+                self._list_failures(error)
+        finally:
+            self.terminate()
+
+    def terminate(self) -> None:
+        super().terminate()
+        while self._unfinished and os.getpid() == self._owner:
+            self._unfinished.pop().discard()
+
+    def _list_failures(self, error: BaseException) -> None:
+        if failed := sorted(self._failed):
+            names = ", ".join(failed[:_MOST_LISTED]) + ", ..." * (len(failed) > _MOST_LISTED)
+            rest = "" if self._feeder.failure else " The others are finished."
+            note = f"sturdyloader: {counted(len(failed), 'case')} could not be done: {names}.{rest}"
+            exceptions.add_note(error, note)
+
+    def _make_job(self, *args: Any) -> CallJob:
+        loaded = [name for name in _SLOW_IMPORTS if name in sys.modules]
+        return CaseJob(*args, modules=loaded)  # type: ignore[misc]
+
+    @staticmethod
+    def _name_call(function: Any, args: Any, keywords: Any) -> str:
+        return cast(Case, args).text
+
+    def _settle_policy(self, policy: Policy, context: BaseContext) -> Policy:
+        """Unlike a spawned `Pool`'s, these workers share a launcher's import of torch."""
+        changes: dict[str, Any] = {
+            "start_method": context.get_start_method(),
+            "reuse_memory": False,
+        }
+        changes["ring_memory"] = None  # which is meant for batches, as this one is in a training
+        changes["hang_timeout"] = None if self._is_in_training else policy.hang_timeout
+        return dataclasses.replace(policy, **changes)
+
+    def _submit(self, submission: Submission, items: Iterable[Any], chunksize: int) -> None:
+        function, is_spread = submission.function, submission.is_spread
+        cases = [
+            item if isinstance(item, Case) else describe(function, item if is_spread else [item])
+            for item in items
+        ]
+        self._unfinished.update(case.outputs for case in cases if case.outputs)
+        is_export = getattr(function, "__module__", None) in resampling.MODULES
+        leave_out = self._stage.leave_out if self._stage and is_export else None
+        watcher = _Watcher(self, submission.collector, cases, leave_out)
+        super()._submit(Submission(function, submission.keywords, True, watcher), cases, 1)
+
+
+class _Watcher(Collector):
+    """Sees each outcome before nnU-Net does. It does not keep the arguments, which are large."""
+
+    def __init__(
+        self,
+        pool: CasePool,
+        inner: Collector,
+        cases: list[Case],
+        leave_out: Callable[[str, str], None] | None,
+    ) -> None:
+        self._unfinished, self._failed = pool._unfinished, pool._failed
+        self._emit = pool._runtime.events.emit
+        self._inner, self._leave_out, self._left_out = inner, leave_out, pool._left_out
+        self._cases = [(case.name, case.text, case.outputs) for case in cases]
+
+    def add(self, start: int, values: list[Any]) -> None:
+        if outputs := self._cases[start][2]:
+            self._unfinished.discard(outputs)
+        self._pass_on(start, values)
+
+    def fail(self, start: int, count: int, error: BaseException) -> None:
+        name, text, outputs = self._cases[start]
+        if outputs:
+            self._unfinished.discard(outputs)
+            outputs.discard()
+        cause = exceptions.summary(error)
+        self._emit(TaskFailed(text, cause))
+        if self._leave_out is not None and name is not None:
+            self._left_out.setdefault(name, cause)
+            self._pass_on(start, [None])
+        else:
+            self._failed.append(text if name is None else repr(name))
+            self._inner.fail(start, count, error)
+
+    def _pass_on(self, start: int, values: list[Any]) -> None:
+        """A cascade exports each case twice, and the one that fails may be the first to end."""
+        name = self._cases[start][0]
+        try:
+            if self._leave_out is not None and name in self._left_out:
+                self._leave_out(name, self._left_out[name])
+        except OSError as error:  # the summary would count this case
+            self._inner.fail(start, 1, error)
+        else:
+            self._inner.add(start, values)
+
+    def set_length(self, length: int) -> None:
+        self._inner.set_length(length)
+
+    def abandon(self, error: BaseException, *, calls_back: bool) -> None:
+        self._inner.abandon(error, calls_back=calls_back)

@@ -1,0 +1,165 @@
+"""Reading all files of one preprocessed case."""
+
+import functools
+import os
+import pickle
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sturdyloader.checks import Finite, Labels
+from sturdyloader.errors import BadBatch
+from sturdyloader.nnunet.scan import installed, properties
+from sturdyloader.nnunet.scan.description import Description
+from sturdyloader.nnunet.scan.findings import INVALID, SHAPE_MISMATCH, Finding, examine
+from sturdyloader.nnunet.scan.plans import Configuration
+from sturdyloader.nnunet.source import PADDING, check_shapes
+
+
+def is_version_one(folder: Path) -> bool:
+    return re.fullmatch(r"nnUNetData.*_stage\d", folder.name) is not None
+
+
+@dataclass(frozen=True)
+class Case:
+    folder: Path
+    name: str
+    files: list[str]
+    bound: float
+    described: Description
+    configuration: Configuration | None = None
+    previous_stages: Sequence[str] = ()
+    reader: Any = None
+    """The class that reads its ground truth, if there is one to read."""
+
+    def examine(self) -> list[Finding]:
+        stem, findings = str(self.folder / self.name), []
+        endings = {name.removeprefix(self.name) for name in self.files}
+        is_blosc = bool(endings & {".b2nd", "_seg.b2nd"}) or endings == {".pkl"}
+        if is_blosc:
+            findings += self._examine_arrays(f"{stem}.b2nd", f"{stem}_seg.b2nd")
+        if ".npz" in endings:
+            findings += self._examine_arrays(f"{stem}.npz", f"{stem}.npz")
+        if endings & {".npy", "_seg.npy"}:  # training reads these in place of the npz
+            image, label = (
+                stem + (ending if ending in endings or ".npz" not in endings else ".npz")
+                for ending in (".npy", "_seg.npy")
+            )
+            known = {(each.kind, each.message) for each in findings}
+            unpacked = self._examine_arrays(image, label)
+            findings += [each for each in unpacked if (each.kind, each.message) not in known]
+        shape = self._examine_properties(f"{stem}.pkl", is_blosc, findings)
+        return findings + self._examine_ground_truth(shape)
+
+    def _examine_arrays(self, image_file: str, label_file: str) -> list[Finding]:
+        findings: list[Finding] = []
+        image = _read(image_file, lambda path: _array(path, "data"), findings)
+        label = None
+        if is_version_one(self.folder):
+            if image is not None:  # v1 keeps the label as the last channel
+                image, label, label_file = image[:-1], image[-1:], image_file
+        elif image is not None or label_file != image_file:
+            label = _read(label_file, lambda path: _array(path, "seg"), findings)
+        if image is not None:
+            findings += examine({"image": image}, [Finite("image", self.bound)], image_file)
+        if label is not None:
+            findings += self._examine_labels("label", label, label_file)
+        if image is None:
+            return findings
+        findings += self._examine_shapes(image, image_file, label, label_file)
+        for file in self.previous_stages:
+            if (previous := _read(file, lambda path: _array(path, "seg"), findings)) is not None:
+                findings += self._examine_labels("previous stage", previous, file)
+                if previous.shape != image.shape[1:]:
+                    message = (
+                        f"the previous stage has the shape {previous.shape}, but the image has "
+                        f"{image.shape[1:]}. Run that stage again with --val"
+                    )
+                    findings.append(Finding(SHAPE_MISMATCH, message, file, previous.shape, 1))
+        return findings
+
+    def _examine_labels(self, field: str, array: Any, file: str) -> list[Finding]:
+        labels = self.described.labels
+        return examine({field: array}, [Labels(field, [PADDING, *labels])] if labels else [], file)
+
+    def _examine_shapes(
+        self, image: Any, image_file: str, label: Any, label_file: str
+    ) -> list[Finding]:
+        if image.ndim != 4 or image.size == 0:
+            message = f"the image has the shape {image.shape}, not channels and three axes"
+            return [Finding(SHAPE_MISMATCH, message, image_file, image.shape, 1)]
+        try:
+            check_shapes(self.described.channels, image, label)
+        except BadBatch as error:
+            file = image_file if error.field == "image" else label_file
+            return [Finding(SHAPE_MISMATCH, error.problem, file, error.value, error.count)]
+        # Another preprocessor may add channels, for a trainer of its own.
+        maker = self.configuration and self.configuration.settings.get("preprocessor_name")
+        if (
+            label is not None
+            and maker in (None, "DefaultPreprocessor")
+            and label.shape[:-3] != (1,)
+        ):
+            message = f"the label has the shape {label.shape}, not one channel and three axes"
+            return [Finding(SHAPE_MISMATCH, message, label_file, label.shape, 1)]
+        return []
+
+    def _examine_properties(
+        self, file: str, is_blosc: bool, findings: list[Finding]
+    ) -> tuple[int, ...] | None:
+        """Return the shape of the raw image, if it is known."""
+        before = len(findings)
+        content = _read(file, lambda path: pickle.loads(Path(path).read_bytes()), findings)
+        if len(findings) > before or is_version_one(self.folder):
+            return None
+        problems = list(properties.training_problems(content, self.described, is_blosc=is_blosc))
+        plans = self.configuration and self.configuration.plans
+        if plans and not problems:
+            problems += properties.validation_problems(content, plans["image_reader_writer"])
+        findings += [Finding(INVALID, f"{each}. Preprocess again", file) for each in problems]
+        if problems or not plans:
+            return None
+        return properties.original_shape(content, plans["transpose_backward"])
+
+    def _examine_ground_truth(self, shape: tuple[int, ...] | None) -> list[Finding]:
+        findings: list[Finding] = []
+        if self.reader is None:
+            return findings
+        file = str(
+            self.folder.parent / "gt_segmentations" / f"{self.name}{self.described.file_ending}"
+        )
+        truth = _read(file, functools.partial(installed.read_segmentation, self.reader), findings)
+        if truth is not None and shape is not None and truth.shape[1:] != shape:
+            message = (
+                f"the ground truth has the shape {truth.shape[1:]}, but the prediction will have "
+                f"{shape}. Copy it from the raw labelsTr, or preprocess again"
+            )
+            findings.append(Finding(SHAPE_MISMATCH, message, file, truth.shape[1:], 1))
+        return findings
+
+
+def _read(path: str, read: Callable[[str], Any], findings: list[Finding]) -> Any:
+    try:
+        os.stat(path)
+        return read(path)
+    except Exception as error:
+        finding = Finding.unreadable(error, path)
+        is_missing = isinstance(error, FileNotFoundError)
+        findings.append(replace(finding, message="the file is missing") if is_missing else finding)
+        return None
+
+
+def _array(path: str, member: str) -> Any:
+    if path.endswith(".b2nd"):
+        import blosc2
+
+        blosc2.set_nthreads(1)
+        return blosc2.open(path, mode="r")[...]
+    if path.endswith(".npy"):
+        return np.load(path)
+    with np.load(path) as archive:
+        return archive[member]

@@ -1,0 +1,1 @@
+"""Inside a worker: recording what a replacement needs, and bringing it to the same place."""
