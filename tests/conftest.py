@@ -5,6 +5,10 @@ import os
 import sys
 import threading
 
+# By default idle threads of OpenMP and OpenBLAS spin, which takes the cores from the workers.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
 import psutil
 import pytest
 from hypothesis import HealthCheck, settings

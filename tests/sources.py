@@ -110,6 +110,10 @@ class NoisyTogether(Noisy):
         return [{**self[index], "shift": shift} for index in indices]
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
 class Filled(Dataset):
     """Every element of a sample is its index."""
 

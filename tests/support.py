@@ -1,5 +1,6 @@
 """Helpers for all tests: exact comparison, waiting, and trainers in processes of their own."""
 
+import collections
 import contextlib
 import importlib.util
 import itertools
@@ -21,6 +22,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import script_server
 import torch
 
 from sturdyloader.platform import IS_LINUX
@@ -44,6 +46,52 @@ def needs(*packages):
     """For packages that only `make test` installs. It does not import them."""
     missing = [name for name in packages if importlib.util.find_spec(name) is None]
     return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")
+
+
+def slow(*values, **options):
+    """A case of a parametrized test that is left to `make test-slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
+def all_pairs(*, others_are_slow=False, **parameters):
+    """Parametrize with few cases, in which each value meets each value of the other parameters."""
+    cases, others = _cover(parameters, 2)
+    if others_are_slow:
+        cases += [slow(*case) for case in others]
+    return pytest.mark.parametrize(list(parameters), cases, ids=_case_name)
+
+
+def each_value(**parameters):
+    """Parametrize with few cases, in which each value occurs. The other combinations are `slow`."""
+    cases, others = _cover(parameters, 1)
+    cases += [slow(*case) for case in others]
+    return pytest.mark.parametrize(list(parameters), cases, ids=_case_name)
+
+
+def _cover(parameters, size):
+    """Split all cases into the rest and a few that hold every combination of `size` values."""
+    columns = [list(values) for values in parameters.values()]
+    others = {
+        row: set(itertools.combinations(enumerate(row), size))
+        for row in itertools.product(*(range(len(values)) for values in columns))
+    }
+    missing, chosen, uses = set().union(*others.values()), [], collections.Counter()
+
+    def merit(row):
+        return len(others[row] & missing), -sum(uses[value] for value in enumerate(row))
+
+    while missing:
+        chosen.append(row := max(others, key=merit))
+        missing -= others.pop(row)
+        uses.update(enumerate(row))
+    return (
+        [tuple(map(list.__getitem__, columns, row)) for row in rows] for rows in (chosen, others)
+    )
+
+
+def _case_name(value):
+    """None leaves the name to pytest, which would only number a front end."""
+    return getattr(value, "name", None)
 
 
 def exact(value):
@@ -86,8 +134,9 @@ def is_running(pid):
 
 
 def own_children():
-    """This process's descendants, apart from multiprocessing's long-lived helpers."""
+    """This process's descendants, apart from the helpers that last for the whole run."""
     helpers = {
+        script_server.pid,
         getattr(multiprocessing.resource_tracker._resource_tracker, "_pid", None),
         multiprocessing.forkserver._forkserver._forkserver_pid,
     }
@@ -190,6 +239,21 @@ def run(command, *, expect=0, seconds=170, **options):
 
 def run_script(folder, source, *arguments, **options):
     return run([sys.executable, write_script(folder, source), *arguments], **options)
+
+
+def run_forked_script(folder, source, *arguments, expect=0, cwd=None):
+    """Like `run_script` but faster, for a script that may find torch imported already."""
+    if sys.platform != "linux":
+        return run_script(folder, source, *arguments, expect=expect, cwd=cwd)
+    with forked_script(folder, source, *arguments, cwd=cwd) as script:
+        out, err = script.communicate()
+    assert script.returncode == expect, f"exit status {script.returncode}\n{out}\n{err}"
+    return subprocess.CompletedProcess(arguments, script.returncode, out, err)
+
+
+def forked_script(folder, source, *arguments, cwd=None):
+    path = write_script(folder, source)
+    return script_server.forked(path, *arguments, env=environment(), cwd=cwd)
 
 
 def example(page, language="python", number=0):

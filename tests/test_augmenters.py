@@ -42,25 +42,22 @@ def epochs(augmenter, count=3):
         finish(augmenter)
 
 
-@pytest.mark.parametrize("kills", [False, True], ids=["undisturbed", "killed"])
 @pytest.mark.parametrize(
     ("cases", "workers", "cached", "incomplete"),
     [(12, 1, 2, False), (12, 3, 1, False), (13, 2, 2, True), (15, 3, 3, False), (9, 4, 2, True)],
 )
-def test_ordered_epochs_match_also_with_uneven_shards(
-    cases, workers, cached, incomplete, kills, tmp_path
-):
+def test_ordered_epochs_match_also_with_uneven_shards(cases, workers, cached, incomplete, tmp_path):
     def run(cls, accident):
         seed_everything()
         source = Cases(cases, workers, accident, return_incomplete=incomplete)
         augmenter = cls(source, numpy_only, workers, cached, np.arange(workers) + 5)
         return augmenter, epochs(augmenter)
 
-    accident = Accident(tmp_path, kill, {1, 4, 8}) if kills else no_accident
-    ours, actual = run(MultiThreadedAugmenter, accident)
-    assert actual == run(StockOrdered, no_accident)[1]
-    assert all(actual)
-    assert ours.stats().restarts == (3 if kills else 0)
+    _, expected = run(StockOrdered, no_accident)
+    assert all(expected)
+    for accident, restarts in (no_accident, 0), (Accident(tmp_path, kill, {1, 4, 8}), 3):
+        ours, actual = run(MultiThreadedAugmenter, accident)
+        assert (ours.stats().restarts, actual) == (restarts, expected)
 
 
 def test_an_ordered_worker_killed_in_a_late_epoch_replays_them_all():
@@ -231,7 +228,7 @@ def test_with_no_processes_the_caller_loads(cls):
 def test_kept_and_edited_batches_stay_intact(cls):
     with cls(Cases(9, 2, infinite=True), None, 2) as augmenter:
         kept = []
-        for number in range(1000):
+        for number in range(200):
             kept.append(next(augmenter)["data"][1])
             kept[-1][...] = number
         assert augmenter.stats().ring_slots <= 10

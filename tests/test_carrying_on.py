@@ -9,7 +9,7 @@ import random
 import pytest
 import torch
 from sources import Accident, Calling, Cases, Noisy, Shards, block, kill, segfault
-from support import exact, kill_worker, seed_everything, take
+from support import all_pairs, each_value, exact, kill_worker, seed_everything, take
 from torch.utils.data import IterableDataset, Subset
 
 import sturdyloader
@@ -66,8 +66,7 @@ KINDS = {
 }
 
 
-@with_and_without_workers
-@pytest.mark.parametrize("kind", KINDS)
+@each_value(workers=[0, 2], kind=KINDS)
 def test_skip_leaves_out_just_the_bad_samples_and_says_so_once(workers, kind, warnings_logged):
     dataset = KINDS[kind](12, raising={1, 3, 4}, nan={5, 9})
     loader = make(dataset, 3, workers, on_error="skip", max_skipped=5)
@@ -82,9 +81,7 @@ def test_skip_leaves_out_just_the_bad_samples_and_says_so_once(workers, kind, wa
     assert "BadBatch: sample 9 failed a check" in loader.stats().skipped_samples[-1].cause
 
 
-@with_and_without_workers
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("batch_size", [3, 1, None])
+@all_pairs(workers=[0, 2], kind=KINDS, batch_size=[3, 1, None])
 def test_replace_keeps_size_and_count_and_stays_within_the_sampler(workers, kind, batch_size):
     order, bad = list(range(0, 40, 2)), {0, 2, 4, 6, 20, 38}
     dataset = KINDS[kind](40, raising={0, 4, 20}, nan={2, 6, 38})
@@ -144,8 +141,7 @@ def test_a_sample_that_spoils_collation_is_found(workers):
     assert "no sample fails alone" in search
 
 
-@both_ways
-@pytest.mark.parametrize("kind", ["plain", "together"])
+@each_value(on_error=["skip", "replace"], kind=["plain", "together"])
 def test_poison_samples_cost_their_deaths_once_and_no_restart_budget(on_error, kind, tmp_path):
     poison = {0, 1, 9, 17}
     dataset = KINDS[kind](20, accident=Accident(tmp_path, segfault, poison, times=None))
@@ -214,9 +210,7 @@ def test_a_stream_goes_around_its_bad_items(workers, on_error, expected):
     assert places == ["0", "1", "4", "7", "8"]
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@both_ways
-@pytest.mark.parametrize("wrap", [iter, lambda items: map(abs, items)], ids=["bare", "wrapped"])
+@all_pairs(workers=[0, 1], on_error=["skip", "replace"], wrap=[iter, lambda items: map(abs, items)])
 def test_a_generators_exception_is_never_skipped(workers, on_error, wrap):
     class Generating(Walk):
         def __iter__(self):
@@ -389,7 +383,7 @@ def test_a_replacement_fits_a_batch_that_is_grouped_by_shape(size):
 
 def test_a_replacement_that_is_poison_is_blamed_itself(tmp_path):
     dataset = Together(3, raising={0}, accident=Accident(tmp_path, segfault, {2}, None))
-    loader = make(dataset, 2, 1, on_error="replace", max_skipped=None)
+    loader = make(dataset, 2, 1, on_error="replace", max_skipped=None, start_method="fork")
     assert numbers(loader) == [[1, 1], [1]]
     assert left_out(loader) == [0, 2]
 
@@ -430,8 +424,7 @@ def test_collecting_the_garbage_of_failed_samples_kills_no_worker():
     assert loader.stats().restarts == 0
 
 
-@both_ways
-@pytest.mark.parametrize("seed", range(3))
+@each_value(on_error=["skip", "replace"], seed=range(3))
 def test_many_bad_samples_under_an_eager_garbage_collector(on_error, seed):
     bad = random.Random(seed).sample(range(300), 100)
     dataset = KINDS[list(KINDS)[seed]](300, raising=bad[:70], nan=bad[70:])

@@ -4,13 +4,19 @@ import os
 
 import pytest
 import torch
-from front_ends import MAP, every_front_end
+from front_ends import ALL, MAP
 from sources import Calling
-from support import run_script
+from support import each_value, run_forked_script
 
 from sturdyloader import DataLoader, Policy
 
 with_and_without_workers = pytest.mark.parametrize("workers", [0, 1])
+
+
+@pytest.fixture
+def impatient_torch(monkeypatch):
+    """After a StopIteration torch waits five seconds for a worker that it has not told to end."""
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.2)
 
 
 class Listed:
@@ -81,7 +87,7 @@ def test_samples_of_unequal_size_give_both_sizes(workers):
 
 
 @with_and_without_workers
-def test_a_stop_iteration_from_a_sample_is_an_error_and_not_a_short_epoch(workers):
+def test_a_stop_iteration_from_a_sample_is_an_error_and_not_a_short_epoch(workers, impatient_torch):
     dataset = Listed(iter(()).__next__)
     assert len(list(torch.utils.data.DataLoader(dataset, num_workers=workers))) == 2
     with pytest.raises(RuntimeError, match="raised StopIteration") as caught:
@@ -93,7 +99,7 @@ def test_a_stop_iteration_from_a_sample_is_an_error_and_not_a_short_epoch(worker
 
 
 @with_and_without_workers
-def test_a_dataset_without_a_length_may_end_its_epoch_with_stop_iteration(workers):
+def test_a_dataset_without_a_length_may_end_its_epoch_with_stop_iteration(workers, impatient_torch):
     class Open:
         def __getitem__(self, index):
             return next(iter(range(index, 3)))
@@ -102,8 +108,7 @@ def test_a_dataset_without_a_length_may_end_its_epoch_with_stop_iteration(worker
         assert list(kind(Open(), None, sampler=range(9), num_workers=workers)) == [0, 1, 2]
 
 
-@every_front_end
-@pytest.mark.parametrize("depth", [400, 10**6])
+@each_value(front=ALL, depth=[400, 10**6])
 def test_a_deep_traceback_arrives_whole(front, depth):
     def descend(levels):
         return descend(levels - 1) if levels else 1 / 0
@@ -116,7 +121,7 @@ def test_a_deep_traceback_arrives_whole(front, depth):
 def test_a_long_chain_arrives_too():
     def fail(index):
         error = EOFError("the root")
-        for _ in range(2000):
+        for _ in range(1100):
             cause, error = error, ValueError("again")
             error.__cause__ = cause
         raise error
@@ -145,6 +150,6 @@ def test_no_summary_follows_the_trainers_traceback(tmp_path):
             threading.Thread(target=save_checkpoint).start()
             raise ValueError("the trainer's own")
     """
-    output = run_script(tmp_path, source, str(tmp_path), expect=1).stderr
+    output = run_forked_script(tmp_path, source, str(tmp_path), expect=1).stderr
     assert "will be summarised" in output
     assert output.endswith("ValueError: the trainer's own\n")

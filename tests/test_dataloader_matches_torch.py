@@ -9,8 +9,8 @@ import random
 import numpy as np
 import pytest
 import torch
-from sources import Accident, Calling, Filled, Noisy, NoisyTogether, Shards, kill, no_accident
-from support import exact, kill_worker, needs_in_order, seed_everything
+from sources import Accident, Calling, Filled, Noisy, NoisyTogether, Shards, kill
+from support import each_value, exact, kill_worker, needs_in_order, seed_everything
 from torch.utils import data
 from torch.utils.data import get_worker_info
 
@@ -70,24 +70,24 @@ def record(cls, dataset, arguments, epochs=2):
     return loader, batches
 
 
-@pytest.mark.parametrize("dataset", [Noisy, NoisyTogether])
-@pytest.mark.parametrize("name", MAP_ARGUMENTS)
+@each_value(name=MAP_ARGUMENTS, dataset=[Noisy, NoisyTogether])
 def test_map_style_undisturbed_and_killed(name, dataset, tmp_path):
     arguments = MAP_ARGUMENTS[name]
     _, expected = record(data.DataLoader, dataset(), arguments())
-    for accident, restarts in (no_accident, 0), (Accident(tmp_path, kill, {0, 3, 10, 17}), 4):
-        loader, actual = record(sturdyloader.DataLoader, dataset(22, accident), arguments())
-        assert (loader.stats().restarts, actual) == (restarts, expected)
+    accident = Accident(tmp_path, kill, {0, 3, 10, 17})  # which leaves the second epoch undisturbed
+    loader, actual = record(sturdyloader.DataLoader, dataset(22, accident), arguments())
+    assert (loader.stats().restarts, actual) == (4, expected)
 
 
 @pytest.mark.parametrize("name", STREAM_ARGUMENTS)
 def test_iterable_undisturbed_and_killed(name, tmp_path):
-    arguments, kills = STREAM_ARGUMENTS[name], 7 if name == "persistent" else 4
+    arguments = STREAM_ARGUMENTS[name]
+    # Other workers begin every epoch with the first pass, so only their first epoch has kills.
+    epochs, kills = (4, 7) if name == "persistent" else (2, 4)
     killing = Accident(tmp_path, kill, {0, 7, 12, 103, 1000, 1005, 2101})
-    _, expected = record(data.DataLoader, Shards(), arguments(), 3)
-    for accident, restarts in (no_accident, 0), (killing, kills):
-        loader, actual = record(sturdyloader.DataLoader, Shards(accident=accident), arguments(), 3)
-        assert (loader.stats().restarts, actual) == (restarts, expected)
+    _, expected = record(data.DataLoader, Shards(), arguments(), epochs)
+    loader, actual = record(sturdyloader.DataLoader, Shards(accident=killing), arguments(), epochs)
+    assert (loader.stats().restarts, actual) == (kills, expected)
 
 
 @pytest.mark.parametrize("dataset", [Noisy(), Shards()], ids=["map", "iterable"])
@@ -192,28 +192,29 @@ def test_iteration_goes_on_after_an_exception(dataset, tmp_path):
     assert results(sturdyloader.DataLoader) == expected
 
 
-@pytest.mark.parametrize(
-    "samples",
-    [
-        [torch.ones(200, 200), torch.full((200, 200), 2, dtype=torch.int16)],
-        [torch.rand(2, 3, 99, 99).to(memory_format=torch.channels_last)] * 2,
-        [torch.rand(300, 200).t()] * 2,
-        [torch.rand(400, 400)[::2, 1::3]] * 2,
-        [torch.rand(200, 200).bfloat16()] * 2,
-        [torch.tensor(1.5), torch.tensor(2.5)],
-        [torch.empty(0, 3)] * 2,
-        [np.arange(30_000).reshape(100, 300).T] * 2,
-        [b"a", b"bc"],
-        [True, False],
-    ],
-    ids=range(10),
-)
-@pytest.mark.parametrize("batch_size", [2, None])
-def test_dtypes_and_strides_are_those_of_stock_workers(samples, batch_size):
-    expected, actual = (list(cls(samples, batch_size, num_workers=1)) for cls in CLASSES)
-    first = samples[0]
-    if batch_size is None and isinstance(first, torch.Tensor) and first.storage_offset():
-        expected = [batch.contiguous() for batch in expected]  # only visible elements travel
+LAYOUTS = [
+    [torch.ones(200, 200), torch.full((200, 200), 2, dtype=torch.int16)],
+    [torch.rand(2, 3, 99, 99).to(memory_format=torch.channels_last)] * 2,
+    [torch.rand(300, 200).t()] * 2,
+    [torch.rand(400, 400)[::2, 1::3]] * 2,
+    [torch.rand(200, 200).bfloat16()] * 2,
+    [torch.tensor(1.5), torch.tensor(2.5)],
+    [torch.empty(0, 3)] * 2,
+    [np.arange(30_000).reshape(100, 300).T] * 2,
+    [b"a", b"bc"],
+    [True, False],
+]
+
+
+@pytest.mark.parametrize("batched", [True, False])
+def test_dtypes_and_strides_are_those_of_stock_workers(batched):
+    samples = [sample for pair in LAYOUTS for sample in pair]
+    expected, actual = (
+        list(cls(samples, 2 if batched else None, num_workers=1)) for cls in CLASSES
+    )
+    for place, sample in enumerate(samples):
+        if not batched and isinstance(sample, torch.Tensor) and sample.storage_offset():
+            expected[place] = expected[place].contiguous()  # only visible elements travel
     assert exact(actual) == exact(expected)
 
 

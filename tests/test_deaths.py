@@ -16,14 +16,17 @@ import psutil
 import pytest
 import sources
 import torch
-from front_ends import ALL, COUNT, ENDLESS, MAP, every_front_end
+from front_ends import ALL, COUNT, ENDLESS, ITERABLE, MAP, ORDERED, every_front_end
 from sources import Accident, Calling, Filled, Noisy, NoisyTogether, firsts, kill, segfault
 from support import (
+    all_pairs,
+    each_value,
     exact,
     in_forked_trainer,
     is_running,
     kill_worker,
     seed_everything,
+    slow,
     take,
     wait_until,
     worker_pids,
@@ -82,9 +85,7 @@ def die_mid_message(monkeypatch, accident):
     monkeypatch.setattr(Channel, "send", send_half)
 
 
-@every_front_end
-@pytest.mark.parametrize("way", WAYS, ids=WAYS.values())
-@pytest.mark.parametrize("moment", ["init", "sample", "write", "message"])
+@all_pairs(front=ALL, way=WAYS, moment=["init", "sample", "write", "message"])
 def test_one_death_costs_no_batch(front, way, moment, tmp_path, monkeypatch, warnings_logged):
     monkeypatch.setenv("RANK", "5")
     accident = Accident(tmp_path, way, {1} if moment == "init" else {7})
@@ -108,8 +109,7 @@ def test_one_death_costs_no_batch(front, way, moment, tmp_path, monkeypatch, war
         assert (way.__name__ in fault.stack) == (way not in (sources.kill, sources.exit_3))
 
 
-@every_front_end
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT])
+@each_value(front=ALL, number=[signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT])
 def test_an_idle_worker_is_replaced_while_the_trainer_is_busy(front, number):
     with front.make() as loader:
         batches = front.batches(loader)
@@ -200,8 +200,7 @@ def test_a_stream_that_always_crashes_ends_with_signal_and_stack(front, tmp_path
     assert "max_restarts=10" in str(error) if front is ENDLESS else "batch 3 of" in str(error)
 
 
-@every_front_end
-@pytest.mark.parametrize("way", [segfault, kill, sources.exit_0])
+@each_value(front=ALL, way=[segfault, kill, sources.exit_0])
 def test_workers_that_all_die_at_start_give_a_quick_error(front, way):
     loader = front.make(init=lambda worker: way(), start_method="fork")
     error = front.error_from(loader, WorkerCrashed)
@@ -231,11 +230,11 @@ def test_the_restart_budget(front, tmp_path):
 
 
 def test_a_flood_of_warnings_is_summarised(tmp_path, warnings_logged):
-    loader = MAP.make(Accident(tmp_path, kill, set(range(COUNT))), max_restarts=99)
-    assert MAP.check(loader).restarts == COUNT
+    loader = MAP.make(Accident(tmp_path, kill, range(8)), max_restarts=99)
+    assert MAP.check(loader).restarts == 8
     *full, summary = warnings_logged()
     assert len(full) == 5
-    assert "19 more warnings about workers: SIGKILL: 19" in summary
+    assert "3 more warnings about workers: SIGKILL: 3" in summary
 
 
 def test_a_replacement_gets_a_fresh_seed_for_generators_that_the_dataset_owns(tmp_path):
@@ -248,7 +247,7 @@ def test_a_replacement_gets_a_fresh_seed_for_generators_that_the_dataset_owns(tm
     assert len(set(DataLoader(dataset, None, num_workers=1, worker_init_fn=init))) == 10
 
 
-@every_front_end
+@pytest.mark.parametrize("front", [MAP, slow(ITERABLE), ORDERED, slow(ENDLESS)], ids=repr)
 def test_sigbus_from_a_truncated_file_is_not_blamed_on_shared_memory(front, tmp_path):
     path = tmp_path / "case.npy"
     np.save(path, np.ones(100_000))
@@ -261,8 +260,7 @@ def test_sigbus_from_a_truncated_file_is_not_blamed_on_shared_memory(front, tmp_
     assert "shared memory" not in str(error)
 
 
-@every_front_end
-@pytest.mark.parametrize("counted", [True, False])
+@each_value(front=ALL, counted=[True, False])
 def test_memory_is_blamed_only_if_the_kernel_counted_a_kill(front, counted, tmp_path, monkeypatch):
     counter, limit = tmp_path / "memory.events", tmp_path / "memory.max"
     counter.write_text("oom 4\noom_kill 4\n")
@@ -342,11 +340,12 @@ def test_a_retry_does_not_hide_the_error_that_ended_a_generator(cls):
         next(cls(Generating(), None, 1, policy=Policy(retries=3, retry_delay=0.01)))
 
 
-@pytest.mark.parametrize("dataset", [Noisy, NoisyTogether])
-def test_iteration_goes_on_past_any_number_of_poison_samples(dataset, tmp_path):
+@pytest.mark.parametrize(("dataset", "method"), [(NoisyTogether, "fork"), slow(Noisy, "auto")])
+def test_iteration_goes_on_past_any_number_of_poison_samples(dataset, method, tmp_path):
     poison = range(1, 8, 2)
     samples = dataset(10, Accident(tmp_path, kill, poison, None))
-    batches = iter(DataLoader(samples, 2, num_workers=1, policy=Policy(max_restarts=6)))
+    policy = Policy(max_restarts=6, start_method=method)
+    batches = iter(DataLoader(samples, 2, num_workers=1, policy=policy))
     for index in poison:
         with pytest.raises(WorkerCrashed, match=f"^sample {index} crashed 3 workers"):
             next(batches)

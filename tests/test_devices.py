@@ -4,7 +4,7 @@ import pytest
 import torch
 from front_ends import every_front_end
 from sources import Accident, Calling, Filled, firsts, kill
-from support import in_forked_trainer, linux_only, run_script
+from support import in_forked_trainer, linux_only, run_forked_script
 
 from sturdyloader import DataLoader
 
@@ -26,7 +26,7 @@ def test_spawned_workers_may_use_cuda_after_the_script_has_looked_for_it(tmp_pat
                 [0], num_workers=1, collate_fn=is_barred, multiprocessing_context="spawn"
             ))
     """
-    assert run_script(tmp_path, source).stdout == "False\n"
+    assert run_forked_script(tmp_path, source).stdout == "False\n"
 
 
 class OnDevice(Filled):

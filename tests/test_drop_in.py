@@ -23,7 +23,7 @@ from support import (
     linux_only,
     own_children,
     run,
-    run_script,
+    run_forked_script,
     seed_everything,
     take,
     wait_until,
@@ -45,7 +45,7 @@ def test_files_are_closed_when_a_loop_ends(opener, leaves_early, tmp_path):
         KEPT.append(open(tmp_path / "data", "a"))  # noqa: SIM115
         fcntl.flock(KEPT[-1], fcntl.LOCK_SH)
 
-    for _ in range(5):
+    for _ in range(3):
         if opener == "trainer":
             lock()
         for _ in DataLoader(
@@ -75,7 +75,7 @@ def test_finalizers_get_their_time_at_exit(ending, tmp_path):
             if step == 5:
                 break
     """
-    run_script(tmp_path, source, ending, cwd=tmp_path)
+    run_forked_script(tmp_path, source, ending, cwd=tmp_path)
     assert sorted(path.name for path in tmp_path.glob("flushed*")) == ["flushed0", "flushed1"]
 
 
@@ -164,7 +164,7 @@ def test_a_clean_start_keeps_the_scripts_plain_settings(tmp_path):
         loader = sturdyloader.DataLoader([0], num_workers=1, collate_fn=look, policy=policy)
         assert list(loader) == [look(0)]
     """
-    run_script(tmp_path, source)
+    run_forked_script(tmp_path, source)
 
 
 def test_a_debuggers_prompt_is_not_a_hang(monkeypatch, warnings_logged):

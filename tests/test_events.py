@@ -5,9 +5,16 @@ import os
 import threading
 
 import pytest
-from front_ends import COUNT, MAP, every_front_end
+from front_ends import MAP, every_front_end
 from sources import Accident, Filled, kill
-from support import in_forked_trainer, kill_worker, run_script, take, wait_until, worker_pids
+from support import (
+    in_forked_trainer,
+    kill_worker,
+    run_forked_script,
+    take,
+    wait_until,
+    worker_pids,
+)
 
 from sturdyloader.engine.runtime import runtime_of
 from sturdyloader.events import types as events
@@ -103,7 +110,7 @@ SLOW_HANDLER = """
 
 
 def test_lines_that_a_very_slow_handler_has_not_written_are_waited_for_at_exit(tmp_path):
-    lines = run_script(tmp_path, SLOW_HANDLER).stdout.splitlines()
+    lines = run_forked_script(tmp_path, SLOW_HANDLER).stdout.splitlines()
     assert lines == ["this loader skips ba", "leaving out sample 0"]
 
 
@@ -129,15 +136,15 @@ class Recording(list):
 
 
 def test_a_sink_hears_of_every_death_although_the_log_is_throttled(tmp_path, warnings_logged):
-    loader = MAP.make(Accident(tmp_path, kill, set(range(COUNT))), workers=1, max_restarts=99)
+    loader = MAP.make(Accident(tmp_path, kill, range(8)), workers=1, max_restarts=99)
     runtime_of(loader).events.sinks.append(heard := Recording())
     MAP.check(loader)
     started, *deaths, stopped = heard
     assert (type(started), type(stopped)) == (events.WorkersStarted, events.WorkersStopped)
     assert [(death.cause, death.activity) for death in deaths] == [
-        ("SIGKILL", f"while loading sample {index}") for index in range(COUNT)
+        ("SIGKILL", f"while loading sample {index}") for index in range(8)
     ]
-    assert len({death.process.pid for death in deaths} - {None}) == COUNT
+    assert len({death.process.pid for death in deaths} - {None}) == 8
     assert len(warnings_logged()) == 6
 
 

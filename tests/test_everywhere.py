@@ -19,6 +19,7 @@ from support import (
     exact,
     is_running,
     run,
+    run_forked_script,
     run_script,
     seed_everything,
     started,
@@ -179,6 +180,7 @@ def test_locks_queues_and_shared_tensors_reach_every_worker(tmp_path, monkeypatc
     assert printed == "8 [0, 0, 1, 1, 2, 2, 3, 3] [2.0, 2.0, 2.0, 2.0]\n"
 
 
+@pytest.mark.slow
 def test_a_clean_start_takes_a_lambda():
     policy = Policy(start_method="clean")
     loader = DataLoader(Calling(lambda index: -index), None, num_workers=1, policy=policy)
@@ -279,7 +281,7 @@ INTERRUPTED = """
 
 
 def test_ctrl_c_is_for_the_trainer_alone(tmp_path):
-    result = run_script(tmp_path, INTERRUPTED)
+    result = run_forked_script(tmp_path, INTERRUPTED)
     assert (result.stdout, result.stderr) == ("True 0\n", "")
 
 
@@ -311,6 +313,7 @@ def test_killing_run_ends_its_command():
         wait_until(lambda: not is_running(pid))
 
 
+@pytest.mark.slow
 def test_doctor_asks_what_matters_on_this_system(tmp_path):
     run([*COMMAND, "doctor", "--json", str(tmp_path / "report.json")])
     (node,) = json.loads((tmp_path / "report.json").read_text())["nodes"]
@@ -321,6 +324,7 @@ def test_doctor_asks_what_matters_on_this_system(tmp_path):
     assert "libiompstubs5md.dll" not in node["facts"]["openmp"]
 
 
+@pytest.mark.slow
 def test_scan_finds_a_bad_sample(tmp_path):
     write_script(tmp_path, "def build(): return [1.0, float('nan'), 2.0]", "my_data.py")
     result = run([*COMMAND, "scan", "my_data:build", "--workers", "1"], expect=1, cwd=tmp_path)

@@ -11,7 +11,7 @@ import traceback
 
 import pytest
 from sources import Calling, Noisy, NoisyTogether
-from support import run_script, wait_until
+from support import run_forked_script, wait_until
 from torch.utils.data import IterableDataset, Subset
 
 from sturdyloader import DataLoader, LoaderError
@@ -177,7 +177,7 @@ PRINTING = """
 
 def test_every_python_prints_the_notes(tmp_path):
     """In a script, because pytest teaches Python 3.10 to print them."""
-    lines = run_script(tmp_path, PRINTING).stdout.splitlines()
+    lines = run_forked_script(tmp_path, PRINTING).stdout.splitlines()
     assert lines == ["1 0 None __getitem__", "1 1 None __getitem__"] * 2
 
 

@@ -9,7 +9,7 @@ import threading
 import pytest
 import torch
 from sources import Accident, Calling, Filled, Noisy, Shards, block, firsts, kill
-from support import exact, in_forked_trainer, linux_only, seed_everything, take, wait_until
+from support import exact, in_forked_trainer, linux_only, seed_everything, slow, take, wait_until
 
 from sturdyloader import DataLoader, LoaderError, Policy
 from sturdyloader.engine.dispatcher import Dispatcher
@@ -104,15 +104,23 @@ def test_close_from_another_thread_ends_the_wait(tmp_path, monkeypatch):
     assert firsts(kept) == list(range(20))
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
+@pytest.mark.parametrize(
+    ("error", "moments"),
+    [
+        (KeyboardInterrupt, range(0, 200, 12)),
+        (TimeoutError, range(6, 200, 12)),
+        slow(KeyboardInterrupt, range(0, 200, 3)),
+        slow(TimeoutError, range(0, 200, 3)),
+    ],
+)
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in a finalizer
-def test_a_handler_that_raises_at_any_moment_causes_no_wrong_or_missing_batch(error):
+def test_a_handler_that_raises_at_any_moment_causes_no_wrong_or_missing_batch(error, moments):
     def interrupt():
         raise error
 
     refusals = 0
     with DataLoader(Filled(COUNT), num_workers=2, persistent_workers=True) as loader:
-        for moment in range(0, 200, 3):
+        for moment in moments:
             batches, kept = on_the_fast_path(loader)
             with contextlib.suppress(error):
                 disturb(batches, kept, moment, interrupt)

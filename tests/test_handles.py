@@ -13,9 +13,9 @@ import threading
 
 import numpy as np
 import pytest
-from front_ends import ITERABLE, MAP, every_front_end
+from front_ends import ALL, ITERABLE, MAP, every_front_end
 from sources import Accident, Calling, Filled, block, kill, no_accident
-from support import in_forked_trainer, kill_worker, linux_only, needs
+from support import all_pairs, each_value, in_forked_trainer, kill_worker, linux_only, needs
 from torch.utils.data import DataLoader as Stock
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -141,9 +141,9 @@ class ReadByFirstWorker(IterableDataset):
         return iter(()) if get_worker_info().id else self.read(self.file)
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-@pytest.mark.parametrize("buffering", [0, -1])
-@pytest.mark.parametrize("read", [read_and_rewind, peek_and_read, skip_every_other])
+@all_pairs(
+    read=[read_and_rewind, peek_and_read, skip_every_other], buffering=[0, -1], workers=[1, 2]
+)
 def test_a_file_that_one_worker_reads_gives_the_stock_epochs(read, buffering, workers, records):
     def epochs(kind):
         with open(records.name, "rb", buffering) as file:
@@ -278,8 +278,7 @@ def test_items_taken_from_a_queue_are_not_lost_silently(setting, tmp_path):
     assert "are lost" in loader.stats().inexact_recoveries[0].consequence
 
 
-@every_front_end
-@pytest.mark.parametrize("make", [multiprocessing.Lock, lambda: multiprocessing.Value("i")])
+@each_value(front=ALL, make=[multiprocessing.Lock, lambda: multiprocessing.Value("i")])
 def test_a_lock_that_died_with_its_holder_is_named(front, make, tmp_path, monkeypatch):
     def read(lock, index):
         with lock:

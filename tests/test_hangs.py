@@ -14,13 +14,15 @@ import time
 
 import psutil
 import pytest
-from front_ends import ENDLESS, ITERABLE, MAP, ORDERED, every_front_end
+from front_ends import ALL, ENDLESS, ITERABLE, MAP, ORDERED, every_front_end
 from sources import Accident, Calling, Filled, NoisyTogether, block, firsts, kill, spin, stop
 from support import (
+    each_value,
     exact,
     in_forked_trainer,
     is_running,
     linux_only,
+    slow,
     started,
     take,
     wait_until,
@@ -62,8 +64,7 @@ def test_a_worker_that_blocks_in_its_set_up_is_replaced(front, tmp_path):
     assert "in block" in fault.stack
 
 
-@every_front_end
-@pytest.mark.parametrize("way", [spin, block])
+@each_value(front=ALL, way=[spin, block])
 def test_hang_timeout_is_a_hard_limit(front, way, tmp_path):
     (fault,) = front.check(front.make(Accident(tmp_path, way, {7}), hang_timeout=1.5)).faults
     assert fault.cause == "over hang_timeout=1.5 s"
@@ -155,7 +156,7 @@ def test_an_outage_while_workers_start_changes_nothing(front, tmp_path, warnings
     assert all("it is left to" in line for line in warnings_logged())
 
 
-@pytest.mark.parametrize("front", [MAP, ENDLESS], ids=repr)
+@pytest.mark.parametrize("front", [MAP, slow(ENDLESS)], ids=repr)
 @pytest.mark.parametrize("work", [pytest.param("sleeps", marks=linux_only), "computes"])
 def test_a_wait_for_a_siblings_file_lock_is_no_hang(front, work, tmp_path):
     def use_cache():
@@ -260,14 +261,14 @@ def test_hang_timeout_counts_each_sample_and_not_the_batch(together):
     assert loader.stats().restarts == 0
 
 
-def compute(seconds=3):
+def compute(seconds=1.5):
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         pass
 
 
 def compute_in_a_subprocess():
-    program = "import time\nend = time.monotonic() + 3\nwhile time.monotonic() < end: pass"
+    program = "import time\nend = time.monotonic() + 1.5\nwhile time.monotonic() < end: pass"
     subprocess.run([sys.executable, "-S", "-c", program], check=True)
 
 
@@ -275,12 +276,13 @@ def trickle():
     with open("/dev/zero", "rb", buffering=0) as file:
         for _ in range(30):
             file.read(1)
-            time.sleep(0.1)
+            time.sleep(0.05)
 
 
 @pytest.mark.parametrize("work", [compute, compute_in_a_subprocess, trickle])
 def test_a_slow_sample_that_makes_progress_is_left_alone(work, tmp_path):
-    assert MAP.check(MAP.make(Accident(tmp_path, work, {7}), **QUICK)).restarts == 0
+    loader = MAP.make(Accident(tmp_path, work, {7}), stall_warning=0.4, stall_timeout=0.75)
+    assert MAP.check(loader).restarts == 0
 
 
 @pytest.mark.parametrize("front", [ITERABLE, ORDERED], ids=repr)
@@ -372,7 +374,7 @@ def test_torchs_timeout_keeps_its_meaning_and_shows_the_stacks():
 
 def test_a_stack_that_was_logged_is_not_given_to_a_later_death(tmp_path):
     def dawdle_or_die(index):
-        Accident(tmp_path, lambda: time.sleep(3), {1})(index)
+        Accident(tmp_path, lambda: time.sleep(1.5), {1})(index)
         Accident(tmp_path, kill, {9})(index)
 
     (fault,) = MAP.check(MAP.make(dawdle_or_die, stall_warning=0.2)).faults

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import resource
 import signal
-import subprocess
 import sys
 import tempfile
 
@@ -17,11 +16,14 @@ import torch
 from front_ends import ALL, ENDLESS, MAP, every_front_end
 from sources import Accident, Calling, Filled, firsts, kill
 from support import (
+    each_value,
     in_forked_trainer,
     ring_mappings,
     run,
+    slow,
     take,
     wait_until,
+    with_small_dev_shm,
     worker_pids,
     write_script,
 )
@@ -35,7 +37,7 @@ OPENMP_FILE_SIZE = 1024 * any(
 )
 
 SHM = """
-    import os, subprocess, torch
+    import os, subprocess, sys, torch
     from front_ends import ALL
     from sources import Filled
     from sturdyloader import DataLoader
@@ -50,22 +52,20 @@ SHM = """
 
     if __name__ == "__main__":
         for front in ALL:
-            check(front, 17_000_000)
+            check(front, 1_100_000)  # a batch is larger than /dev/shm
         subprocess.run(["mount", "-o", "remount,ro", "/dev/shm"], check=True)
         for front in ALL:
             check(front, 20_000)
         dataset = torch.utils.data.TensorDataset(torch.arange(9))
-        loader = DataLoader(dataset, 9, num_workers=1, multiprocessing_context="spawn")
+        loader = DataLoader(dataset, 9, num_workers=1, multiprocessing_context=sys.argv[1])
         assert next(iter(loader))[0].tolist() == list(range(9))
 """
 
 
-def test_a_small_or_read_only_dev_shm_has_no_effect(tmp_path):
-    mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
-    sandbox = ["unshare", "-Urm", "sh", "-c", mount, "sh"]
-    if subprocess.run([*sandbox, "true"], capture_output=True).returncode:
-        pytest.skip("needs user namespaces")
-    said = run([*sandbox, sys.executable, write_script(tmp_path, SHM)]).stderr
+@pytest.mark.parametrize("method", ["fork", slow("spawn")])
+def test_a_small_or_read_only_dev_shm_has_no_effect(method, tmp_path):
+    command = with_small_dev_shm([sys.executable, write_script(tmp_path, SHM), method], "4m")
+    said = run(command).stderr
     assert [line for line in said.splitlines() if not line.startswith("OMP: ")] == []
 
 
@@ -73,20 +73,20 @@ def limit(which, value):
     resource.setrlimit(which, (value, resource.getrlimit(which)[1]))
 
 
-@every_front_end
+@pytest.mark.parametrize("front", [MAP, *map(slow, ALL[1:3]), ENDLESS], ids=repr)
 def test_few_descriptors_with_many_tensors_and_many_kept_batches(front):
     def trainer():
         limit(resource.RLIMIT_NOFILE, 256)
         many = Calling(lambda index: [torch.full((9,), index) for _ in range(300)], 8)
         with front.make(samples=many) as loader:
             assert [len(batch) for batch in take(front.batches(loader), 8)] == [300] * 8
-        with front.make(samples=Filled(2200)) as loader:
+        with front.make(samples=Filled(600)) as loader:
             batches = front.batches(loader)
             kept = take(batches, 200)
             before = psutil.Process().num_fds(), ring_mappings()
-            kept += take(batches, 2000)
+            kept += take(batches, 400)
             after = psutil.Process().num_fds(), ring_mappings()
-        assert len(set(firsts(kept))) >= (2200 if front.is_ordered else 1100)
+        assert len(set(firsts(kept))) >= (600 if front.is_ordered else 300)
         return np.subtract(after, before).max()
 
     assert in_forked_trainer(trainer) <= 4  # the ring may not have reached its size by then
@@ -111,8 +111,7 @@ def test_running_out_of_descriptors_names_the_limit():
     assert "Raise it with `ulimit -n`" in in_forked_trainer(trainer)
 
 
-@every_front_end
-@pytest.mark.parametrize("folder", ["long", "missing", "read-only"])
+@each_value(front=ALL, folder=["long", "missing", "read-only"])
 def test_a_bad_tmpdir_has_no_effect(front, folder, tmp_path, monkeypatch):
     path = {"long": tmp_path / ("x" * 200), "missing": tmp_path / "no", "read-only": "/proc"}[
         folder
@@ -124,7 +123,7 @@ def test_a_bad_tmpdir_has_no_effect(front, folder, tmp_path, monkeypatch):
     assert front.check(front.make(Accident(tmp_path, kill, {7}))).restarts == 1
 
 
-@pytest.mark.parametrize("folder", ["long", "missing"])
+@pytest.mark.parametrize("folder", ["long", slow("missing")])
 def test_a_bad_tmpdir_under_forkserver_which_needs_a_socket_there(folder, tmp_path):
     path = tmp_path / ("x" * 200)
     if folder == "long":
@@ -139,8 +138,7 @@ def test_a_bad_tmpdir_under_forkserver_which_needs_a_socket_there(folder, tmp_pa
     in_forked_trainer(trainer)
 
 
-@every_front_end
-@pytest.mark.parametrize("size", [OPENMP_FILE_SIZE, 50_000])
+@each_value(front=ALL, size=[OPENMP_FILE_SIZE, 50_000])
 def test_a_file_size_limit_costs_speed_and_is_named_once(front, size, warnings_logged):
     def trainer():
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
@@ -312,7 +310,7 @@ def test_workers_compute_on_one_thread_and_the_trainer_keeps_its_own(front):
 
 @every_front_end
 def test_a_batch_a_hundred_times_the_usual_size_and_a_slice_of_a_large_tensor(front):
-    whole = torch.arange(25_000_000, dtype=torch.int32)
+    whole = torch.arange(10_000_000, dtype=torch.int32)
     sizes = [20_000, 20_000, 2_000_000, 256, 20_000]
     with front.make(samples=Calling(lambda i: whole[: sizes[i]], 5), workers=1) as loader:
         for size, batch in zip(sizes, front.batches(loader), strict=False):

@@ -144,6 +144,7 @@ def test_an_unknown_subclass_of_torchs_iterator_is_left_alone_with_one_warning(w
 
 @needs("monai")
 @pytest.mark.filterwarnings("ignore")  # MONAI's own
+@pytest.mark.slow
 def test_thread_workers_are_left_alone_with_one_warning(warnings_logged):
     def trainer():
         from monai.data import ThreadDataLoader

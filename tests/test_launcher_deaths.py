@@ -40,8 +40,15 @@ def test_it_is_replaced(front, tmp_path, warnings_logged):
     assert "died (SIGKILL). Starting it again" in line
 
 
-@pytest.mark.parametrize("method", ["fork", pytest.param("clean", marks=linux_only)])
-@pytest.mark.parametrize("make", [Noisy, Shards])
+@pytest.mark.parametrize(
+    ("make", "method"),
+    [
+        (Noisy, "fork"),
+        (Shards, "fork"),
+        pytest.param(Noisy, "clean", marks=[linux_only, pytest.mark.slow]),
+        pytest.param(Shards, "clean", marks=[linux_only, pytest.mark.slow]),
+    ],
+)
 def test_the_bytes_are_those_of_an_undisturbed_run(make, method):
     def run(loader, disturb):
         seed_everything()

@@ -8,7 +8,7 @@ import pytest
 import torch
 from front_ends import ORDERED, every_front_end
 from sources import Accident, Calling, Filled, Noisy
-from support import seed_everything
+from support import seed_everything, slow
 
 from sturdyloader import DataLoader, Policy
 from sturdyloader.platform import IS_LINUX
@@ -23,7 +23,8 @@ def leak(index):
     HOARD.append(b"x" * 10_000_000)
 
 
-def test_ten_megabytes_a_sample_stay_within_the_limit_and_change_no_batch():
+@pytest.mark.parametrize(("samples", "limit"), [(80, 130), slow(600, 500)])
+def test_ten_megabytes_a_sample_stay_within_the_limit_and_change_no_batch(samples, limit):
     class Weighed(Noisy):
         def __getitem__(self, index):
             size = private_memory(os.getpid()) if index % 4 == 0 else 0  # as each batch begins
@@ -31,16 +32,16 @@ def test_ten_megabytes_a_sample_stay_within_the_limit_and_change_no_batch():
 
     def run(accident, **settings):
         seed_everything()
-        loader = DataLoader(Weighed(600, accident), 4, num_workers=2, policy=Policy(**settings))
+        loader = DataLoader(Weighed(samples, accident), 4, num_workers=2, policy=Policy(**settings))
         results = [
             (hash(batch["image"].numpy().tobytes()), int(sizes.max())) for batch, sizes in loader
         ]
         return *zip(*results, strict=True), loader.stats()
 
-    batches, sizes, stats = run(leak, max_worker_memory="500M", max_restarts=0)
+    batches, sizes, stats = run(leak, max_worker_memory=limit * MIB, max_restarts=0)
     assert batches == run(int)[0]
-    assert 400 * MIB < max(sizes) <= 500 * MIB
-    assert 9 <= stats.restarts <= 15
+    assert 0.7 * limit * MIB < max(sizes) <= limit * MIB
+    assert 0.75 <= stats.restarts / (10 * samples / limit) <= 1.25
     assert stats.faults == ()
 
 
@@ -59,7 +60,7 @@ def test_every_front_end_goes_on_through_it(front, warnings_logged, tmp_path):
 @pytest.mark.parametrize("cause", ["leak", "list"])
 def test_without_a_limit_one_warning_names_the_likely_cause(cause, monkeypatch, warnings_logged):
     monkeypatch.setattr("sturdyloader.engine.monitor._RSS_CHECK_SECONDS", 0)
-    monkeypatch.setattr("sturdyloader.engine.monitor._GROWTH_CHECK_SHARE", 0.3)
+    monkeypatch.setattr("sturdyloader.memory.watch._GROWTH_SHARE", 0.3)
     monkeypatch.setattr("sturdyloader.engine.monitor.tick_length", lambda policy: 0.01)
     monkeypatch.setattr(MemoryCgroup, "headroom", lambda self: 300 * MIB)
     table = [random.randbytes(400) for _ in range(400_000)]

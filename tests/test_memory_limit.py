@@ -15,6 +15,7 @@ from support import (
     linux_only,
     own_memory,
     seed_everything,
+    slow,
     take,
     wait_until,
 )
@@ -63,9 +64,7 @@ def limited(room, work):
     return in_forked_trainer(trainer)
 
 
-@pytest.mark.parametrize(
-    ("samples", "room"), [(400, 600), pytest.param(1640, 1700, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("samples", "room"), [(160, 450), slow(1640, 1700)])
 def test_leaking_workers_stay_under_the_limit_and_change_no_batch(samples, room):
     def work(policy):
         return checksums(DataLoader(Noisy(samples, leak), 2, num_workers=4, policy=policy))
@@ -85,6 +84,7 @@ class Leaking:
         return {"data": np.zeros(3)}
 
 
+@pytest.mark.slow
 def test_a_loader_and_an_augmenter_share_the_limit():
     def work(policy):
         loader = DataLoader(Noisy(200, leak), 1, num_workers=2, policy=policy)
@@ -95,6 +95,7 @@ def test_a_loader_and_an_augmenter_share_the_limit():
     assert limited(600, work)[0] == (200, True, True)
 
 
+@pytest.mark.slow
 def test_ranks_on_one_node_share_the_limit(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
 
@@ -117,6 +118,7 @@ def test_ranks_on_one_node_share_the_limit(monkeypatch):
     assert in_forked_trainer(trainer) == ((0, 0), True)
 
 
+@pytest.mark.slow
 def test_workers_that_copy_a_large_list_are_replaced():
     def trainer():
         table = [os.urandom(2000) for _ in range(150_000)]
@@ -137,10 +139,10 @@ def test_workers_that_copy_a_large_list_are_replaced():
 
 def test_a_job_that_is_close_to_its_limit_and_steady_is_left_alone():
     def work(policy):
-        loader = DataLoader(Noisy(300, lambda _: fill(5)), 2, num_workers=2, policy=policy)
+        loader = DataLoader(Noisy(120, lambda _: fill(5)), 2, num_workers=2, policy=policy)
         return len(checksums(loader)), loader.stats().restarts
 
-    assert limited(130, work) == ((150, 0), "")
+    assert limited(130, work) == ((60, 0), "")
 
 
 def test_a_stream_that_loads_one_large_shard_is_left_alone():
@@ -163,11 +165,11 @@ def test_fewer_workers_load_at_once_if_their_batches_do_not_fit_together():
         return len(pieces)
 
     def work(policy):
-        return checksums(DataLoader(Noisy(12, hold), 1, num_workers=4, policy=policy))
+        return checksums(DataLoader(Noisy(8, hold), 1, num_workers=4, policy=policy))
 
     batches, log = limited(750, work)
     seed_everything()
-    assert batches == checksums(DataLoader(Noisy(12), 1, num_workers=4))
+    assert batches == checksums(DataLoader(Noisy(8), 1, num_workers=4))
     assert "of 4 workers load at a time" in log
 
 

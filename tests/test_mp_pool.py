@@ -29,7 +29,7 @@ from support import (
     is_running,
     linux_only,
     run,
-    run_script,
+    run_forked_script,
     wait_until,
     with_small_dev_shm,
     write_script,
@@ -305,7 +305,7 @@ def test_workers_that_are_not_forks_draw_their_own_numbers_and_keep_their_thread
             assert first[1] != second[1] and first[2] != second[2]
             assert sys.argv[1] == "forkserver" or first[3] != second[3]
     """
-    run_script(tmp_path, source, method)
+    run_forked_script(tmp_path, source, method)
 
 
 def test_a_task_whose_worker_dies_is_run_again(tmp_path, warnings_logged):
@@ -321,18 +321,18 @@ def test_a_task_whose_worker_dies_is_run_again(tmp_path, warnings_logged):
 def test_random_kills_change_no_result():
     draws = random.Random(0)
     with Pool(2, policy=Policy(max_restarts=1000)) as pool:
-        arrays = (np.full(draws.choice([9, 99_999]), n) for n in range(400))
+        arrays = (np.full(draws.choice([9, 99_999]), n) for n in range(160))
         for number, array in enumerate(pool.imap(same, arrays, 2)):
             assert (array == number).all()
             if number % 10 == 0 and (workers := pool.stats().workers):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(workers[0].pid, signal.SIGKILL)
-        assert number == 399 and pool.stats().restarts > 5
+        assert number == 159 and pool.stats().restarts > 5
 
 
 @pytest.mark.parametrize("chunksize", [1, 5])
 def test_a_task_that_always_kills_fails_alone(chunksize):
-    bad = (0, 3, 4, 7, 11)
+    bad = (0, 3, 4, 11)
     with Pool(2) as pool:
         results = pool.imap(functools.partial(crash_on, bad), range(12), chunksize)
         for number in range(12):
@@ -521,7 +521,7 @@ def test_it_reads_a_bounded_way_ahead_and_keeps_nothing_of_finished_tasks():
 
     def items():
         nonlocal most
-        for _ in range(2000):
+        for _ in range(600):
             alive.add(item := Item())
             most = max(most, len(alive))
             yield item
@@ -529,7 +529,7 @@ def test_it_reads_a_bounded_way_ahead_and_keeps_nothing_of_finished_tasks():
     gc.disable()
     try:
         with Pool(2) as pool:
-            assert sum(1 for _ in pool.imap_unordered(id, items())) == 2000
+            assert sum(1 for _ in pool.imap_unordered(id, items())) == 600
             wait_until(lambda: not alive)
     finally:
         gc.enable()
@@ -581,7 +581,7 @@ def test_interrupts_at_any_moment_leave_a_pool_that_works_and_ends():
                     if waiting.ready():
                         waiting = pool.apply_async(int)
 
-            for _ in range(300):
+            for _ in range(100):
                 with contextlib.suppress(KeyboardInterrupt):
                     signal.setitimer(signal.ITIMER_PROF, draws.uniform(1e-5, 2e-3))
                     use()

@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 import pytest
-from support import in_forked_trainer, linux_only, own_memory
+from support import in_forked_trainer, linux_only, own_memory, slow
 from test_mp_pool import is_first
 
 from sturdyloader import Policy, Pool, WorkerCrashed
@@ -46,7 +46,7 @@ def run_limited(room, work, processes=4):
 
 
 def test_as_many_tasks_run_as_fit():
-    spans, restarts = run_limited(720, lambda pool: pool.map(fill, [250] * 7, 1))
+    spans, restarts = run_limited(720, lambda pool: pool.map(fill, [250] * 5, 1))
     assert (most_at_once(spans), restarts) == (2, 0)
 
 
@@ -111,7 +111,7 @@ def listen(marker, size):
     del kept
 
 
-@pytest.mark.parametrize("size", [0, 50])
+@pytest.mark.parametrize("size", [0, slow(50)])
 def test_a_task_that_waits_for_the_others_holds_none_of_them_up(size, tmp_path, monkeypatch):
     if size:
         monkeypatch.setattr("sturdyloader.memory.calls.WAITING_SECONDS", 1.5)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from sources import Accident, kill, no_accident
-from support import exact, seed_everything, take
+from support import all_pairs, exact, seed_everything, take
 from torch.utils.data import DataLoader as Stock
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -73,24 +73,27 @@ def run(kind, dataset, **options):
     return exact([list(loader), list(loader)])
 
 
+@functools.cache
+def stock_epochs(lazy_from):
+    return run(Stock, every_kind(lazy_from))
+
+
 when_made = pytest.mark.parametrize("lazy_from", [None, 0, 10], ids=["eager", "lazy", "late"])
 
 
 @when_made
 def test_kills_change_no_byte(lazy_from, tmp_path):
     accident = Accident(tmp_path, kill, {1, 6, 15, 22})
-    assert run(DataLoader, every_kind(lazy_from, accident=accident)) == run(
-        Stock, every_kind(lazy_from)
-    )
+    assert run(DataLoader, every_kind(lazy_from, accident=accident)) == stock_epochs(lazy_from)
     assert accident.count == 4
 
 
 @when_made
 def test_a_retirement_changes_no_byte(lazy_from, tmp_path, warnings_logged):
     hoard = []
-    accident = Accident(tmp_path, lambda: hoard.append(b"x" * (200 << 20)), {13})
-    dataset, policy = every_kind(lazy_from, accident=accident), Policy(max_worker_memory="150M")
-    assert run(DataLoader, dataset, policy=policy) == run(Stock, every_kind(lazy_from))
+    accident = Accident(tmp_path, lambda: hoard.append(b"x" * (70 << 20)), {13})
+    dataset, policy = every_kind(lazy_from, accident=accident), Policy(max_worker_memory="60M")
+    assert run(DataLoader, dataset, policy=policy) == stock_epochs(lazy_from)
     assert any("over max_worker_memory" in line for line in warnings_logged())
 
 
@@ -101,14 +104,12 @@ def test_retries_and_probes_change_no_byte(lazy_from, tmp_path):
         Accident(tmp_path, kill, {19}, times=2)(index)
 
     policy = Policy(retries=1, retry_delay=0.001)
-    assert run(DataLoader, every_kind(lazy_from, accident=fail), policy=policy) == run(
-        Stock, every_kind(lazy_from)
+    assert run(DataLoader, every_kind(lazy_from, accident=fail), policy=policy) == stock_epochs(
+        lazy_from
     )
 
 
-@when_made
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("done", [3, 8])
+@all_pairs(lazy_from=[None, 0, 10], workers=[0, 2], done=[3, 8])
 def test_a_resume_changes_no_byte(lazy_from, workers, done):
     seed_everything()
     with StatefulDataLoader(every_kind(lazy_from), 2, num_workers=workers) as loader:

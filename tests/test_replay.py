@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from sources import Accident, Shards, block, kill, no_accident, noise
-from support import kill_worker, linux_only, seed_everything
+from support import kill_worker, linux_only, seed_everything, slow
 from torch.utils.data import IterableDataset
 
 from sturdyloader import (
@@ -22,6 +22,7 @@ from sturdyloader import (
 from sturdyloader.recovery.replay import StreamRecorder
 
 EXACT = {"on_replay_failure": "raise"}
+SHORT = 5  # samples in a pass of several, as with `frequent_states` each one costs a fork
 
 
 class Logged(IterableDataset):
@@ -73,7 +74,7 @@ class Sticky(Stateful):
     start = 0
 
     def __iter__(self):
-        for index in range(self.start, 12):
+        for index in range(self.start, SHORT):
             self.position = index + 1
             yield self.read(index)
 
@@ -87,9 +88,9 @@ class Shuffling(Stateful):
     resumed = False
 
     def __iter__(self):
-        order = torch.randperm(12).tolist()
+        order = torch.randperm(SHORT).tolist()
         self.position, self.resumed = self.position if self.resumed else 0, False
-        while self.position < 12:
+        while self.position < SHORT:
             self.position += 1
             self.accident(len(self.reads()) if self.log.exists() else 0)
             yield order[self.position - 1], self.read(-1)
@@ -147,8 +148,8 @@ def test_a_restored_state_does_not_shorten_later_passes(
     affordable, tmp_path, frequent_states, monkeypatch, warnings_logged
 ):
     monkeypatch.setattr(StreamRecorder, "_can_afford_replay", lambda self, goal: affordable)
-    epochs = load(Sticky(tmp_path, Accident(tmp_path, kill, {8})), 3)
-    assert [[index for index, _ in epoch] for epoch in epochs] == [list(range(12))] * 3
+    epochs = load(Sticky(tmp_path, Accident(tmp_path, kill, {3})), 3)
+    assert [[index for index, _ in epoch] for epoch in epochs] == [list(range(SHORT))] * 3
     if affordable:
         assert epochs == load(Sticky(tmp_path), 3)
     else:
@@ -173,16 +174,16 @@ def test_a_death_between_passes_leaves_the_generators_exact(
     assert run(killed=True) == run(killed=False)
 
 
-@pytest.mark.parametrize("read", [13, 14, 15])
+@pytest.mark.parametrize("read", [SHORT + 1, SHORT + 2, SHORT + 3])
 def test_an_unchecked_state_never_costs_the_rest_of_a_pass(read, tmp_path, frequent_states):
     dataset = Shuffling(tmp_path, Accident(tmp_path, kill, {read}), entropy)
     try:
         lengths = list(map(len, load(dataset, 3)))
     except WorkerCrashed as error:
-        assert read == 13  # no state has been taken in this pass yet
+        assert read == SHORT + 1  # no state has been taken in this pass yet
         assert "cannot be restored" in str(error)
     else:
-        assert lengths == [12, 12, 12]
+        assert lengths == [SHORT] * 3
 
 
 def test_a_replay_that_blocks_runs_out_of_time_too(tmp_path):
@@ -241,7 +242,7 @@ def test_a_retry_that_cannot_replay_shows_the_original_error(setting, tmp_path):
     assert type(caught.value.__cause__) is ZeroDivisionError
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 4))])
 def test_deaths_anywhere_in_several_passes(seed, tmp_path):
     def run(accident):
         epochs = load(Shards((9,), accident), 4, max_restarts=99)
@@ -300,13 +301,13 @@ def test_by_default_a_stream_in_a_fixed_order_skips_ahead(tmp_path, warnings_log
 
 
 def test_by_default_a_stream_in_no_order_starts_over(tmp_path):
-    dataset = Tagged(Buffered(random.SystemRandom, Accident(tmp_path, kill, {30})))
+    dataset = Unique(Buffered(random.SystemRandom, Accident(tmp_path, kill, {30})))
     samples, consequence = inexactly(dataset)
     assert sorted(int(sample.split()[0]) for sample in samples[20:]) == list(range(60))
     assert "may be repeated" in consequence
 
 
-class Tagged(IterableDataset):
+class Unique(IterableDataset):
     """No two samples are alike, even by chance."""
 
     def __init__(self, stream):
@@ -318,7 +319,7 @@ class Tagged(IterableDataset):
 
 def test_with_other_ranks_the_number_of_batches_is_kept(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    dataset = Tagged(Buffered(random.SystemRandom, Accident(tmp_path, kill, {30})))
+    dataset = Unique(Buffered(random.SystemRandom, Accident(tmp_path, kill, {30})))
     samples, consequence = inexactly(dataset)
     assert len(samples) == 60
     assert "skips as many batches" in consequence
@@ -386,8 +387,8 @@ def test_a_state_dict_that_seeks_does_not_move_the_stream(tmp_path, frequent_sta
             place, size = self.file.tell(), self.file.seek(0, 2)
             return {"place": self.file.seek(place), "size": size}
 
-    (tmp_path / "lines").write_text("".join(f"{number:999}\n" for number in range(20)))
-    assert load(Lines(tmp_path)) == [list(range(20))]
+    (tmp_path / "lines").write_text("".join(f"{number:999}\n" for number in range(12)))
+    assert load(Lines(tmp_path)) == [list(range(12))]
 
 
 def test_a_state_may_hold_the_global_generator_and_be_resumed_by_a_seeded_shuffle(

@@ -12,6 +12,7 @@ import torch
 from sources import Calling, Noisy, Shards, noise
 from support import (
     TESTS,
+    each_value,
     exact,
     example,
     kill_worker,
@@ -19,6 +20,7 @@ from support import (
     needs_in_order,
     run,
     seed_everything,
+    slow,
     take,
     write_script,
 )
@@ -117,11 +119,14 @@ def train(loader, epochs, *, draws, states=None):
     return seen
 
 
-@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
-@pytest.mark.parametrize("kind", kinds())
-def test_the_rest_of_this_epoch_and_the_next_are_the_same(kind, workers, persistent):
+def check_resumes(kind, workers, *, persistent=False, moments=slice(None)):
     def loader():
         return make(kind, workers, persistent_workers=persistent)
+
+    def check_goes_on(resumed, epoch, done, states=None):
+        epochs = range(epoch, min(epoch + 2, 3))
+        expected = [step for step in whole[done:] if step[0] in epochs]
+        assert train(resumed, epochs, draws=draws, states=states) == expected, done
 
     draws = bool(workers) or kind != "stream"  # without workers, only a state can undo that
     seed_everything(1)
@@ -130,17 +135,27 @@ def test_the_rest_of_this_epoch_and_the_next_are_the_same(kind, workers, persist
     whole = train(first, range(3), draws=draws, states=states)
     steps = (len(states) - 1) // 3
     # Before any batch, then the first, a middle and the last batch and the end of two epochs.
-    for number in (0, 1, steps - 1, steps, steps + 1, steps + 3, 2 * steps - 1):
+    for number in (0, 1, steps - 1, steps, steps + 1, steps + 3, 2 * steps - 1)[moments]:
         epoch, done, state = states[number]
         seed_everything(99)
         resumed, again = loader(), [] if number == 1 else None
         resumed.load_state_dict(state := stored(state))
         assert exact(resumed.state_dict()) == exact(state)
-        assert train(resumed, range(epoch, 3), draws=draws, states=again) == whole[done:], number
+        check_goes_on(resumed, epoch, done, again)
         if number == 1:  # a resumed loader's own state is as good
             epoch, more, state = again[0]
             (resumed := loader()).load_state_dict(stored(state))
-            assert train(resumed, range(epoch, 3), draws=draws) == whole[done + more :]
+            check_goes_on(resumed, epoch, done + more)
+
+
+@pytest.mark.parametrize("kind", kinds())
+def test_without_workers_the_rest_of_this_epoch_and_the_next_are_the_same(kind):
+    check_resumes(kind, 0)
+
+
+@each_value(kind=kinds(), persistent=[False, True], third=range(3))
+def test_the_rest_of_this_epoch_and_the_next_are_the_same(kind, persistent, third):
+    check_resumes(kind, 2, persistent=persistent, moments=slice(third, None, 3))
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -182,7 +197,7 @@ def test_a_stream_with_a_state_is_not_replayed():
     assert len(indices(resumed)) == resumed.dataset.loaded == 3
 
 
-@pytest.mark.parametrize("counts", [(2, 3, 1), (3, 0, 2), (0, 2, 0), (3, 1, 1)])
+@pytest.mark.parametrize("counts", [(2, 3, 1), slow((3, 0, 2)), (0, 2, 0), slow((3, 1, 1))])
 def test_other_worker_counts_deliver_exactly_the_remaining_samples(counts, warnings_logged):
     seed_everything()
     whole = indices(make(dataset=Noisy(40)))
@@ -340,8 +355,8 @@ def test_a_killed_training_ends_with_the_weights_of_an_undisturbed_one(tmp_path)
     assert weights[0] == weights[1]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_state_after_an_interrupt_anywhere_is_right_or_refused(workers):
+@pytest.mark.parametrize(("workers", "stride"), [(0, 1), (2, 19), slow(2, 7)])
+def test_a_state_after_an_interrupt_anywhere_is_right_or_refused(workers, stride):
     def interrupted(moment):
         """Raise at that call or return of the loader's code, where a signal handler could run."""
 
@@ -363,7 +378,7 @@ def test_a_state_after_an_interrupt_anywhere_is_right_or_refused(workers):
                 sys.setprofile(None)
 
     count = 0
-    while outcome := interrupted(count * (7 if workers else 1)):
+    while outcome := interrupted(count * stride):
         with StatefulDataLoader(range(24), 2, num_workers=workers) as loader:
             loader.load_state_dict(outcome[1])
             assert torch.cat([*outcome[0], *loader]).tolist() == list(range(24))
@@ -396,8 +411,7 @@ def without_each_part(value):
                 yield type(value)([*value[:place], lacking, *value[place + 1 :]])
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("dataset", [Noisy(), Shards()], ids=["map", "stream"])
+@each_value(dataset=[Noisy(), Shards()], workers=[0, 1])
 def test_a_state_that_lacks_any_part_is_refused(dataset, workers):
     _, state = state_after(StatefulDataLoader(dataset, 2, num_workers=workers), 3)
     loader = StatefulDataLoader(dataset, 2, num_workers=workers)

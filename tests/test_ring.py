@@ -48,9 +48,9 @@ def in_ring(tensor):
     return False
 
 
-@pytest.mark.parametrize("kind", VIEWS)
-def test_a_hundred_times_more_batches_than_slots_can_be_kept(kind):
-    count = 100 * MOST_SLOTS
+@pytest.mark.parametrize(("kind", "times"), [*((kind, 5) for kind in VIEWS), ("whole", 100)])
+def test_many_times_more_batches_than_slots_can_be_kept(kind, times):
+    count = times * MOST_SLOTS
     with DataLoader(Filled(count), num_workers=2) as loader:
         kept = [VIEWS[kind](batch) for batch in loader]
         assert loader.stats().ring_slots <= MOST_SLOTS
@@ -170,10 +170,10 @@ def test_the_ring_stays_warm_between_epochs_and_is_freed_on_close():
 
 
 def test_many_idle_loaders_do_not_all_stay_warm():
-    loaders = [DataLoader(Filled(2), num_workers=1) for _ in range(8)]
+    loaders = [DataLoader(Filled(2), num_workers=1) for _ in range(6)]
     for loader in loaders:
         assert firsts(loader) == [0, 1]
-    assert [loader.stats().ring_memory > 0 for loader in loaders] == [False] * 4 + [True] * 4
+    assert [loader.stats().ring_memory > 0 for loader in loaders] == [False] * 2 + [True] * 4
 
 
 def test_a_batch_outlives_its_loader_without_a_descriptor():

@@ -29,10 +29,11 @@ RANK = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher",
     [
-        pytest.param([sys.executable], marks=pytest.mark.slow),
+        [sys.executable],
         ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"],
     ],
     ids=["spawn", "torchrun"],

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from sources import Filled
-from support import in_forked_trainer, kill_worker, run, write_script
+from support import each_value, in_forked_trainer, kill_worker, run_forked_script
 from test_mp_pool import die_once
 
 from sturdyloader import DataLoader, Policy, Pool, checks, install
@@ -70,9 +70,10 @@ def test_it_names_samples_and_holds_no_data_and_no_environment(workers, tmp_path
 
 
 SCRIPT = """
-    import multiprocessing, os, signal, sys, torch
+    import os, sys, sturdyloader
     def train():
-        for index, _ in enumerate(torch.utils.data.DataLoader(range(50), num_workers=1)):
+        policy = sturdyloader.Policy(log_dir="Logs")
+        for index, _ in enumerate(sturdyloader.DataLoader(range(50), num_workers=1, policy=policy)):
             if index == 20:
                 exec(sys.argv[1])
     if __name__ == "__main__":
@@ -85,8 +86,7 @@ SCRIPT = """
     [("pass", 0, "exited"), ("1 / 0", 1, "failed"), ("os.kill(os.getpid(), 9)", -9, None)],
 )
 def test_how_the_process_ended(action, status, how, tmp_path):
-    command = ["sturdyloader", "run", "--log-dir", "Logs", "--", sys.executable]
-    run([*command, write_script(tmp_path, SCRIPT), action], expect=status, cwd=tmp_path)
+    run_forked_script(tmp_path, SCRIPT, action, expect=status, cwd=tmp_path)
     last = records(tmp_path / "Logs")[-1]
     assert (last["event"], last.get("how")) == ("end" if how else "figures", how)
     assert last["memory"] > 0 and ("division by zero" in last.get("text", "")) == (how == "failed")
@@ -230,8 +230,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("indices", [range(4), [0, URL, 2]], ids=["numbers", "names"])
-@pytest.mark.parametrize("fault", FAULTS)
+@each_value(fault=FAULTS, indices=[range(4), [0, URL, 2]])
 def test_no_record_index_or_value_reaches_the_log_by_any_fault(fault, indices, tmp_path):
     def is_good(value):
         return (

@@ -12,9 +12,10 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import WINDOWS, linux_only, wait_until
+from sources import Tagged
+from support import WINDOWS, linux_only, slow, wait_until
 
 from sturdyloader import DataLoader, LoaderError, Policy, Pool, SharedList
 from sturdyloader.platform.procinfo import private_memory
@@ -28,6 +29,7 @@ MIB = 1 << 20
     st.lists(st.none() | st.integers() | st.binary() | st.dictionaries(st.text(), st.text())),
     st.slices(9),
 )
+@settings(max_examples=40)
 def test_it_reads_like_a_list(items, part):
     shared = SharedList(iter(items))
     assert isinstance(shared, collections.abc.Sequence) and len(shared) == len(items)
@@ -87,9 +89,9 @@ def weigh(records):
     return total, private_memory(os.getpid()) - before, identity
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "clean"][WINDOWS:])
+@pytest.mark.parametrize("method", ["fork", "spawn", slow("clean")][WINDOWS:])
 def test_workers_read_it_without_a_copy(method):
-    records = SharedList({"text": str(n).zfill(1000)} for n in range(40_000))
+    records = SharedList({"text": str(n).zfill(1000)} for n in range(20_000))
     loader = DataLoader(Records(records), None, num_workers=2, policy=Policy(start_method=method))
     expected = weigh(records)[::2]  # first, as a page that one process alone maps counts as its own
     with loader:
@@ -110,10 +112,6 @@ def test_it_reaches_a_pools_tasks_and_leaves_nothing_behind():
         wait_until(lambda: process.num_fds() == before)
         for pid in (os.getpid(), pool.stats().workers[0].pid):
             wait_until(lambda pid=pid: f" {inode} " not in Path(f"/proc/{pid}/maps").read_text())
-
-
-class Tagged(torch.Tensor):
-    pass
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from front_ends import ALL, MAP, every_front_end
+from front_ends import ALL, ENDLESS, ITERABLE, MAP, ORDERED
 from sources import Accident, Calling, Filled, Noisy, block, firsts, kill, segfault
 from support import (
     environment,
@@ -20,8 +20,10 @@ from support import (
     linux_only,
     needs,
     run,
+    run_forked_script,
     run_script,
     seed_everything,
+    slow,
     started,
     take,
     wait_until,
@@ -72,14 +74,14 @@ def test_same_bytes_as_torch_through_kills_with_lambdas_and_local_classes(method
     assert loader.stats().restarts == 2
 
 
-@pytest.mark.parametrize("method", ["spawn", "clean"])
+@pytest.mark.parametrize("method", ["spawn", slow("clean")])
 def test_a_worker_that_imported_for_itself_shows_its_stack(method, tmp_path):
     accident = Accident(tmp_path, block, {3})
     loader = MAP.make(accident, workers=1, start_method=method, hang_timeout=2, max_restarts=0)
     assert "in block" in MAP.error_from(loader, WorkerHung).stack
 
 
-@pytest.mark.parametrize("front", ALL[1:], ids=repr)
+@pytest.mark.parametrize("front", [slow(ITERABLE), ORDERED, slow(ENDLESS)], ids=repr)
 def test_the_other_front_ends_under_spawn(front, tmp_path):
     loader = front.make(Accident(tmp_path, kill, {7}), start_method="spawn")
     assert front.check(loader).restarts == 1
@@ -103,13 +105,13 @@ SHARED_BY_NAME = """
 
     if __name__ == "__main__":
         torch.multiprocessing.set_sharing_strategy("file_system")
-        for cls in torch.utils.data.DataLoader, sturdyloader.DataLoader:
-            print(list(cls(Scaled(), None, num_workers=1, multiprocessing_context="spawn")))
+        options = {"num_workers": 1, "multiprocessing_context": "spawn"}
+        print(list(sturdyloader.DataLoader(Scaled(), None, **options)))
 """
 
 
 def test_a_tensor_that_exists_only_for_the_pickle_reaches_the_workers(tmp_path):
-    assert run_script(tmp_path, SHARED_BY_NAME).stdout == "[0, 3, 6]\n" * 2
+    assert run_forked_script(tmp_path, SHARED_BY_NAME).stdout == "[0, 3, 6]\n"
 
 
 class Sharing:
@@ -131,7 +133,7 @@ class Sharing:
 
 
 @pytest.mark.parametrize(
-    ("made_with", "method"), [("fork", "fork"), ("spawn", "spawn"), ("spawn", "clean")]
+    ("made_with", "method"), [("fork", "fork"), ("spawn", "spawn"), slow("spawn", "clean")]
 )
 def test_locks_values_queues_and_proxies_behave_as_in_stock_workers(made_with, method):
     with multiprocessing.get_context("fork").Manager() as manager:
@@ -220,9 +222,20 @@ IMPORTING = """
 """
 
 
-@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.slow)])
-def test_each_worker_imports_the_users_code_for_itself(method, tmp_path):
-    ours, stock = (run_script(tmp_path, IMPORTING, method, kind) for kind in ("ours", "stock"))
+def test_each_worker_imports_the_users_code_for_itself(tmp_path):
+    done = run_forked_script(tmp_path, IMPORTING, "spawn", "ours")
+    facts = (True, True, b"\nimport a", 1)
+    assert done.stdout == f"{facts} {facts} [True, True, True]\n"
+    assert (tmp_path / "train.py.ours").read_text() == "loaded ended loaded ended ended "
+    assert "sturdyloader" not in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_workers_import_the_users_code_as_torchs_do(method, tmp_path):
+    ours, stock = (
+        run_forked_script(tmp_path, IMPORTING, method, kind) for kind in ("ours", "stock")
+    )
     assert ours.stdout == stock.stdout
     logs = [(tmp_path / f"train.py.{kind}").read_text() for kind in ("ours", "stock")]
     assert logs[0] == logs[1]
@@ -413,23 +426,18 @@ def test_a_later_epoch_starts_clean_only_if_the_modules_are_still_the_same(proje
             list(loader)
 
 
-def test_the_dataset_is_pickled_for_a_clean_start_in_the_callers_thread(project):
+@pytest.mark.parametrize("front", [MAP, *map(slow, ALL[1:])], ids=repr)
+def test_a_source_that_crashes_in_every_fork_gets_a_clean_start(front, project, warnings_logged):
     class Part:
         def __reduce__(self):
-            threads.append(threading.current_thread())
+            pickled_in.append(threading.current_thread())
             return int, ()
 
-    threads, dataset = [], project.BreaksInForks(24)
-    dataset.part = Part()
-    MAP.check(MAP.make(samples=dataset))
-    assert threads == [threading.current_thread()]
-
-
-@every_front_end
-def test_a_source_that_crashes_in_every_fork_gets_a_clean_start(front, project, warnings_logged):
-    loader = front.make(samples=project.BreaksInForks(24))
-    with loader:
+    pickled_in, samples = [], project.BreaksInForks(24)
+    samples.part = Part()
+    with front.make(samples=samples) as loader:
         front.check_delivers_all(front.batches(loader))
+        assert pickled_in == [threading.current_thread()]
         restarts = loader.stats().restarts
         if front is MAP:
             front.check_delivers_all(iter(loader))
@@ -545,11 +553,12 @@ MAIN = """
 
 
 def test_under_spawn_main_is_imported_as_by_torch_and_its_other_classes_travel(tmp_path):
-    assert run_script(tmp_path, MAIN).stdout == "as imported\n" * 2
+    assert run_forked_script(tmp_path, MAIN).stdout == "as imported\n" * 2
 
 
 @pytest.mark.parametrize(
-    ("method", "preload"), [("spawn", "os"), ("forkserver", "__main__"), ("forkserver", "broken")]
+    ("method", "preload"),
+    [("spawn", "os"), slow("forkserver", "__main__"), slow("forkserver", "broken")],
 )
 def test_a_script_without_a_main_guard_is_told_so(method, preload, tmp_path):
     script = f"""
@@ -559,7 +568,7 @@ def test_a_script_without_a_main_guard_is_told_so(method, preload, tmp_path):
         list(DataLoader([1], num_workers=1, multiprocessing_context={method!r}))
     """
     write_script(tmp_path, "raise RuntimeError  # as the script does, if preloaded", "broken.py")
-    errors = run_script(tmp_path, script, expect=1, cwd=tmp_path).stderr
+    errors = run_forked_script(tmp_path, script, expect=1, cwd=tmp_path).stderr
     assert "\nsturdyloader.WorkerCrashed: " in errors
     assert "if __name__ == '__main__':" in errors.splitlines()[-1]
 

@@ -98,7 +98,7 @@ def test_an_iterator_logs_them_after_its_loader_is_gone(workers, caplog):
     assert "3 delivered" in caplog.text
 
 
-def test_run_logs_them_at_an_interval(tmp_path):
+def test_run_logs_them_at_an_interval_and_keeps_a_run_log(tmp_path):
     script = """
         import multiprocessing, time, torch
         multiprocessing.set_start_method("fork")  # or this script would need a main guard
@@ -107,7 +107,9 @@ def test_run_logs_them_at_an_interval(tmp_path):
             def __getitem__(self, index): return time.sleep(0.05) or index
         list(torch.utils.data.DataLoader(Slow(), num_workers=1))
     """
-    command = ["sturdyloader", "run", "--stats-interval", "0.2", "--", sys.executable]
-    errors = run([*command, write_script(tmp_path, script)]).stderr
+    command = ["sturdyloader", "run", "--stats-interval", "0.2", "--log-dir", "Logs", "--"]
+    errors = run([*command, sys.executable, write_script(tmp_path, script)], cwd=tmp_path).stderr
+    (log,) = (tmp_path / "Logs").glob("*.jsonl")
+    assert json.loads(log.read_text().splitlines()[-1])["how"] == "exited"
     assert "sturdyloader: DataLoader 1: Waiting on storage: the trainer waits" in errors
     assert "Worker 0, pid" in errors

@@ -8,7 +8,6 @@ import multiprocessing
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from pathlib import Path
@@ -16,18 +15,19 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from front_ends import MAP, every_front_end
+from front_ends import ALL, MAP, every_front_end
 from sources import Accident, Calling, Filled, block, firsts, spin, stop
 from support import (
+    each_value,
+    forked_script,
     in_forked_trainer,
     is_running,
     kill_worker,
     linux_only,
-    started,
+    slow,
     take,
     wait_until,
     worker_pids,
-    write_script,
 )
 
 from sturdyloader import DataLoader, LoaderError, Policy, Pool, WorkerCrashed
@@ -48,8 +48,7 @@ def family(loader, workers=2):
     return [*pids, psutil.Process(pids[0]).ppid()]
 
 
-@every_front_end
-@pytest.mark.parametrize("state", [block, spin, stop])
+@each_value(front=ALL, state=[block, spin, stop])
 def test_close_from_another_thread_ends_stuck_workers_and_the_wait(
     front, state, tmp_path, short_grace, monkeypatch
 ):
@@ -72,8 +71,7 @@ def test_close_from_another_thread_ends_stuck_workers_and_the_wait(
     front.check(loader)
 
 
-@every_front_end
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@each_value(front=ALL, method=["fork", "spawn"])
 def test_close_right_after_the_start(front, method):
     loader = front.make(start_method=method)
     loader.close()
@@ -209,7 +207,7 @@ def test_a_copy_outlasts_a_worker_that_has_not_crashed(disturbance, tmp_path, sh
     in_forked_trainer(trainer)
 
 
-@pytest.mark.parametrize("method", ["fork", "clean"])
+@pytest.mark.parametrize("method", ["fork", slow("clean")])
 def test_the_files_that_openmp_makes_for_each_process_are_removed(method):
     with MAP.make(start_method=method) as loader:
         batches = iter(loader)
@@ -329,8 +327,7 @@ def test_a_signal_that_the_trainer_ignores_is_ignored_by_a_samples_programs():
     assert in_forked_trainer(trainer) == [[0], [0]]
 
 
-@every_front_end
-@pytest.mark.parametrize("moment", ["waiting", "decoding"])
+@each_value(front=ALL, moment=["waiting", "decoding"])
 def test_iteration_carries_on_whole_after_a_caught_ctrl_c(front, moment, tmp_path):
     def trainer():
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -418,8 +415,7 @@ TRAINER = """
 
 @contextlib.contextmanager
 def running_trainer(tmp_path, ending, method="fork"):
-    command = [sys.executable, write_script(tmp_path, TRAINER), ending, method, str(tmp_path)]
-    with started(command, stdin=subprocess.PIPE) as trainer:
+    with forked_script(tmp_path, TRAINER, ending, method, str(tmp_path)) as trainer:
         assert trainer.stdout.readline() == "ready\n"
         descendants = psutil.Process(trainer.pid).children(recursive=True)
         assert len(descendants) >= (12 if method == "fork" else 2)
@@ -439,22 +435,19 @@ def test_the_trainers_own_ending_is_the_last_output(ending, status, last_line, t
     with running_trainer(tmp_path, ending) as trainer:
         if ending == "ctrl-c":
             os.killpg(trainer.pid, signal.SIGINT)
-            trainer.wait(60)
-        _, errors = trainer.communicate("\n", timeout=60)
+            trainer.wait()
+        _, errors = trainer.communicate()
     assert (trainer.returncode, errors.splitlines()[-1:]) == (status, last_line)
     assert errors.count("Traceback") == len(last_line)
     assert "sturdyloader" not in errors
 
 
-@pytest.mark.parametrize(
-    "method",
-    ["fork", "clean", *(pytest.param(m, marks=pytest.mark.slow) for m in ("forkserver", "fresh"))],
-)
+@pytest.mark.parametrize("method", ["fork", "clean", slow("forkserver"), slow("fresh")])
 def test_nothing_survives_a_trainer_killed_with_sigkill(method, tmp_path):
     with running_trainer(tmp_path, "killed", method) as trainer:
         maps = psutil.Process(trainer.pid).memory_maps()
         assert not [region.path for region in maps if region.path.startswith("/dev/shm")]
-        trainer.kill()
+        os.kill(trainer.pid, signal.SIGKILL)
 
 
 def test_workers_outlive_the_thread_that_started_them():

@@ -10,7 +10,7 @@ import pytest
 import stored_states
 import torch
 from click.testing import CliRunner
-from support import TESTS
+from support import TESTS, all_pairs
 
 from sturdyloader.cli.main import main
 from sturdyloader.objects.checksum import fingerprint
@@ -26,9 +26,17 @@ def states(release):
     return torch.load(io.BytesIO(content), weights_only=True)
 
 
-@pytest.mark.parametrize("name", stored_states.STATES)
-@pytest.mark.parametrize("release", ["0.2.1", "0.3.0"])
-def test_a_stored_state_goes_on_with_the_bytes_of_the_run_that_saved_it(release, name):
+@all_pairs(
+    release=["0.2.1", "0.3.0"],
+    kind=stored_states.KINDS,
+    workers=stored_states.WORKERS,
+    moment=stored_states.MOMENTS,
+    others_are_slow=True,
+)
+def test_a_stored_state_goes_on_with_the_bytes_of_the_run_that_saved_it(
+    release, kind, workers, moment
+):
+    name = f"{kind}, {workers}, {moment}"
     stored_states.seed(99)
     with stored_states.stateful_loader(name) as loader:
         loader.load_state_dict(states(release)[name]["state"])

@@ -13,7 +13,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sources import Pair
+from sources import Pair, Tagged
 from support import STRINGS, exact, in_forked_trainer, needs
 
 from sturdyloader import LoaderError
@@ -196,10 +196,6 @@ def test_crops_that_do_not_meet_travel_without_what_lies_between():
     assert trip.arena.wanted < 20_000
 
 
-class Tagged(torch.Tensor):
-    pass
-
-
 def test_subclasses_and_attributes_survive_without_a_copy():
     tagged, plain = torch.rand(200, 200).as_subclass(Tagged), torch.rand(3)
     tagged.origin, plain.note = {"file": "a.nii", "affine": torch.eye(4)}, "kept"
@@ -224,6 +220,7 @@ def check_meta_tensor():
 
 
 @needs("monai")
+@pytest.mark.slow
 def test_monai_meta_tensors_keep_their_metadata():
     in_forked_trainer(check_meta_tensor)  # importing MONAI here would slow every later fork
 
