@@ -61,6 +61,7 @@ class Dispatcher:
         self._last_deaths: dict[int, Death] = {}  # by seat
         self.held_locks = HeldLocks(self.chooser.parts_of_job, self.policy)
         self._has_warned_of_shortage = False
+        self.is_steady = False  # batches are flowing, and no worker is coming or going
         self.workers = WorkerManager(self.chooser.first_spawner, self.spec, self.policy, self.ring)
         try:  # only now, as a fork cannot use a GPU that its parent has asked for
             pin = self.spec.pin if self.spec.pin and self.spec.has_device() else None
@@ -91,9 +92,9 @@ class Dispatcher:
             read_to_the_end=lambda worker: dispatcher._read(worker, to_the_end=True),
         )
 
-    @property
-    def has_produced(self) -> bool:
-        return self._supervisor.has_produced
+    def check_if_steady(self) -> None:
+        is_changing = self.needs_polling or self.workers.awaits_pids
+        self.is_steady = self._supervisor.has_produced and not is_changing
 
     @property
     def needs_polling(self) -> bool:
@@ -125,13 +126,12 @@ class Dispatcher:
         mailbox.wants_slots = lacks_slots
 
     def receive_results(self, ready: list[Channel]) -> bool:
-        """Read the channels that are `ready`. Return whether a worker has hung up."""
-        has_ended = False
+        """Read the channels that are `ready`. Return whether there is more to do than send."""
         for channel in ready:
             if worker := self.workers.channels.get(channel):
                 self._read(worker)
-                has_ended = has_ended or channel.ended
-        return has_ended
+                self.is_steady &= not channel.ended
+        return not self.is_steady
 
     def _send(self, seat: Seat, task: Task) -> bool:
         """Send `task` unless it had better wait for a slot."""
@@ -267,7 +267,7 @@ class Dispatcher:
 
     def reap_workers(self) -> None:
         """Act on the spawner's news: which processes have started, and which have ended."""
-        workers, spawner = self.workers, self.workers.spawner
+        workers, spawner, self.is_steady = self.workers, self.workers.spawner, False
         for message in spawner.messages():
             if workers.spawner is not spawner:
                 return

@@ -41,7 +41,7 @@ class FastPath:
             raise self._fault or interrupted()
 
     def enable_if_wanted(self) -> None:
-        self.is_enabled = self._wanted_until > time.monotonic()
+        self.is_enabled = self._wanted_until > time.monotonic() and self._dispatcher.is_steady
 
     def wait_in_loop(self, until: float) -> list[Channel]:
         """Wait until the loop has something to do, and return the channels that are ready."""

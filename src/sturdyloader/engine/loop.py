@@ -40,7 +40,6 @@ class Loop:
         self._pinner = dispatcher.pinner
         self._on_end = on_end
         self._timer_due = math.inf
-        self._is_steady = False  # batches are flowing, and no worker is coming or going
         self._thread = threading.Thread(target=self._run, name="sturdyloader", daemon=True)
         self._stopped = threading.Event()  # the workers are gone, and the ring is handed back
         self._ownership = threading.Lock()  # taken by whoever is to shut the workers down
@@ -123,54 +122,51 @@ class Loop:
         return self.mailbox.stop_by is not None or self.mailbox.failure is not None
 
     def _serve(self) -> None:
-        dispatcher, mailbox = self.dispatcher, self.mailbox
+        dispatcher, mailbox, fast_path = self.dispatcher, self.mailbox, self.fast_path
         ready: list[Channel] = []
         while not self._is_ending:
             with dispatcher.lock:
-                self.fast_path.disable()
-                self._reap_workers(ready)  # first, as that tells the pid which a result names
+                fast_path.disable()
+                is_due = time.monotonic() >= self._timer_due
+                if is_due or not dispatcher.is_steady or self._has_news(ready):
+                    dispatcher.reap_workers()  # first, as that tells the pid which a result names
                 dispatcher.receive_results(ready)
-                self._check_timers()
-                self._take_requests()
+                mailbox.woken = False  # before looking, so that a later request wakes us again
                 if mailbox.stop_by is not None:
                     break
-                dispatcher.start_workers()
+                if is_due or mailbox.stack_requests:
+                    self._check_timers()
+                if not dispatcher.is_steady:
+                    dispatcher.start_workers()
                 dispatcher.send_tasks()
-                until = self._plan_wait()
+                if not dispatcher.is_steady or dispatcher.memory.admits:  # which reads the gauge
+                    self._set_timer()
+                fast_path.enable_if_wanted()
             mailbox.announce()
-            ready = self.fast_path.wait_in_loop(until)
+            ready = fast_path.wait_in_loop(self._timer_due)
             if time.monotonic() > dispatcher.relauncher.suspend_at:
                 self._suspend()
         with dispatcher.lock:
-            self.fast_path.disable()
+            fast_path.disable()
 
-    def _reap_workers(self, ready: list[Channel]) -> None:
-        has_news = not self._is_steady or self.dispatcher.workers.spawner.control in ready
-        if has_news or time.monotonic() >= self._monitor.next_check:
-            self.dispatcher.reap_workers()
+    def _has_news(self, ready: list[Channel]) -> bool:
+        return self.dispatcher.workers.spawner.control in ready
 
     def _check_timers(self) -> None:
-        if (now := time.monotonic()) < self._timer_due or self._is_ending:
-            return
-        if now >= self._monitor.next_check:
-            self._monitor.check()
-        self.dispatcher.memory.check()
-
-    def _take_requests(self) -> None:
-        self.mailbox.woken = False  # before looking, so that a later request wakes us again
+        monitor, memory = self._monitor, self.dispatcher.memory
+        self.dispatcher.is_steady = False  # they may kill a worker, or want an earlier look
         while self.mailbox.stack_requests:
-            self._monitor.collect_stacks(self.mailbox.stack_requests.popleft())
+            monitor.collect_stacks(self.mailbox.stack_requests.popleft())
+        if is_monitors_turn := time.monotonic() >= monitor.next_check:
+            monitor.check()
+        if is_monitors_turn or time.monotonic() >= memory.next_check:
+            memory.check()
 
-    def _plan_wait(self) -> float:
-        """Return the time by which there is more to do. Until then the caller may take over."""
+    def _set_timer(self) -> None:
         dispatcher = self.dispatcher
-        self._timer_due = min(self._monitor.next_check, dispatcher.memory.next_check)
-        needs_polling = dispatcher.needs_polling
-        is_changing = needs_polling or dispatcher.workers.awaits_pids
-        self._is_steady = dispatcher.has_produced and not is_changing
-        if self._is_steady:
-            self.fast_path.enable_if_wanted()
-        return min(self._timer_due, time.monotonic() + _POLL_SECONDS if needs_polling else math.inf)
+        dispatcher.check_if_steady()
+        polling = time.monotonic() + _POLL_SECONDS if dispatcher.needs_polling else math.inf
+        self._timer_due = min(polling, self._monitor.next_check, dispatcher.memory.next_check)
 
     def _suspend(self) -> None:
         """The trainer has sent SIGTERM to its children. End ours, until it needs them again."""
@@ -187,7 +183,7 @@ class Loop:
         if not self._is_ending:
             with dispatcher.lock:
                 relauncher.resume()
-        self._is_steady = False
+                dispatcher.is_steady = False
 
     def _shut_down(self) -> None:
         dispatcher, spawner = self.dispatcher, self.dispatcher.workers.spawner
