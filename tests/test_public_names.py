@@ -1,4 +1,4 @@
-"""What programs may rely on. Names can be added here, and never taken away."""
+"""The names that the manual shows. Taking one away needs an upgrade step in the changelog."""
 
 import dataclasses
 import inspect

@@ -18,7 +18,7 @@ class Skips(NamedTuple):
 
     samples: Sequence[Skip]
     process: ProcessRef
-    shortens_epoch: bool  # if they are skipped
+    shortens_epoch: bool  # whether skipping them makes the epoch shorter
 
 
 class SkipBudget:

@@ -48,7 +48,7 @@ class Replacements:
         try:
             while len(self._ahead) < 2 or max(len(self._seen), len(self._ahead)) < _PER_BATCH:
                 self._ahead.append(self._read())
-        except Exception as error:  # the end, or the sampler's own error, which keeps its turn
+        except Exception as error:  # the end or the sampler's error, to be raised in its turn
             self._ahead.append(error)
 
     def _read(self) -> Indices:

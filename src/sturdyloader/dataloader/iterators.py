@@ -76,7 +76,7 @@ def uses_threads(loader: AnyLoader) -> bool:
 def recovery_of(iterator: Any) -> Recovery:
     if iterator.iterable:
         return Replay()
-    if not hasattr(iterator.dataset, "__weakref__"):  # a plain list
+    if not hasattr(iterator.dataset, "__weakref__"):  # a plain list, whose files we do not name
         return Reissue(iterator.batched)
     return Reissue(iterator.batched, weakref.ref(iterator.dataset), lengths_now(iterator.dataset))
 
@@ -138,7 +138,7 @@ class InProcessIterator(torch_iterators.InProcessIterator):
 
 
 class WorkerIterator(torch_iterators.BaseIterator):
-    _is_finalizing = staticmethod(sys.is_finalizing)  # by then any module may be gone
+    _is_finalizing = staticmethod(sys.is_finalizing)  # at exit, `sys` itself may be gone
 
     def __init__(self, loader: AnyLoader, policy: Policy, checks: Sequence[Check]) -> None:
         super().__init__(loader)
@@ -253,11 +253,11 @@ class WorkerIterator(torch_iterators.BaseIterator):
             index = self.next_index()
         except StopIteration:
             return None
-        except Exception as error:  # the sampler's own
+        except Exception as error:  # raised by the sampler
             return error
         try:
             self._assign(index)
-        except LoaderError as error:  # it cannot be sent. Any other error is a signal handler's
+        except LoaderError as error:  # the index cannot be pickled
             return error
         return None
 

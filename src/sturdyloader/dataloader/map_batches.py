@@ -109,7 +109,9 @@ class MapBatchBuilder:
 
     def _build(self, positions: list[int], *, final: bool) -> Any:
         if self._together and not self._loaded.keys() >= {*positions}:
-            for each in positions[1:] and positions:  # alone first, so that a crash is its own
+            for each in (
+                positions[1:] and positions
+            ):  # try replacements alone, so that a crash names one
                 if each >= self._size and each not in self._loaded:
                     self._fetch_together([each])
             samples = self._fetch_together(positions)
@@ -186,7 +188,7 @@ class MapBatchBuilder:
         ref = self._ref(position)
         if isinstance(error, BadBatch):
             checking.attach_sample(error, ref)
-        # A bad replacement is on record from its own batch.
+        # A bad replacement is not recorded here, because its own batch records it.
         if position < self._size and not self._errors.try_skip(error, ref):
             raise error
         self._bad.add(position)

@@ -63,7 +63,7 @@ class Dispatcher:
         self._has_warned_of_shortage = False
         self.is_steady = False  # batches are flowing, and no worker is coming or going
         self.workers = WorkerManager(self.chooser.first_spawner, self.spec, self.policy, self.ring)
-        try:  # only now, as a fork cannot use a GPU that its parent has asked for
+        try:  # after the fork, because a fork cannot use a GPU that its parent has touched
             pin = self.spec.pin if self.spec.pin and self.spec.has_device() else None
             self.pinner = Pinner(pin, self.mailbox) if pin else None
         except BaseException:
@@ -108,7 +108,7 @@ class Dispatcher:
         mailbox, supervisor = self.mailbox, self._supervisor
         while mailbox.inbox:
             supervisor.submit(mailbox.inbox.popleft())
-        mailbox.wants_slots = True  # first, so that no slot comes free unnoticed
+        mailbox.wants_slots = True  # set first, so that a slot freed meanwhile wakes the loop
         self.ring.collect()
         admits, lacks_slots = self.memory.admits, False
         passed_over: list[Seat] = []
@@ -257,7 +257,7 @@ class Dispatcher:
 
     def start_workers(self) -> None:
         """Fill the empty seats."""
-        for seat in self._supervisor.seats:
+        for seat in () if self.is_steady else self._supervisor.seats:
             if not seat.occupied and seat.start_at <= time.monotonic():
                 try:
                     self.workers.start(seat, may_dump_core=not self.totals.has_dumped_core)
@@ -296,7 +296,7 @@ class Dispatcher:
                 self.on_exit(worker, message.code, is_dead=True)
 
     def on_exit(self, worker: WorkerHandle, code: int | None, *, is_dead: bool) -> None:
-        self._read(worker, to_the_end=True)  # what it finished counts
+        self._read(worker, to_the_end=True)  # keep the results that it had finished
         seat = worker.seat
         if worker.retirement is not None:
             self.workers.remove(worker, is_dead=is_dead)
@@ -307,7 +307,7 @@ class Dispatcher:
         if (calls := self.memory.calls) and death.sample and death.event.out_of_memory:
             calls.on_end(worker, seat.running[0], worker.memory - worker.page.idle_memory)
         self.held_locks.suspect(death.leading_to)
-        if death.may_have_dumped_core:  # the next would show the same, and may fill the disk
+        if death.may_have_dumped_core:  # more core files would add nothing, and may fill the disk
             self.totals.has_dumped_core = True
             self.workers.forbid_core_files()
         causes = {"from_outside": death.from_outside, "out_of_memory": death.event.out_of_memory}
@@ -321,7 +321,7 @@ class Dispatcher:
         if decision.action is not Action.RESTART:
             failed = self._carry_out(decision, seat, death)
         self.totals.restarts[seat.index] += 1
-        if failed is not None:  # last, so that whoever gets it finds the totals right
+        if failed is not None:  # last, so that `stats()` is right when the caller gets it
             self._post(failed)
 
     def stop_workers(self) -> bool:

@@ -30,7 +30,7 @@ class FastPath:
         self._holder: int | None = None  # the caller's thread, during a step
         self._fault: BaseException | None = None
         self.is_enabled = False
-        self.is_interrupted = False  # a step of the caller's has not come to its end
+        self.is_interrupted = False  # the caller has begun a step and not finished it
 
     # For the loop's thread. The first two need the lock.
 
@@ -111,7 +111,7 @@ class FastPath:
                     if not isinstance(error, LoaderError) and error_number(error) is None:
                         self._mailbox.fail(interrupted())
                         raise
-                    self._fault = error.with_traceback(None)  # the loop reports it as its own
+                    self._fault = error.with_traceback(None)  # the loop raises it on its next turn
                 finally:
                     self._holder = None
             return self.is_enabled

@@ -93,7 +93,7 @@ class HangDetector:
                 return Alarm.OVERDUE
             if not (self._may_wait_for_input and status.phase in (Phase.LOAD, Phase.REPLAY)):
                 return alarm
-            if self._follows_a_crash and answered <= 1:  # one answer may be no batch
+            if self._follows_a_crash and answered <= 1:  # the first answer may only start a pass
                 return Alarm.STARVED
         if policy.stall_warning and self.slow_for > policy.stall_warning and not self._warned:
             self._warned = True

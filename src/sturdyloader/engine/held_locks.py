@@ -35,7 +35,7 @@ class HeldLocks:
         self._patience = min(_PATIENCE, *(limit / 2 for limit in limits if limit))
         self._parts = parts
         self._error: Callable[[str, str], LoaderError] | None = None
-        self._suspects: dict[str, Any] | None = {}  # taken at each look since a death
+        self._suspects: dict[str, Any] | None = {}  # locks that have been taken ever since a death
         self._cpu_seconds: float | None = None
         self._idle_since = 0.0
 

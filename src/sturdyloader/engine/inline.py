@@ -64,7 +64,7 @@ class InlineTotals:
     """Counts the batches that the caller loads itself. All of that time is waiting."""
 
     def __init__(self, runtime: Runtime, policy: Policy) -> None:
-        self._runtime = runtime  # which makes the statistics, and would go with a dropped loader
+        self._runtime = runtime  # held so that statistics still work if the loader is dropped
         self._totals = runtime.totals
         self._interval = policy.stats_interval
         self._meter = Meter(in_worker=False)

@@ -52,7 +52,7 @@ class Loop:
             if self._pinner:
                 self._pinner.start()
             self._thread.start()
-        except BaseException:  # no more threads are allowed, or Ctrl-C
+        except BaseException:  # the system has refused a thread, or Ctrl-C has come
             self.ask_to_stop(0)
             if self._ownership.acquire(blocking=False):
                 self._shut_down()
@@ -99,7 +99,8 @@ class Loop:
     def _run(self) -> None:
         if not self._ownership.acquire(blocking=False):
             return
-        WakePolicy().defer(True)  # it would only interrupt the caller to wait for the caller's GIL
+        # Waking must not preempt the caller, because we could then only wait for its GIL.
+        WakePolicy().defer(True)
         failure = None
         try:
             self._serve()
@@ -127,20 +128,15 @@ class Loop:
         while not self._is_ending:
             with dispatcher.lock:
                 fast_path.disable()
-                is_due = time.monotonic() >= self._timer_due
-                if is_due or not dispatcher.is_steady or self._has_news(ready):
-                    dispatcher.reap_workers()  # first, as that tells the pid which a result names
+                self._reap_workers(ready)  # first, because results are named by their worker's pid
                 dispatcher.receive_results(ready)
-                mailbox.woken = False  # before looking, so that a later request wakes us again
+                mailbox.woken = False  # before we look, so that a later request wakes us again
                 if mailbox.stop_by is not None:
                     break
-                if is_due or mailbox.stack_requests:
-                    self._check_timers()
-                if not dispatcher.is_steady:
-                    dispatcher.start_workers()
+                self._check_timers()
+                dispatcher.start_workers()
                 dispatcher.send_tasks()
-                if not dispatcher.is_steady or dispatcher.memory.admits:  # which reads the gauge
-                    self._set_timer()
+                self._set_timer()
                 fast_path.enable_if_wanted()
             mailbox.announce()
             ready = fast_path.wait_in_loop(self._timer_due)
@@ -149,12 +145,17 @@ class Loop:
         with dispatcher.lock:
             fast_path.disable()
 
-    def _has_news(self, ready: list[Channel]) -> bool:
-        return self.dispatcher.workers.spawner.control in ready
+    def _reap_workers(self, ready: list[Channel]) -> None:
+        dispatcher = self.dispatcher
+        has_news = dispatcher.workers.spawner.control in ready or not dispatcher.is_steady
+        if has_news or time.monotonic() >= self._timer_due:
+            dispatcher.reap_workers()
 
     def _check_timers(self) -> None:
+        if time.monotonic() < self._timer_due and not self.mailbox.stack_requests:
+            return
         monitor, memory = self._monitor, self.dispatcher.memory
-        self.dispatcher.is_steady = False  # they may kill a worker, or want an earlier look
+        self.dispatcher.is_steady = False  # a check may kill a worker, and it moves the timer
         while self.mailbox.stack_requests:
             monitor.collect_stacks(self.mailbox.stack_requests.popleft())
         if is_monitors_turn := time.monotonic() >= monitor.next_check:
@@ -164,6 +165,8 @@ class Loop:
 
     def _set_timer(self) -> None:
         dispatcher = self.dispatcher
+        if dispatcher.is_steady and not dispatcher.memory.admits:  # which may move the next check
+            return
         dispatcher.check_if_steady()
         polling = time.monotonic() + _POLL_SECONDS if dispatcher.needs_polling else math.inf
         self._timer_due = min(polling, self._monitor.next_check, dispatcher.memory.next_check)

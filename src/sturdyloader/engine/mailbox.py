@@ -32,13 +32,13 @@ class Mailbox:
         self.arrivals = self._announced = 0
         self.failure: LoaderError | None = None
         self.stop_by: float | None = None  # the time at which busy workers are killed
-        self.clean_up_by = 0.0  # and those that are running their finalizers
+        self.clean_up_by = 0.0  # the same, for workers that are running their finalizers
         self.exiting = False
-        self._errand: Callable[[], None] | None = None  # for the caller, when it next waits
+        self._errand: Callable[[], None] | None = None  # the caller runs it when it next waits
         self.is_in_demand = False  # the caller has submitted or waited since this was last cleared
         self.waker: Waker | None = Waker()
         self.woken = False
-        self.wants_slots = False  # whether tasks may be waiting for one
+        self.wants_slots = False  # whether a task may be waiting for a free slot
         self._lock = locks.RLock()
         self._is_yielding = False
         self._caller, self._errand_done = Wakeup(), Wakeup()
@@ -72,7 +72,7 @@ class Mailbox:
             self._unsettled[task.id] = task
         self.inbox.append(task)
         self.is_in_demand = True
-        if self.waker is None:  # checked last, against a racing `close`
+        if self.waker is None:  # checked last, in case another thread has just closed the mailbox
             self.close()
 
     def post(self, result: Result) -> None:

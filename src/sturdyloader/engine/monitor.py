@@ -20,8 +20,8 @@ from sturdyloader.protocol.status_page import Phase, Status
 from sturdyloader.text.private_text import formatted
 
 _RSS_CHECK_SECONDS = 2.0
-_STACK_SECONDS = 1.0  # that a worker gets to write its stack
-_STACK_CHECK_SECONDS = 0.02  # without growth, after which a dump counts as complete
+_STACK_SECONDS = 1.0  # the time that a worker gets to write its stack
+_STACK_CHECK_SECONDS = 0.02  # a dump that has not grown for this long is complete
 _SLOW = "{worker}, has made no progress {activity} for {seconds:.3g} s.{sequel}{stack}"
 _LEFT_TO_WAIT = (
     " It may only be waiting, as for storage or a lock, so it is left to. The setting hang_timeout "
@@ -165,7 +165,9 @@ class Monitor:
                 self._dispatcher.relauncher.on_lost(None, hung=True)
 
     def _request_stack(self, worker: WorkerHandle, then: Callable[[str], None]) -> None:
-        if worker.page.read().phase is Phase.BOOT:  # the request would kill it
+        if (
+            worker.page.read().phase is Phase.BOOT
+        ):  # it has no handler yet, so a signal would kill it
             then("")
             return
         if worker.hang or not any(dump.worker is worker for dump in self._dumps):

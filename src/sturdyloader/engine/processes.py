@@ -55,11 +55,11 @@ class WorkerHandle:
     retirement: Checkpoint | None = None  # its last update, if it has asked to be replaced
     hang: tuple[str, Status] | None = None  # the cause and its status, if we are ending it for one
     sizes: Sizes = field(default_factory=Sizes)
-    retires_for: Room | None = None  # if we have asked it to, for memory
+    retires_for: Room | None = None  # set if we have asked it to retire for lack of memory
     is_blameless: bool = False  # its task is not why we are ending it
     lacked: Room | None = None  # if we are ending it for memory
-    kill_at: float | None = None  # unless it has ended by then
-    abandon_at: float | None = None  # unless killing it has worked by then
+    kill_at: float | None = None  # when it is killed, unless it has ended
+    abandon_at: float | None = None  # when we stop waiting for that kill to work
 
     def send(self, task: Task, slot: Slot | None, ring: Ring) -> None:
         dropped = [number for number in self.known_slots if number not in ring.slots]
@@ -97,7 +97,8 @@ class WorkerManager:
     def __init__(
         self, make_spawner: Callable[[], Spawner], spec: JobSpec, policy: Policy, ring: Ring
     ) -> None:
-        # Before a launcher takes one, since programs choose their GPU by it.
+        # Taken before the launcher's, so that workers have stock's numbers. Programs choose their
+        # GPU by those.
         self._identities = [
             cast(Any, multiprocessing.Process())._identity for _ in range(spec.workers)
         ]
@@ -200,7 +201,7 @@ class WorkerManager:
         worker = self.running[seat]
         worker.retires_for = room
         worker.page.ask_to_retire()
-        worker.channel.send(None)  # in case it is idle
+        worker.channel.send(None)  # wakes it if it is idle
 
     def kill_for_memory(self, seat: int, room: Room) -> None:
         worker = self.running[seat]
@@ -226,7 +227,7 @@ class WorkerManager:
         if hang and status.beat != hang[1].beat:  # it woke up just then, so no task is to blame
             status = status._replace(phase=min(status.phase, Phase.IDLE))
         elif not hang and self._fetches_in_threads(worker):
-            status = status._replace(position=None)  # any of them may have crashed
+            status = status._replace(position=None)  # any of its threads may have crashed
         self.remove(worker, is_dead=is_dead)
         sample = worker.current_sample(status)
         if worker.lacked is not None and not hang and code in (None, signals.KILLED):
@@ -264,7 +265,7 @@ class WorkerManager:
         return failures.memory_advice(self.oom.cgroup.limit(), size, self._spec.workload)
 
     def remove(self, worker: WorkerHandle, *, is_dead: bool) -> None:
-        for slot in filter(None, worker.lent):  # a live worker might still write to them
+        for slot in filter(None, worker.lent):  # a live worker might still write to its slots
             (self._ring.reclaim if is_dead else self._ring.drop)(slot)
         del self.running[worker.seat.index]
         self._take_snapshot()

@@ -122,7 +122,7 @@ class Runtime:
     ) -> WorkerGroup:
         for loop in list(self._loops):
             if loop.mailbox.stop_by is not None:
-                # For its ring, and so as not to run two sets of workers.
+                # Wait, in order to reuse its ring and not to run two sets of workers at once.
                 loop.join(launcher_too=False)
         if os.getpid() not in _exit_hooks:
             _exit_hooks.add(os.getpid())
@@ -178,7 +178,7 @@ class Runtime:
         group = WorkerGroup(job, loop)
         self._loops.add(loop)
         loop.start()
-        chooser.remember_job()  # while the workers start
+        chooser.remember_job()  # this takes time, so it runs while the workers start
         return group
 
     def close(self, grace: float = GRACE) -> None:
@@ -229,7 +229,7 @@ class Runtime:
         idle = _Idle(loop.dispatcher.ring, launcher)
         if _idle.setdefault(self, idle) is not idle:
             idle.close()
-        if not self.stays_warm or loop.mailbox.exiting:  # checked last, against a racing close()
+        if not self.stays_warm or loop.mailbox.exiting:  # last, in case close() is running
             self.release()
         for runtime in list(_idle)[:-_MOST_IDLE]:
             if (evicted := _idle.pop(runtime, None)) is not None:

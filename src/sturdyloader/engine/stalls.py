@@ -89,7 +89,7 @@ class Stalls:
         worker, pid = stall.worker, stall.worker.process.pid or 0
         if self._is_a_limit or waits.is_deadlocked(pid):
             return True
-        is_endless = isinstance(worker.spec.recovery, Reseed)  # so the others go on by themselves
+        is_endless = isinstance(worker.spec.recovery, Reseed)  # then the others need no trial
         others_load = (stall.has_passed and stall.waited > self._limit * _CATCHING_UP) or (
             is_endless and any(each.seat.answered > n + 1 for each, n in stall.answered.items())
         )

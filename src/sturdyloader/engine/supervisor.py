@@ -65,14 +65,14 @@ class Seat:
     occupied: bool = False
     waiting: deque[Task] = field(default_factory=deque)
     running: deque[Task] = field(default_factory=deque)
-    last_answered: Task | None = None  # if it may be loaded again
+    last_answered: Task | None = None  # kept only if it is safe to load again
     latest: int = -1  # the id of the task that it was sent last
-    answered: int = 0  # by the present worker
+    answered: int = 0  # tasks that the present worker has answered
     step: int = 0  # batches in the present pass, for naming a place in a stream
     restarts: deque[float] = field(default_factory=deque)
     deaths_at_start: int = 0
     deaths_without_progress: int = 0
-    refusals: int = 0  # of a new process, in a row
+    refusals: int = 0  # how often in a row the system has refused a new process
     start_at: float = 0
     _copy: Checkpoint | None = None
 
@@ -106,8 +106,8 @@ class Action(enum.Enum):
 class Decision(NamedTuple):
     action: Action
     reason: Reason | None = None
-    deaths: int = 1  # that the reason rests on
-    task: Task | None = None  # that the worker was busy with
+    deaths: int = 1  # the count that has reached its limit
+    task: Task | None = None  # what the worker was busy with
 
 
 class Supervisor:
@@ -121,7 +121,7 @@ class Supervisor:
         self._recovery, self._workload = spec.recovery, spec.workload
         over_budget = Limit(crashes=policy.max_restarts + 1, kills=policy.max_restarts + 1)
         self._limits = LIMITS | {Reason.OVER_BUDGET: over_budget}
-        # A worker with a task in store need not wait for the trainer's GIL between two.
+        # With its next task already sent, a worker need not wait for the trainer's GIL.
         self._most_running = max(spec.in_flight // max(spec.workers, 1), 1)
         self._unassigned: deque[Task] = deque()
         self.has_produced = False

@@ -138,7 +138,9 @@ class WorkerGroup:
         arrivals = mailbox.arrivals
         try:
             while True:
-                failure = mailbox.failure  # read first: results are posted before it
+                failure = (
+                    mailbox.failure
+                )  # read first, so that results from before it are delivered
                 bus.flush()
                 if result := self._look(task_id):
                     return result

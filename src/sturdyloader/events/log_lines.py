@@ -91,7 +91,7 @@ class TextLog:
             self._write(f"{total} about workers: {kinds}. {self.where_to_look}")
 
     def _write(self, text: str, to_logger: Callable[[str], None] = log.warn) -> None:
-        if uncaught_error() is None:  # which must stay the last output
+        if uncaught_error() is None:  # the trainer's traceback must stay the last output
             to_logger(text)
         if self.echo is not None:
             self.echo(text)

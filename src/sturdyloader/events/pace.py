@@ -57,7 +57,7 @@ class _Span:
     waited: float = 0
     batches: int = 0
     busy: float = 0
-    computing: float = 0  # or ready to
+    computing: float = 0  # on a CPU, or waiting for one
     cpu: dict[int, float] = field(default_factory=dict)  # by worker
 
 
@@ -66,7 +66,7 @@ class Pace:
 
     def __init__(self) -> None:
         self._previous, self._present = _Span(), _Span()
-        self._mark: float | None = None  # the first batch is left out: it pays for the start
+        self._mark: float | None = None  # None until the first batch, which includes the start
         self.slowest: list[SlowSample] = []
         self.slow_enough = 0.0
 

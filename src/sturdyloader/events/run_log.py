@@ -57,13 +57,13 @@ class ProcessLog:
             "program": os.path.basename(sys.argv[0]) if sys.argv else "",
         }
         name = f"sturdyloader_{stamp}_{host}_{me.pid}.jsonl"
-        self.file = LogFile(Path(folder, name).absolute(), header)  # the program may move on
+        self.file = LogFile(Path(folder, name).absolute(), header)  # the program may change folder
         self.loaders: weakref.WeakSet[RunLog] = weakref.WeakSet()
         limit = policy.memory_limit if isinstance(policy.memory_limit, int) else None
         self._memory, self._ranks = JobMemory(limit, MemoryCgroup.find()), ranks_on_node()
         self._extras, self._extras_at = float(_MOST_EXTRAS), self.began
         exiting.watch_for_exception()
-        exiting.call_at_exit(self._at_exit, priority=99)  # once the workers have stopped
+        exiting.call_at_exit(self._at_exit, priority=99)  # after the workers have stopped
 
     def memory(self, pids: list[int]) -> Record:
         room = self._memory.room(pids, self._ranks, precisely=True)
@@ -122,7 +122,7 @@ class RunLog:
             self._pool_size = event.workers
         if isinstance(event, _ROUTINE) or os.getpid() != self._owner:
             return False
-        if isinstance(event, events.WorkersStopped):  # the loader may be gone when that is written
+        if isinstance(event, events.WorkersStopped):  # the loader may be gone before `write`
             self._at_close = self._stats()
         return True
 

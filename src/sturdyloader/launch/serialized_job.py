@@ -21,7 +21,7 @@ from sturdyloader.launch.main_script import import_of_main_defines
 from sturdyloader.platform import locks
 from sturdyloader.platform.handles import Handle, reduce_pipe
 from sturdyloader.torch_private import tensors as torch_tensors
-from sturdyloader.transport import classes, pickle_paths
+from sturdyloader.transport import pickling
 
 _inherited: list[int] = []
 
@@ -95,7 +95,7 @@ class SerializedJob:
         job = unpickler.load()
         for trainer_id, name_in_main, thing in unpickler.load():
             if isinstance(thing, type):
-                classes.adopt(thing, trainer_id)
+                pickling.adopt(thing, trainer_id)
             if name_in_main:  # so that pickles in either direction can name it
                 sys.modules.setdefault(thing.__module__, sys.modules["__main__"])
                 vars(sys.modules[thing.__module__]).setdefault(thing.__qualname__, thing)
@@ -113,7 +113,7 @@ def pack(job: Any, *, clean: bool) -> Packed:
     try:
         return _pack(job, clean)
     except Exception as error:
-        path, part = pickle_paths.unpicklable(job, "", lambda part: _pack(part, clean))
+        path, part = pickling.unpicklable(job, "", lambda part: _pack(part, clean))
         raise LoaderError(
             f"{path.lstrip('.') or 'the dataset'} cannot be sent to workers that are not forked: "
             f"it is a {type(part).__qualname__} ({type(error).__name__}: {error}). Create it on "
@@ -153,12 +153,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is torch.UntypedStorage and value.device.type == "cpu":
             return self._reduce_storage(value)
         locks.refuse_if_only_for_forks(value)
-        if kind in classes.REGISTERED and kind is not types.MethodType:
-            return reduce_pipe(value) or classes.REGISTERED[kind](value)
+        if kind in pickling.REGISTERED and kind is not types.MethodType:
+            return reduce_pipe(value) or pickling.REGISTERED[kind](value)
         return super().reducer_override(value)
 
     def _reduce_definition(self, thing: Any) -> Any:
-        in_main = thing.__module__ in _MAIN and classes.has_importable_name(thing)
+        in_main = thing.__module__ in _MAIN and pickling.has_importable_name(thing)
         if in_main and not self.clean and import_of_main_defines(thing.__qualname__):
             return NotImplemented
         reduced = super().reducer_override(thing)

@@ -31,7 +31,7 @@ from sturdyloader.platform.ranks import this_process
 from sturdyloader.policy import Policy, spelt
 from sturdyloader.recovery.digest import Digest
 from sturdyloader.text.private_text import PrivateText, formatted
-from sturdyloader.torch_private.profiler import unrecorded
+from sturdyloader.torch_private.base_iterators import unrecorded
 from sturdyloader.worker import main as worker
 
 _LAUNCHES = 3

@@ -10,7 +10,7 @@ from sturdyloader.launch import serialized_job
 from sturdyloader.platform import Mapping, Segment
 from sturdyloader.platform.handles import Handle
 from sturdyloader.torch_private import tensors as torch_tensors
-from sturdyloader.transport import classes, codec
+from sturdyloader.transport import codec, pickling
 from sturdyloader.transport.arena import Arena, Bytes, SlotWriter
 from sturdyloader.transport.leaves import LeafWriter
 
@@ -72,8 +72,8 @@ class _Leaves(LeafWriter):
 
     def tensor(self, tensor: torch.Tensor) -> Any:
         is_dense = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
-        if is_dense and type(tensor) in classes.REGISTERED and tensor.is_shared():
-            return classes.REGISTERED[type(tensor)](tensor)
+        if is_dense and type(tensor) in pickling.REGISTERED and tensor.is_shared():
+            return pickling.REGISTERED[type(tensor)](tensor)
         return super().tensor(tensor)
 
     def storage(self, storage: torch.UntypedStorage) -> Any:

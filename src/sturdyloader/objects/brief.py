@@ -1,4 +1,4 @@
-"""A short `repr` that runs none of the user's code, so that the pool's thread may call it."""
+"""A short `repr` that runs none of the user's code, so that the engine's thread may call it."""
 
 import dataclasses
 import datetime

@@ -104,7 +104,7 @@ class CallQueue:
             else:
                 self._wakeup.notify()
         except RuntimeError as error:
-            if "new thread" not in str(error):  # a signal handler's
+            if "new thread" not in str(error):  # raised by a signal handler
                 raise
             return False
         return True

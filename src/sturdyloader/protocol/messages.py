@@ -41,12 +41,12 @@ class WorkerConfig(NamedTuple):
     measures_tasks: bool  # for their peak memory
     checkpoint: Checkpoint
     policy: Policy
-    page_handles: int  # how many of them are the page's
+    page_handles: int  # how many of the handles belong to the page
     replay_hung: bool  # the worker before this one was killed for `replay_timeout`
     earlier_ending: Ending
     has_other_ranks: bool
     may_dump_core: bool
-    identity: tuple[int, ...]  # in multiprocessing
+    identity: tuple[int, ...]  # its number in multiprocessing
 
 
 class TaskMessage(NamedTuple):

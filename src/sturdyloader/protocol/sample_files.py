@@ -1,6 +1,6 @@
 """The files behind a sample, for datasets that list them as MONAI's and torchvision's do.
 
-The pool's thread names samples too, so this runs none of the dataset's code except for `length`.
+The engine's thread names samples too, so this runs none of the dataset's code except `length`.
 """
 
 import bisect

@@ -59,7 +59,7 @@ class StatusPage:
         except OSError as error:
             if error.errno != errno.EFBIG:
                 raise
-            return cls(), []  # `ulimit -f 0`: load on, and explain less
+            return cls(), []  # under `ulimit -f 0` loading works, but a death names no sample
         return cls(segment), [segment.handle]
 
     @classmethod

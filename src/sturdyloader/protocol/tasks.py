@@ -123,17 +123,17 @@ class Task:
     id: int
     request: bytes
     seat: int | None  # None lets the first idle worker take it
-    samples: int = 0  # how many could be loaded alone
+    samples: int = 0  # how many of its samples can be probed alone
     wanted: bool = True  # an unwanted task still runs, as it may draw random numbers
-    name: Callable[[int | None], SampleRef] | None = None  # of a position, if not by its request
-    handles: Sequence[Handle] = ()  # that the request refers to
+    name: Callable[[int | None], SampleRef] | None = None  # names a position, if the job cannot
+    handles: Sequence[Handle] = ()  # descriptors that the request refers to
     kind: str = ""  # tasks of one kind need about the same memory
-    runs_alone: bool = False  # since it was killed for memory
+    runs_alone: bool = False  # set once it has been killed for memory
     callback: Callable[[Any], None] | None = None
     probe: int | None = None  # load only this position of the `parent` task
     parent: "Task | None" = None
-    deaths: list[int | None] = field(default_factory=list)  # the position at each
-    restarts: int = 0  # that it and its probes have cost
+    deaths: list[int | None] = field(default_factory=list)  # the position at each death
+    restarts: int = 0  # how many it and its probes have cost
     excluded: dict[int, Any] = field(default_factory=dict)  # by position: the reason
 
 
@@ -186,6 +186,6 @@ class JobSpec:
     workload: Workload = BATCHES
     caller_may_help: bool = False  # allows the fast path. Each task must then name its worker
     pin: Callable[[Any], Any] | None = None
-    has_device: Callable[[], bool] = lambda: True  # to pin for. It is asked after the fork
+    has_device: Callable[[], bool] = lambda: True  # without one, nothing is pinned
     checkpoints: Sequence[Checkpoint] = ()  # for the first workers to go on from
     generation: int = 0  # of the first workers

@@ -62,7 +62,7 @@ class SharedHandles:
         was_passed = isinstance(source, _CONNECTION or ()) and not shared_files.has_launcher()
         if not (was_passed or shared_files.is_shared(descriptor)):
             return
-        # Others' turns at a handle are over when they end, unless they had read ahead.
+        # A handle is safe to reuse if the dead worker was between batches and had buffered nothing.
         harmless = Ending.RETIRED if isinstance(handle, BUFFERED) else Ending.DIED_IDLE
         may_be_intact = self._config.earlier_ending <= harmless
 

@@ -1,7 +1,4 @@
-"""Every use of torch's private names. Importing it fails, with the remedy, if one has moved.
-
-It imports only the basic modules.
-"""
+"""Every use of torch's private names. Importing it fails, with the remedy, if one has moved."""
 
 import pkgutil
 

@@ -1,5 +1,6 @@
 """The DataLoader's iterators and fetchers."""
 
+import contextlib
 import functools
 import types
 import weakref
@@ -11,11 +12,23 @@ from torch.utils.data import IterDataPipe, MapDataPipe, dataloader
 from torch.utils.data._utils import pin_memory
 
 from sturdyloader.torch_private import unsupported, warning_origin
-from sturdyloader.torch_private.profiler import unrecorded
 
 AnyLoader = dataloader.DataLoader[Any]
 
 warning_origin.skip_our_frames()
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Keep our own work out of the user's profile."""
+    if not torch.autograd._profiler_enabled():
+        yield
+        return
+    torch.autograd._enable_record_function(False)  # for this thread alone
+    try:
+        yield
+    finally:
+        torch.autograd._enable_record_function(True)
 
 
 class _PlainNames(dataloader._BaseDataLoaderIter):

@@ -10,7 +10,7 @@ import torch
 from sturdyloader.errors import LoaderError
 from sturdyloader.platform import locks
 from sturdyloader.torch_private import tensors as torch_tensors
-from sturdyloader.transport import classes, pickle_paths
+from sturdyloader.transport import pickling
 from sturdyloader.transport.arena import Arena, Bytes
 from sturdyloader.transport.leaves import LeafWriter
 from sturdyloader.transport.overlaps import Overlaps
@@ -42,12 +42,12 @@ class _Pickler(pickle.Pickler):
         if issubclass(kind, torch.Tensor):
             return self._leaves.tensor(value)
         if issubclass(kind, type):
-            return classes.reduce_class(value)
+            return pickling.reduce_class(value)
         if kind is torch.TypedStorage:
             return torch_tensors.typed, (torch_tensors.untyped(value), value.dtype)
         if kind is torch.UntypedStorage:
             return self._leaves.storage(value)
-        if (reducer := classes.REGISTERED.get(kind)) is not None:
+        if (reducer := pickling.REGISTERED.get(kind)) is not None:
             return reducer(value)
         locks.refuse_if_only_for_forks(value)
         return NotImplemented
@@ -93,7 +93,7 @@ def encode_with(leaves: LeafWriter, value: Any, arena: Arena) -> Encoded:
 
 def unsendable(value: Any, name: str, error: Exception) -> LoaderError:
     """Explain why `value` could not be pickled."""
-    path, part = pickle_paths.unpicklable(value, name, dumps)
+    path, part = pickling.unpicklable(value, name, dumps)
     return LoaderError(
         f"{path} cannot be sent between processes: it is a {type(part).__qualname__}, which cannot "
         f"be pickled ({type(error).__name__}: {error}). Leave it out, or turn it into plain data."

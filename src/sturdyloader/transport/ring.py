@@ -7,7 +7,7 @@ so no kind of view can outlive its bytes.
 Where segments cannot grow, a slot is made to fit the recent batches and replaced when they outgrow
 it. A batch that is larger than its slot travels in the message, like any that finds no room.
 
-`Lease.hand_out` may be called from any thread. Everything else needs the pool's lock.
+`Lease.hand_out` may be called from any thread. Everything else needs the dispatcher's lock.
 """
 
 import contextlib
@@ -100,7 +100,7 @@ class Ring:
         self._memory_limit = memory_limit or _UNLIMITED
         self.collect()
         for slot in list(self.slots.values()):
-            if slot.awaited:  # an earlier pool's batch, which may never be taken
+            if slot.awaited:  # earlier workers wrote it, and the caller may never take it
                 self._let_go(slot)
 
     @property
@@ -255,7 +255,7 @@ class Ring:
         try:
             slot = Slot(next(_numbers), Segment(size=size), worker, size)
         except OSError as error:  # make do with the slots there are
-            if error.errno is None:  # a signal handler's
+            if error.errno is None:  # raised by a signal handler
                 raise
             self.shortage = error_number(error)
             return None

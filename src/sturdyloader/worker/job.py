@@ -16,7 +16,7 @@ class Job(abc.ABC):
     """The work itself. It is made in the trainer, and each worker runs its own copy."""
 
     has_used_seed = False  # whether the user's code may have seeded something of its own
-    modules: Sequence[str] = ()  # that its tasks need. A launcher imports those that are safe to
+    modules: Sequence[str] = ()  # what its tasks import. A launcher preloads the safe ones
     is_spent = False  # whether the worker is to be replaced after this request
 
     def attach(self, page: StatusPage, errors: ErrorHandler) -> None:

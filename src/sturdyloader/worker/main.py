@@ -59,7 +59,7 @@ def main(channel: Channel, open_job: Callable[[], Job]) -> None:
     config, handles = received
     page = StatusPage.open(handles[: config.page_handles])
     stacks = StackLog(handles[config.page_handles :])
-    del received, handles  # the page's is no longer needed
+    del received, handles  # closes the page's handle, which is no longer needed
     stacks.start_recording()
     oom.volunteer()
     cast(Any, multiprocessing.current_process())._identity = config.identity
@@ -126,9 +126,9 @@ class _Worker:
                 self._page.enter(Phase.IDLE)
                 self._channel.send(tuple(reply))
                 reuse.tick(reply.needed)
-                if reply.load_time is not None:  # which is at most every few milliseconds
+                if reply.load_time is not None:  # at most every few milliseconds, as this is a read
                     self._page.idle_memory = allocated_memory(os.getpid())
-                # Quick batches are paced by the trainer, so a task must not cost it its CPU.
+                # With quick batches the trainer is the bottleneck, so waking must not preempt it.
                 wake_policy.defer(self._meter.latest < QUICK)
                 if self._job.is_spent:
                     raise WorkerExit(RetireRequest({}))
@@ -194,7 +194,7 @@ class _Worker:
         self._job.begin([])
         if task.slot is not None and (reply.slot_size or 0) > HUGE:
             del self._slots[task.slot[0]]
-        if self._meter.latest < QUICK:  # too short to have filled much
+        if self._meter.latest < QUICK:  # the call was too short to allocate much
             return reply
         return reply._replace(added_memory=peak.take())
 

@@ -22,7 +22,7 @@ class Epoch:
     delivered: int = 0
     undelivered: dict[int, tuple[int, int]] = field(default_factory=dict)
     round_robin: RoundRobin | None = None
-    answered: set[int] = field(default_factory=set)  # the workers that have, in this epoch
+    answered: set[int] = field(default_factory=set)  # the workers that have answered in this epoch
     pass_seed: int | None = None
     job: IterableJob | None = None  # for a stream without workers
     dataset_at_start: Any = ()
@@ -66,12 +66,14 @@ class ResumePoint:
         self.samplers = Samplers(loader)
         self.own = OwnGenerators({"dataset": loader.dataset, "collate_fn": loader.collate_fn})
         self.epoch: Epoch | None = None  # None between epochs
-        self.seeds: tuple[int, int | None] | None = None  # that the workers were started with
+        self.seeds: tuple[int, int | None] | None = (
+            None  # the seeds that the workers were started with
+        )
         self.checkpoints: list[Checkpoint] = []  # as of their delivered batches
         self.results = 0  # from these workers and those whose work they continue
         # While a batch is being delivered, and for good if an interrupt cuts that short:
         self.before_batch: Snapshot | None = None
-        self.is_lost = False  # instead, if there is no snapshot to be had
+        self.is_lost = False  # set in its place where no snapshot is possible
 
     def snapshot(self, *, with_generators: bool = False) -> Snapshot:
         generators = (rng.get_global_state(), self.own.capture()) if with_generators else None

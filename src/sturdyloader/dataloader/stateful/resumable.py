@@ -44,7 +44,9 @@ class ResumableWorkers(WorkerIterator):
         super().before_epoch(first=first)
         self._point.before_batch = None
         if self._saved is not None and self._saved["epoch"] is None:
-            self._point.samplers.restore(self._saved["samplers"])  # persistent: no new seed
+            self._point.samplers.restore(
+                self._saved["samplers"]
+            )  # persistent workers keep their seed
         self._epoch = self._point.epoch = Epoch(Cursor(self._point.samplers), self.base_seed)
 
     def __next__(self) -> Any:
@@ -53,7 +55,7 @@ class ResumableWorkers(WorkerIterator):
         try:
             batch = super().__next__()
         except KeyboardInterrupt:
-            del self, point  # as in the base class
+            del self, point  # or a kept traceback would keep the workers running
             raise
         except Exception:
             if self._handover.is_settled:
@@ -207,7 +209,7 @@ class ResumableInProcess(InProcessIterator):
         else:
             index = [None] * (loader.batch_size or 1)
             for _ in range(epoch.cursor.drawn):
-                with contextlib.suppress(Exception):  # as it was raised to the trainer then
+                with contextlib.suppress(Exception):  # the saved run has raised it already
                     self._fetch(index)
             if epoch.checksum != stream["checksum"]:
                 raise LoaderError(

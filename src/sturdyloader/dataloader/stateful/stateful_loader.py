@@ -97,7 +97,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
             warn_once(f"the loader begins a new epoch without the checkpoint's state, as {error}")
             return
         if state["epoch"] and isinstance(self.dataset, IterableDataset):
-            state["workers"] = None  # cut short, so they are in mid-pass
+            state["workers"] = None  # the epoch was cut short, so they are in mid-pass
         state["epoch"] = None
         self._prepare_resume(state)
 
@@ -132,7 +132,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
         }
 
     def _resume(self) -> Any:
-        if self._pending is None:  # another iterator has been first
+        if self._pending is None:  # another iterator has already resumed
             return iter(self)
         state, present = copy.deepcopy(self._pending), rng.get_global_state()
         now = state["samplers"]
@@ -159,7 +159,9 @@ class StatefulDataLoader(DataLoader[_T_co]):
             rng.set_global_state(now["global"])
         if isinstance(iterator, ResumableInProcess):
             iterator.restorer = restorer
-            own.restore(saved if state["epoch"] else {})  # finding the place may have drawn
+            own.restore(
+                saved if state["epoch"] else {}
+            )  # finding the place may have drawn from them
         _restored.add(_identity(self._pending))
         self._pending = None
         return iterator

@@ -1,17 +1,18 @@
-"""Classes that pickle cannot name: local ones, and those whose module was dropped.
+"""Helping pickle: classes that it cannot name, and finding the part that it refuses."""
 
-An instance made in a worker must come back as an instance of the trainer's own class, or `except`
-and `isinstance` would fail. So such a class travels as its identity in the trainer.
-"""
-
+import contextlib
 import functools
+import inspect
 import pickle
 import sys
 import weakref
+from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, cast
 
 import cloudpickle
+
+from sturdyloader.objects import walking
 
 REGISTERED: dict[type, Any] = cast(Any, ForkingPickler)._extra_reducers
 """The reducers that libraries have given multiprocessing, which the stock loaders honour."""
@@ -21,6 +22,9 @@ _HEAP_TYPE = 1 << 9
 _trainer_ids: "weakref.WeakKeyDictionary[type, int]" = weakref.WeakKeyDictionary()
 _copies: "weakref.WeakKeyDictionary[type, bytes | None]" = weakref.WeakKeyDictionary()
 _found: "weakref.WeakValueDictionary[tuple[int, str], type]" = weakref.WeakValueDictionary()
+
+
+_PLAIN = (str, bytes, int, float, bool, type(None))
 
 
 def has_importable_name(thing: Any) -> bool:
@@ -72,3 +76,42 @@ def _search(identity: int, name: str) -> type | None:
             seen.add(id(cls))
             unvisited += type.__subclasses__(cls)
     return None
+
+
+def unpicklable(root: Any, name: str, dump: Callable[[Any], object]) -> tuple[str, Any]:
+    """Return the path to the innermost part of `root` that `dump` refuses, and that part."""
+    seen = {id(root): root}
+    while len(seen) < 1_000_000:
+        for step, part in _parts(root):
+            if type(part) in _PLAIN or id(part) in seen:
+                continue
+            seen[id(part)] = part
+            try:
+                dump(part)
+            except Exception:
+                root, name = part, name + step
+                break
+        else:
+            break
+    return name, root
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    with contextlib.suppress(Exception):
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            yield from zip((f".{field}" for field in value._fields), value, strict=True)
+        elif (items := walking.items(value)) is not None:
+            yield from ((f"[{key!r}]", part) for key, part in items)
+        elif isinstance(value, functools.partial):
+            yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
+        elif inspect.ismethod(value):
+            yield ".__self__", value.__self__
+        elif inspect.isfunction(value):
+            captured = inspect.getclosurevars(value)
+            for variable, part in {**captured.nonlocals, **captured.globals}.items():
+                yield f" -> {variable}", part
+        elif not isinstance(value, type) and not inspect.ismodule(value):
+            state = value.__getstate__() if hasattr(value, "__getstate__") else vars(value)
+            for attributes in state if isinstance(state, tuple) else (state,):
+                if isinstance(attributes, dict):
+                    yield from ((f".{key}", part) for key, part in attributes.items())
