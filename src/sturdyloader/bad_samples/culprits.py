@@ -53,13 +53,17 @@ def behind(
 
 
 def check_rows(
-    batch: Any, checks: Sequence[Check], name: Callable[[int | None], SampleRef]
+    batch: Any,
+    checks: Sequence[Check],
+    name: Callable[[int | None], SampleRef],
+    *,
+    needs_keys: bool = False,
 ) -> None:
     """Check a batch that was never separate samples. `name` gets its first bad row, if any."""
     try:
         checking.inspect(batch, checks)
     except BadBatch as whole:
-        parts = batch.values() if isinstance(batch, Mapping) else ()
+        parts = batch.values() if isinstance(batch, Mapping) and not needs_keys else ()
         lengths = (len(part) for part in parts if isinstance(part, ARRAYS) and part.ndim)
         count = len(keys_of(batch)) or next(lengths, 0)
         search = failing_alone(

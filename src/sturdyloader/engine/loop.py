@@ -180,6 +180,7 @@ class Loop:
             if self._is_ending or not relauncher.suspend_unless_needed():
                 return
         mailbox.announce()
+        mailbox.woken = False
         while not (self._is_ending or relauncher.is_needed):
             wait([], mailbox.waker, _SUSPENDED_SECONDS)
             mailbox.woken = False

@@ -122,7 +122,7 @@ class Supervisor:
         over_budget = Limit(crashes=policy.max_restarts + 1, kills=policy.max_restarts + 1)
         self._limits = LIMITS | {Reason.OVER_BUDGET: over_budget}
         # With its next task already sent, a worker need not wait for the trainer's GIL.
-        self._most_running = max(spec.in_flight // max(spec.workers, 1), 1)
+        self._most_running = 2 if spec.in_flight >= 2 * spec.workers else 1
         self._unassigned: deque[Task] = deque()
         self.has_produced = False
 

@@ -61,7 +61,7 @@ class CaseReader:
             except StopIteration:
                 raise
             except Exception as error:
-                if not (errors.may_draw_again() and self._go_on_after(error)):
+                if not (self._go_on_after(error) and errors.may_draw_again()):
                     raise
         errors.skips += [Skip(cases[back], None) for back in self._cases.on_success(self._read)]
         return batch
@@ -204,11 +204,11 @@ class CaseReader:
 
     def _run_own_checks(self, batch: Any) -> None:
         def name(row: int | None) -> SampleRef:
-            if row is not None and (keys := culprits.keys_of(batch)):
-                self._enter_case(keys[row], counts=False)
+            if row is not None:
+                self._enter_case(culprits.keys_of(batch)[row], counts=False)
             return self._ref()
 
-        culprits.check_rows(batch, self.checks, name)
+        culprits.check_rows(batch, self.checks, name, needs_keys=True)
 
     def _ref(self, error: Exception | None = None) -> SampleRef:
         position = self.page.read().position
