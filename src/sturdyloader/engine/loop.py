@@ -40,7 +40,6 @@ class Loop:
         self._pinner = dispatcher.pinner
         self._on_end = on_end
         self._timer_due = math.inf
-        self._is_steady = False  # batches are flowing, and no worker is coming or going
         self._thread = threading.Thread(target=self._run, name="sturdyloader", daemon=True)
         self._stopped = threading.Event()  # the workers are gone, and the ring is handed back
         self._ownership = threading.Lock()  # taken by whoever is to shut the workers down
@@ -53,7 +52,7 @@ class Loop:
             if self._pinner:
                 self._pinner.start()
             self._thread.start()
-        except BaseException:  # no more threads are allowed, or Ctrl-C
+        except BaseException:  # the system has refused a thread, or Ctrl-C has come
             self.ask_to_stop(0)
             if self._ownership.acquire(blocking=False):
                 self._shut_down()
@@ -100,7 +99,8 @@ class Loop:
     def _run(self) -> None:
         if not self._ownership.acquire(blocking=False):
             return
-        WakePolicy().defer(True)  # it would only interrupt the caller to wait for the caller's GIL
+        # Waking must not preempt the caller, because we could then only wait for its GIL.
+        WakePolicy().defer(True)
         failure = None
         try:
             self._serve()
@@ -123,54 +123,53 @@ class Loop:
         return self.mailbox.stop_by is not None or self.mailbox.failure is not None
 
     def _serve(self) -> None:
-        dispatcher, mailbox = self.dispatcher, self.mailbox
+        dispatcher, mailbox, fast_path = self.dispatcher, self.mailbox, self.fast_path
         ready: list[Channel] = []
         while not self._is_ending:
             with dispatcher.lock:
-                self.fast_path.disable()
-                self._reap_workers(ready)  # first, as that tells the pid which a result names
+                fast_path.disable()
+                self._reap_workers(ready)  # first, because results are named by their worker's pid
                 dispatcher.receive_results(ready)
-                self._check_timers()
-                self._take_requests()
+                mailbox.woken = False  # before we look, so that a later request wakes us again
                 if mailbox.stop_by is not None:
                     break
+                self._check_timers()
                 dispatcher.start_workers()
                 dispatcher.send_tasks()
-                until = self._plan_wait()
+                self._set_timer()
+                fast_path.enable_if_wanted()
             mailbox.announce()
-            ready = self.fast_path.wait_in_loop(until)
+            ready = fast_path.wait_in_loop(self._timer_due)
             if time.monotonic() > dispatcher.relauncher.suspend_at:
                 self._suspend()
         with dispatcher.lock:
-            self.fast_path.disable()
+            fast_path.disable()
 
     def _reap_workers(self, ready: list[Channel]) -> None:
-        has_news = not self._is_steady or self.dispatcher.workers.spawner.control in ready
-        if has_news or time.monotonic() >= self._monitor.next_check:
-            self.dispatcher.reap_workers()
+        dispatcher = self.dispatcher
+        has_news = dispatcher.workers.spawner.control in ready or not dispatcher.is_steady
+        if has_news or time.monotonic() >= self._timer_due:
+            dispatcher.reap_workers()
 
     def _check_timers(self) -> None:
-        if (now := time.monotonic()) < self._timer_due or self._is_ending:
+        if time.monotonic() < self._timer_due and not self.mailbox.stack_requests:
             return
-        if now >= self._monitor.next_check:
-            self._monitor.check()
-        self.dispatcher.memory.check()
-
-    def _take_requests(self) -> None:
-        self.mailbox.woken = False  # before looking, so that a later request wakes us again
+        monitor, memory = self._monitor, self.dispatcher.memory
+        self.dispatcher.is_steady = False  # a check may kill a worker, and it moves the timer
         while self.mailbox.stack_requests:
-            self._monitor.collect_stacks(self.mailbox.stack_requests.popleft())
+            monitor.collect_stacks(self.mailbox.stack_requests.popleft())
+        if is_monitors_turn := time.monotonic() >= monitor.next_check:
+            monitor.check()
+        if is_monitors_turn or time.monotonic() >= memory.next_check:
+            memory.check()
 
-    def _plan_wait(self) -> float:
-        """Return the time by which there is more to do. Until then the caller may take over."""
+    def _set_timer(self) -> None:
         dispatcher = self.dispatcher
-        self._timer_due = min(self._monitor.next_check, dispatcher.memory.next_check)
-        needs_polling = dispatcher.needs_polling
-        is_changing = needs_polling or dispatcher.workers.awaits_pids
-        self._is_steady = dispatcher.has_produced and not is_changing
-        if self._is_steady:
-            self.fast_path.enable_if_wanted()
-        return min(self._timer_due, time.monotonic() + _POLL_SECONDS if needs_polling else math.inf)
+        if dispatcher.is_steady and not dispatcher.memory.admits:  # which may move the next check
+            return
+        dispatcher.check_if_steady()
+        polling = time.monotonic() + _POLL_SECONDS if dispatcher.needs_polling else math.inf
+        self._timer_due = min(polling, self._monitor.next_check, dispatcher.memory.next_check)
 
     def _suspend(self) -> None:
         """The trainer has sent SIGTERM to its children. End ours, until it needs them again."""
@@ -181,13 +180,14 @@ class Loop:
             if self._is_ending or not relauncher.suspend_unless_needed():
                 return
         mailbox.announce()
+        mailbox.woken = False
         while not (self._is_ending or relauncher.is_needed):
             wait([], mailbox.waker, _SUSPENDED_SECONDS)
             mailbox.woken = False
         if not self._is_ending:
             with dispatcher.lock:
                 relauncher.resume()
-        self._is_steady = False
+                dispatcher.is_steady = False
 
     def _shut_down(self) -> None:
         dispatcher, spawner = self.dispatcher, self.dispatcher.workers.spawner
