@@ -1,9 +1,11 @@
+import ctypes
 import gc
 import logging
 import multiprocessing
 import os
 import sys
 import threading
+from pathlib import Path
 
 # By default idle threads of OpenMP and OpenBLAS spin, which takes the cores from the workers.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -35,6 +37,22 @@ def pytest_ignore_collect(collection_path):
     if sys.platform == "linux" or not collection_path.match("test_*.py"):
         return None
     return "pytest.mark.portable" not in collection_path.read_text(encoding="utf-8") or None
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _forks_are_cheap():
+    """Move what the imports have allocated to huge pages, which makes a fork three times faster.
+
+    Forks are most of the suite's work. A kernel that cannot do this refuses, which does no harm.
+    """
+    if sys.platform != "linux":
+        return
+    madvise, collapse = ctypes.CDLL(None).madvise, 25  # MADV_COLLAPSE, from Linux 6.1
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, mode, _, _, inode, *_ = line.split()
+        if (mode, inode) == ("rw-p", "0"):
+            start, end = (int(address, 16) for address in span.split("-"))
+            madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), collapse)
 
 
 @pytest.fixture(autouse=True)

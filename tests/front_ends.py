@@ -6,6 +6,7 @@ Sample `i` is filled with `i`, and `accident(i)` runs while it loads. Two worker
 import pytest
 import torch
 from sources import Filled, firsts, no_accident
+from support import slow
 from torch.utils.data import IterableDataset, get_worker_info
 
 import sturdyloader
@@ -97,3 +98,9 @@ MAP, ITERABLE, ORDERED, ENDLESS = ALL = [
     FrontEnd(name) for name in ("map", "iterable", "ordered", "endless")
 ]
 every_front_end = pytest.mark.parametrize("front", ALL, ids=repr)
+
+
+def front_ends(*fronts):
+    """For a behaviour of the engine, which all of them share. The others are left to `slow`."""
+    cases = [front if front in fronts else slow(front) for front in ALL]
+    return pytest.mark.parametrize("front", cases, ids=repr)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from sources import Calling, Cases, Noisy
-from support import exact, example, seed_everything, take
+from support import each_value, exact, example, seed_everything, take
 from torch.utils.data import IterableDataset, default_collate
 
 import sturdyloader
@@ -141,8 +141,7 @@ def test_the_manuals_example(capsys):
     assert capsys.readouterr().out == example("bad-data.md", "text")
 
 
-@with_and_without_workers
-@pytest.mark.parametrize("on_error", ["raise", "skip", "replace"])
+@each_value(workers=[0, 2], on_error=["raise", "skip", "replace"])
 def test_good_data_comes_as_it_does_from_torch(workers, on_error):
     def epochs(cls, **extra):
         seed_everything()

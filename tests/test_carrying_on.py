@@ -9,7 +9,7 @@ import random
 import pytest
 import torch
 from sources import Accident, Calling, Cases, Noisy, Shards, block, kill, segfault
-from support import all_pairs, each_value, exact, kill_worker, seed_everything, take
+from support import all_pairs, each_value, exact, kill_worker, seed_everything, slow, take
 from torch.utils.data import IterableDataset, Subset
 
 import sturdyloader
@@ -235,7 +235,7 @@ def test_a_stream_that_only_fails_ends_in_its_error_whatever_the_budget():
         list(make(Broken(), 2, 0, on_error="replace", max_skipped=None))
 
 
-@both_ways
+@pytest.mark.parametrize("on_error", ["skip", slow("replace")])
 def test_a_stream_with_bad_items_is_replayed_exactly(on_error):
     def run(kills, retries):
         seed_everything()

@@ -35,29 +35,38 @@ def generator():
 
 MAP_ARGUMENTS = {
     "defaults": dict,
-    "one worker": lambda: {"num_workers": 1, "batch_size": 4},
     "three workers": lambda: {"num_workers": 3, "batch_size": 4, "shuffle": True},
-    "drop_last": lambda: {"batch_size": 4, "drop_last": True},
-    "generator": lambda: {"batch_size": 3, "shuffle": True, "generator": generator()},
+    "drop_last, prefetch 5": lambda: {"batch_size": 4, "drop_last": True, "prefetch_factor": 5},
+    "generator, timeout": lambda: {
+        "batch_size": 3,
+        "shuffle": True,
+        "generator": generator(),
+        "timeout": 100,
+    },
     "unbatched": lambda: {"batch_size": None, "shuffle": True},
     "sampler": lambda: {"batch_size": 2, "sampler": [21, 3, 3, 10, 0, 17, 8]},
     "weighted": lambda: {"batch_size": 4, "sampler": data.WeightedRandomSampler([1] * 22, 90)},
     "distributed": lambda: {"batch_size": 2, "sampler": data.DistributedSampler(range(22), 1, 0)},
     "batch_sampler": lambda: {"batch_sampler": [[3], [10, 11, 12, 13, 14], (17, 0), range(4)]},
-    "collate_fn": lambda: {"batch_size": 4, "collate_fn": pad},
-    "worker_init_fn": lambda: {"batch_size": 4, "worker_init_fn": draw_in_init},
-    "prefetch 1": lambda: {"batch_size": 2, "prefetch_factor": 1, "shuffle": True},
-    "prefetch 5": lambda: {"batch_size": 2, "prefetch_factor": 5, "timeout": 100},
-    "persistent": lambda: {"batch_size": 4, "persistent_workers": True, "shuffle": True},
-    "fork": lambda: {"batch_size": 4, "multiprocessing_context": "fork"},
+    "collate_fn, one worker": lambda: {"batch_size": 4, "collate_fn": pad, "num_workers": 1},
+    "worker_init_fn, prefetch 1": lambda: {
+        "batch_size": 4,
+        "worker_init_fn": draw_in_init,
+        "prefetch_factor": 1,
+    },
+    "persistent, fork": lambda: {
+        "batch_size": 4,
+        "persistent_workers": True,
+        "shuffle": True,
+        "multiprocessing_context": "fork",
+    },
 }
 STREAM_ARGUMENTS = {
     "defaults": dict,
-    "batches": lambda: {"num_workers": 3, "batch_size": 3},
+    "worker_init_fn": lambda: {"num_workers": 3, "batch_size": 3, "worker_init_fn": draw_in_init},
     "drop_last": lambda: {"num_workers": 3, "batch_size": 3, "drop_last": True},
     "unbatched": lambda: {"num_workers": 3, "batch_size": None, "prefetch_factor": 1},
     "persistent": lambda: {"num_workers": 3, "batch_size": 2, "persistent_workers": True},
-    "worker_init_fn": lambda: {"batch_size": 2, "worker_init_fn": draw_in_init},
 }
 
 

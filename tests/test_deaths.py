@@ -16,7 +16,7 @@ import psutil
 import pytest
 import sources
 import torch
-from front_ends import ALL, COUNT, ENDLESS, ITERABLE, MAP, ORDERED, every_front_end
+from front_ends import ALL, COUNT, ENDLESS, MAP, ORDERED, every_front_end, front_ends
 from sources import Accident, Calling, Filled, Noisy, NoisyTogether, firsts, kill, segfault
 from support import (
     all_pairs,
@@ -208,7 +208,7 @@ def test_workers_that_all_die_at_start_give_a_quick_error(front, way):
     assert loader.stats().restarts <= (14 if way is kill else 4)
 
 
-@every_front_end
+@front_ends(MAP, ENDLESS)
 def test_without_restarts_a_killed_launcher_is_an_error_and_the_loader_can_start_again(front):
     loader = front.make(samples=Filled(200), max_restarts=0)
     batches = front.batches(loader)
@@ -221,7 +221,7 @@ def test_without_restarts_a_killed_launcher_is_an_error_and_the_loader_can_start
     front.check(loader, 200)
 
 
-@every_front_end
+@front_ends(MAP, ORDERED)
 def test_the_restart_budget(front, tmp_path):
     loader = front.make(Accident(tmp_path, kill, {3, 7, 11}), max_restarts=2)
     error = front.error_from(loader, WorkerCrashed)
@@ -247,7 +247,7 @@ def test_a_replacement_gets_a_fresh_seed_for_generators_that_the_dataset_owns(tm
     assert len(set(DataLoader(dataset, None, num_workers=1, worker_init_fn=init))) == 10
 
 
-@pytest.mark.parametrize("front", [MAP, slow(ITERABLE), ORDERED, slow(ENDLESS)], ids=repr)
+@front_ends(MAP, ORDERED)
 def test_sigbus_from_a_truncated_file_is_not_blamed_on_shared_memory(front, tmp_path):
     path = tmp_path / "case.npy"
     np.save(path, np.ones(100_000))
@@ -306,7 +306,7 @@ def test_a_read_that_fails_for_a_while_succeeds_with_retries(front, tmp_path, wa
     assert ("sample 7" if front is MAP else "batch 3") in second
 
 
-@every_front_end
+@front_ends(MAP, ORDERED)
 def test_retries_run_out(front, tmp_path):
     accident = Accident(tmp_path, half_written, {7}, times=3)
     front.error_from(front.make(accident, retries=2, retry_delay=0.01), EOFError)

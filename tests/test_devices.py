@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from front_ends import every_front_end
+from front_ends import MAP, ORDERED, front_ends
 from sources import Accident, Calling, Filled, firsts, kill
 from support import in_forked_trainer, linux_only, run_forked_script
 
@@ -114,7 +114,7 @@ class CudaGenerator(torch.Generator):
     set_state = manual_seed = get_state
 
 
-@every_front_end
+@front_ends(MAP, ORDERED)
 def test_workers_leave_the_trainers_cuda_generator_alone(front, tmp_path):
     samples = Filled(24, accident=Accident(tmp_path, kill, {9}))
     samples.noise = CudaGenerator()

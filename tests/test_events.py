@@ -5,7 +5,7 @@ import os
 import threading
 
 import pytest
-from front_ends import MAP, every_front_end
+from front_ends import MAP, front_ends
 from sources import Accident, Filled, kill
 from support import (
     in_forked_trainer,
@@ -32,7 +32,7 @@ def handle(monkeypatch):
     return install
 
 
-@every_front_end
+@front_ends(MAP)
 def test_a_blocked_log_handler_delays_no_restart_and_loses_no_line(front, handle):
     entered, release, lines = threading.Event(), threading.Event(), []
     handle(lambda line: (entered.set(), release.wait(), lines.append(line)))

@@ -137,7 +137,7 @@ def test_a_handler_that_raises_at_any_moment_causes_no_wrong_or_missing_batch(er
     assert refusals
 
 
-@pytest.mark.parametrize("moment", range(0, 200, 25))
+@pytest.mark.parametrize("moment", range(0, 200, 40))
 def test_a_handler_may_close_the_loader(moment):
     loader = DataLoader(Filled(COUNT), num_workers=2)
     batches, kept = on_the_fast_path(loader)

@@ -13,7 +13,7 @@ import threading
 
 import numpy as np
 import pytest
-from front_ends import ALL, ITERABLE, MAP, every_front_end
+from front_ends import ALL, ENDLESS, ITERABLE, MAP, front_ends
 from sources import Accident, Calling, Filled, block, kill, no_accident
 from support import all_pairs, each_value, in_forked_trainer, kill_worker, linux_only, needs
 from torch.utils.data import DataLoader as Stock
@@ -249,7 +249,7 @@ def test_a_pipe_is_intact_if_its_worker_died_between_batches():
             MAP.check_delivers_all(loader)
 
 
-@every_front_end
+@front_ends(ITERABLE, ENDLESS)
 def test_a_handle_that_workers_do_not_read_is_no_obstacle(front, tmp_path):
     samples = Filled(24, accident=Accident(tmp_path, kill, {9}))
     samples.pipe = multiprocessing.Pipe()

@@ -14,7 +14,7 @@ import time
 
 import psutil
 import pytest
-from front_ends import ALL, ENDLESS, ITERABLE, MAP, ORDERED, every_front_end
+from front_ends import ALL, ENDLESS, ITERABLE, MAP, ORDERED, front_ends
 from sources import Accident, Calling, Filled, NoisyTogether, block, firsts, kill, spin, stop
 from support import (
     each_value,
@@ -49,7 +49,7 @@ def test_a_blocked_worker_is_logged_and_then_replaced(front, tmp_path, warnings_
     assert stats.restarts == 1
 
 
-@every_front_end
+@front_ends(MAP, ORDERED)
 def test_a_stopped_worker_is_replaced(front, tmp_path):
     accident = Accident(tmp_path, lambda: (stop(), block()), {7})
     (fault,) = front.check(front.make(accident, **QUICK)).faults
@@ -58,13 +58,13 @@ def test_a_stopped_worker_is_replaced(front, tmp_path):
 
 
 @linux_only  # elsewhere nothing shows that it is no outage
-@every_front_end
+@front_ends(ITERABLE, ENDLESS)
 def test_a_worker_that_blocks_in_its_set_up_is_replaced(front, tmp_path):
     (fault,) = front.check(front.make(init=Accident(tmp_path, block, {1}), **QUICK)).faults
     assert "in block" in fault.stack
 
 
-@each_value(front=ALL, way=[spin, block])
+@each_value(front=ALL, way=[block, spin])
 def test_hang_timeout_is_a_hard_limit(front, way, tmp_path):
     (fault,) = front.check(front.make(Accident(tmp_path, way, {7}), hang_timeout=1.5)).faults
     assert fault.cause == "over hang_timeout=1.5 s"

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import threadpoolctl
 import torch
-from front_ends import ALL, ENDLESS, MAP, every_front_end
+from front_ends import ALL, ENDLESS, MAP, ORDERED, front_ends
 from sources import Accident, Calling, Filled, firsts, kill
 from support import (
     each_value,
@@ -73,7 +73,7 @@ def limit(which, value):
     resource.setrlimit(which, (value, resource.getrlimit(which)[1]))
 
 
-@pytest.mark.parametrize("front", [MAP, *map(slow, ALL[1:3]), ENDLESS], ids=repr)
+@front_ends(MAP)
 def test_few_descriptors_with_many_tensors_and_many_kept_batches(front):
     def trainer():
         limit(resource.RLIMIT_NOFILE, 256)
@@ -92,7 +92,7 @@ def test_few_descriptors_with_many_tensors_and_many_kept_batches(front):
     assert in_forked_trainer(trainer) <= 4  # the ring may not have reached its size by then
 
 
-@every_front_end
+@front_ends(MAP)
 def test_descriptor_numbers_above_1024(front, tmp_path):
     def trainer():
         limit(resource.RLIMIT_NOFILE, 2048)
@@ -152,7 +152,7 @@ def test_a_file_size_limit_costs_speed_and_is_named_once(front, size, warnings_l
     assert "Raise it with `ulimit -f`" in warning
 
 
-@every_front_end
+@front_ends(MAP)
 def test_an_address_space_limit(front):
     def trainer():
         limit(resource.RLIMIT_AS, psutil.Process().memory_info().vms + (512 << 20))
@@ -168,7 +168,7 @@ def test_an_address_space_limit(front):
     assert "Raise it with `ulimit -v`" in message
 
 
-@every_front_end
+@front_ends(MAP, ENDLESS)
 def test_a_ring_that_gets_no_memory_carries_on(front, monkeypatch, warnings_logged):
     def reserve(descriptor, start, length, original=os.posix_fallocate):
         if length > 4096:
@@ -192,7 +192,7 @@ def become_unprivileged():
         os.setuid(54321)
 
 
-@every_front_end
+@front_ends(MAP, ORDERED)
 def test_a_process_limit_at_the_start_is_named(front):
     def trainer():
         loader = front.make()
@@ -223,7 +223,7 @@ def failing_forks(tmp_path, monkeypatch):
     return lambda count: setattr(refusals, "value", count)
 
 
-@every_front_end
+@front_ends(MAP, ENDLESS)
 def test_a_fork_that_fails_at_a_restart_is_tried_again(front, failing_forks, tmp_path):
     accident = Accident(tmp_path, lambda: (failing_forks(3), kill()), {7})
     assert front.check(front.make(accident)).restarts == 1
@@ -248,7 +248,7 @@ def test_an_endless_augmenter_carries_on_with_fewer_workers(failing_forks, warni
         worker_pids(loader, 2)
 
 
-@every_front_end
+@front_ends(MAP)
 def test_a_daemonic_trainer_whose_samples_start_processes(front, tmp_path):
     def start_a_process():
         process = multiprocessing.get_context("fork").Process()
@@ -262,7 +262,7 @@ def test_a_daemonic_trainer_whose_samples_start_processes(front, tmp_path):
     assert in_forked_trainer(trainer, daemon=True) == 0
 
 
-@every_front_end
+@front_ends(MAP, ORDERED)
 def test_a_fork_of_the_trainer_may_use_the_loader_and_exit_without_disturbing_it(front):
     with front.make() as loader:
         batches = front.batches(loader)
@@ -288,7 +288,7 @@ def test_a_trainer_that_ignores_sigchld(tmp_path):
     assert in_forked_trainer(trainer) == "SIGKILL"
 
 
-@every_front_end
+@front_ends(MAP, ORDERED)
 def test_workers_compute_on_one_thread_and_the_trainer_keeps_its_own(front):
     def threads(index=None):
         np.ones((300, 300)) @ np.ones((300, 300))
@@ -308,7 +308,7 @@ def test_workers_compute_on_one_thread_and_the_trainer_keeps_its_own(front):
     assert in_forked_trainer(trainer) == [1]
 
 
-@every_front_end
+@front_ends(MAP, ENDLESS)
 def test_a_batch_a_hundred_times_the_usual_size_and_a_slice_of_a_large_tensor(front):
     whole = torch.arange(10_000_000, dtype=torch.int32)
     sizes = [20_000, 20_000, 2_000_000, 256, 20_000]

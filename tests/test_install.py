@@ -1,8 +1,10 @@
 """`install()`. It cannot be undone, so each test has a process of its own."""
 
 import logging
+import multiprocessing
 import pickle
 import sys
+import threading
 
 import pytest
 import torch
@@ -142,10 +144,25 @@ def test_an_unknown_subclass_of_torchs_iterator_is_left_alone_with_one_warning(w
     assert "DataLoader alone, as it brings its own workers" in line
 
 
+def test_workers_that_are_threads_are_left_alone_with_one_warning(warnings_logged):
+    class Threads(multiprocessing.context.ForkContext):
+        class Process(threading.Thread):
+            pid = property(id)
+
+    def trainer():
+        sturdyloader.install()
+        loader = DataLoader([1, 2], None, num_workers=1, multiprocessing_context=Threads())
+        assert [*loader, *loader] == [1, 2, 1, 2]
+        return warnings_logged()
+
+    (line,) = in_forked_trainer(trainer)
+    assert "DataLoader alone, as its workers are threads" in line
+
+
 @needs("monai")
 @pytest.mark.filterwarnings("ignore")  # MONAI's own
 @pytest.mark.slow
-def test_thread_workers_are_left_alone_with_one_warning(warnings_logged):
+def test_monais_thread_workers_are_left_alone_with_one_warning(warnings_logged):
     def trainer():
         from monai.data import ThreadDataLoader
 

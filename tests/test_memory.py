@@ -23,8 +23,10 @@ def leak(index):
     HOARD.append(b"x" * 10_000_000)
 
 
-@pytest.mark.parametrize(("samples", "limit"), [(80, 130), slow(600, 500)])
-def test_ten_megabytes_a_sample_stay_within_the_limit_and_change_no_batch(samples, limit):
+@pytest.mark.parametrize(
+    ("samples", "limit", "restarts"), [(80, 130, range(3, 7)), slow(600, 500, range(9, 16))]
+)
+def test_ten_megabytes_a_sample_stay_within_the_limit_and_change_no_batch(samples, limit, restarts):
     class Weighed(Noisy):
         def __getitem__(self, index):
             size = private_memory(os.getpid()) if index % 4 == 0 else 0  # as each batch begins
@@ -40,8 +42,8 @@ def test_ten_megabytes_a_sample_stay_within_the_limit_and_change_no_batch(sample
 
     batches, sizes, stats = run(leak, max_worker_memory=limit * MIB, max_restarts=0)
     assert batches == run(int)[0]
-    assert 0.7 * limit * MIB < max(sizes) <= limit * MIB
-    assert 0.75 <= stats.restarts / (10 * samples / limit) <= 1.25
+    assert 0.8 * limit * MIB < max(sizes) <= limit * MIB
+    assert stats.restarts in restarts
     assert stats.faults == ()
 
 

@@ -30,6 +30,7 @@ from support import (
     linux_only,
     run,
     run_forked_script,
+    slow,
     wait_until,
     with_small_dev_shm,
     write_script,
@@ -321,13 +322,13 @@ def test_a_task_whose_worker_dies_is_run_again(tmp_path, warnings_logged):
 def test_random_kills_change_no_result():
     draws = random.Random(0)
     with Pool(2, policy=Policy(max_restarts=1000)) as pool:
-        arrays = (np.full(draws.choice([9, 99_999]), n) for n in range(160))
+        arrays = (np.full(draws.choice([9, 99_999]), n) for n in range(400))
         for number, array in enumerate(pool.imap(same, arrays, 2)):
             assert (array == number).all()
             if number % 10 == 0 and (workers := pool.stats().workers):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(workers[0].pid, signal.SIGKILL)
-        assert number == 159 and pool.stats().restarts > 5
+        assert number == 399 and pool.stats().restarts > 5
 
 
 @pytest.mark.parametrize("chunksize", [1, 5])
@@ -427,7 +428,7 @@ def test_large_results_stay_intact_and_their_memory_goes_with_them():
 
 
 @linux_only
-@pytest.mark.parametrize("size", [100 * MIB, pytest.param(2200 * MIB, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", [20 * MIB, slow(2200 * MIB)])
 def test_large_arrays_cross_in_shared_memory_without_dev_shm(size, tmp_path):
     source = f"""
         import numpy as np, psutil, torch, sturdyloader

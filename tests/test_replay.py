@@ -115,6 +115,12 @@ def load(dataset, epochs=1, **settings):
         return [list(loader) for _ in range(epochs)]
 
 
+def stock(dataset, epochs=1):
+    seed_everything()
+    loader = torch.utils.data.DataLoader(dataset, None, num_workers=1, persistent_workers=True)
+    return [list(loader) for _ in range(epochs)]
+
+
 def entropy():
     return os.urandom(8)
 
@@ -128,7 +134,7 @@ def test_a_source_with_a_state_dict_is_restored_and_not_replayed(tmp_path, frequ
     dataset = Stateful(tmp_path, Accident(tmp_path, kill, {8}))
     samples = load(dataset)
     assert dataset.reads() == [*range(9), *range(7, 12)]  # 7 again, to check the state
-    assert samples == load(Stateful(tmp_path))
+    assert samples == stock(Stateful(tmp_path))
 
 
 def test_an_augmenters_source_is_restored_the_same_way(tmp_path, frequent_states):
@@ -140,7 +146,7 @@ def test_an_augmenters_source_is_restored_the_same_way(tmp_path, frequent_states
 
 @pytest.mark.parametrize("cls", [Stateful, Lagging])
 def test_a_state_that_is_old_or_wrong_still_gives_the_exact_stream(cls, tmp_path):
-    assert load(cls(tmp_path, Accident(tmp_path, kill, {4, 8}))) == load(cls(tmp_path))
+    assert load(cls(tmp_path, Accident(tmp_path, kill, {4, 8}))) == stock(cls(tmp_path))
 
 
 @pytest.mark.parametrize("affordable", [True, False])
@@ -151,7 +157,7 @@ def test_a_restored_state_does_not_shorten_later_passes(
     epochs = load(Sticky(tmp_path, Accident(tmp_path, kill, {3})), 3)
     assert [[index for index, _ in epoch] for epoch in epochs] == [list(range(SHORT))] * 3
     if affordable:
-        assert epochs == load(Sticky(tmp_path), 3)
+        assert epochs == stock(Sticky(tmp_path), 3)
     else:
         assert "moves the start of later passes" in warnings_logged()[-1]
 
@@ -160,18 +166,14 @@ def test_a_restored_state_does_not_shorten_later_passes(
 def test_a_death_between_passes_leaves_the_generators_exact(
     affordable, tmp_path, frequent_states, monkeypatch
 ):
-    def run(killed):
-        seed_everything()
-        dataset, epochs = Shuffling(tmp_path), []
-        with DataLoader(dataset, None, num_workers=1, persistent_workers=True) as loader:
-            for _ in range(3):
-                epochs.append(list(loader))
-                if killed:
-                    kill_worker(loader, 0)
-        return epochs
-
     monkeypatch.setattr(StreamRecorder, "_can_afford_replay", lambda self, goal: affordable)
-    assert run(killed=True) == run(killed=False)
+    seed_everything()
+    epochs = []
+    with DataLoader(Shuffling(tmp_path), None, num_workers=1, persistent_workers=True) as loader:
+        for _ in range(3):
+            epochs.append(list(loader))
+            kill_worker(loader, 0)
+    assert epochs == stock(Shuffling(tmp_path), 3)
 
 
 @pytest.mark.parametrize("read", [SHORT + 1, SHORT + 2, SHORT + 3])
@@ -202,7 +204,7 @@ def test_only_the_current_pass_is_replayed_if_that_is_enough(tmp_path):
     dataset.accident = lambda index: once(len(dataset.reads()))
     samples = load(dataset, epochs=3)
     assert dataset.reads() == [*range(12), *range(12), *range(4), *range(12)]
-    assert samples == load(Logged(tmp_path), epochs=3)
+    assert samples == stock(Logged(tmp_path), epochs=3)
 
 
 def test_a_stream_that_does_not_repeat_is_an_error_that_names_the_setting(tmp_path):
@@ -372,9 +374,7 @@ def test_asking_for_the_state_does_not_change_the_samples(tmp_path, frequent_sta
             self.position += 1
             return {"position": self.position, "seed": random.random()}
 
-    seed_everything()
-    stock = list(torch.utils.data.DataLoader(Flushing(tmp_path), None, num_workers=1))
-    assert load(Flushing(tmp_path)) == [stock]
+    assert load(Flushing(tmp_path)) == stock(Flushing(tmp_path))
 
 
 def test_a_state_dict_that_seeks_does_not_move_the_stream(tmp_path, frequent_states):
@@ -413,7 +413,7 @@ def test_a_state_may_hold_the_global_generator_and_be_resumed_by_a_seeded_shuffl
     dataset = Seeded(tmp_path, Accident(tmp_path, kill, {order[8]}))
     samples = load(dataset, **EXACT)
     assert dataset.reads() == [*order[:9], *order[7:]]
-    assert samples == load(Seeded(tmp_path))
+    assert samples == stock(Seeded(tmp_path))
 
 
 def test_a_source_that_changes_out_of_sight_is_not_taken_for_new(tmp_path, monkeypatch):

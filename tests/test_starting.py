@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from front_ends import ALL, ENDLESS, ITERABLE, MAP, ORDERED
+from front_ends import ENDLESS, ITERABLE, MAP, ORDERED, front_ends
 from sources import Accident, Calling, Filled, Noisy, block, firsts, kill, segfault
 from support import (
     environment,
@@ -426,7 +426,7 @@ def test_a_later_epoch_starts_clean_only_if_the_modules_are_still_the_same(proje
             list(loader)
 
 
-@pytest.mark.parametrize("front", [MAP, *map(slow, ALL[1:])], ids=repr)
+@front_ends(MAP)
 def test_a_source_that_crashes_in_every_fork_gets_a_clean_start(front, project, warnings_logged):
     class Part:
         def __reduce__(self):

@@ -4,9 +4,10 @@ import json
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
-from front_ends import every_front_end
+from front_ends import MAP, ORDERED, front_ends
 from sources import Filled
 from support import kill_worker, linux_only, run, take, wait_until, write_script
 
@@ -28,7 +29,7 @@ def short_of_cpu(*values):
     return pytest.param(*values, "short of CPU", marks=linux_only)
 
 
-@every_front_end
+@front_ends(MAP, ORDERED)
 @pytest.mark.parametrize(
     ("work", "verdict"), [(sleep, "waiting on storage"), short_of_cpu(compute)]
 )
@@ -83,10 +84,8 @@ def test_a_loader_that_keeps_up_says_so_and_shows_its_workers():
 def test_the_time_between_epochs_is_not_the_loaders(options, monkeypatch):
     with DataLoader(Filled(4, accident=sleep), **options) as loader:
         list(loader)
-        clock = time.monotonic
-        monkeypatch.setattr(
-            "sturdyloader.events.pace.time", type("", (), {"monotonic": lambda: clock() + 20})
-        )
+        later = SimpleNamespace(**vars(time) | {"monotonic": lambda: time.monotonic() + 20})
+        monkeypatch.setattr("sturdyloader.events.pace.time", later)
         take(loader, 4)
         assert loader.stats().batches_per_second > 1
 

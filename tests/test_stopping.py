@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from front_ends import ALL, MAP, every_front_end
+from front_ends import ALL, ENDLESS, MAP, every_front_end, front_ends
 from sources import Accident, Calling, Filled, block, firsts, spin, stop
 from support import (
     each_value,
@@ -242,7 +242,7 @@ def test_signals_that_arrive_together_do_not_overflow_a_small_signal_stack():
     assert in_forked_trainer(trainer) == 0
 
 
-@every_front_end
+@front_ends(MAP, ENDLESS)
 def test_only_the_trainer_reacts_to_signals_for_the_whole_group(front):
     def trainer():
         handled = []
