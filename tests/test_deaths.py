@@ -39,7 +39,7 @@ from sturdyloader import (
     WorkerCrashed,
 )
 from sturdyloader.platform import Channel
-from sturdyloader.platform.oom import MemoryCgroup
+from sturdyloader.platform.cgroups import MemoryCgroup
 from sturdyloader.protocol.messages import ResultMessage
 from sturdyloader.transport import codec
 

@@ -7,7 +7,6 @@ import pytest
 from support import environment, in_forked_trainer, linux_only, run
 
 from sturdyloader_stress.doctor import facts as gathered
-from sturdyloader_stress.doctor import system
 from sturdyloader_stress.doctor.findings import BOTH, OURS, STOCK, judge
 
 GIB = 1 << 30
@@ -45,7 +44,7 @@ def read(root, files):
     for name, content in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(content + "\n")
-    return system.read(root)
+    return gathered.read_settings(root)
 
 
 def test_cgroup_v2_limits_come_from_every_level(tmp_path):

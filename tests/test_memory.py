@@ -12,7 +12,7 @@ from support import seed_everything
 
 from sturdyloader import DataLoader, Policy
 from sturdyloader.platform import IS_LINUX
-from sturdyloader.platform.oom import MemoryCgroup
+from sturdyloader.platform.cgroups import MemoryCgroup
 from sturdyloader.platform.procinfo import private_memory
 
 MIB = 1 << 20

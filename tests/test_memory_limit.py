@@ -20,7 +20,7 @@ from support import (
 )
 
 from sturdyloader import DataLoader, NonDetMultiThreadedAugmenter, Policy, WorkerCrashed
-from sturdyloader.platform.oom import MemoryCgroup
+from sturdyloader.platform.cgroups import MemoryCgroup
 from sturdyloader_stress.scenarios.memory import MemoryPeak
 
 pytestmark = linux_only

@@ -10,7 +10,7 @@ from support import in_forked_trainer, linux_only, own_memory
 from test_mp_pool import is_first
 
 from sturdyloader import Policy, Pool, WorkerCrashed
-from sturdyloader.platform.oom import MemoryCgroup
+from sturdyloader.platform.cgroups import MemoryCgroup
 from sturdyloader_stress.scenarios.memory import MemoryPeak
 
 pytestmark = linux_only

@@ -14,7 +14,7 @@ from report import write_month
 from support import TESTS, run, started, wait_until, write_script
 
 from sturdyloader.cli.main import main
-from sturdyloader.cli.reporting import finding
+from sturdyloader.cli.reporting import reading
 from sturdyloader.events.records import FORMAT
 
 FIXTURE = TESTS / "fixtures" / "run-log-1"
@@ -203,7 +203,7 @@ def test_an_output_that_cannot_be_written(tmp_path):
 def test_the_search_of_subfolders_ends_in_time(tmp_path, report, monkeypatch):
     write_log(tmp_path)
     write_log(tmp_path / "deep", pid=6)
-    monkeypatch.setattr(finding, "SEARCH_SECONDS", 0)
+    monkeypatch.setattr(reading, "SEARCH_SECONDS", 0)
     text, document, _ = report(tmp_path)
     assert len(document["runs"]) == 1 and "too large to search" in text
 

@@ -8,10 +8,9 @@ import pytest
 from support import TESTS
 from test_doctor import HEALTHY
 
-from sturdyloader_stress import report
+from sturdyloader_stress import report, views
 from sturdyloader_stress.doctor.findings import judge
-from sturdyloader_stress.output import page, terminal
-from sturdyloader_stress.ranks import Place, first_host
+from sturdyloader_stress.exchange import Place, first_host
 
 
 def record(host, rate=100, status="passed", detail="", finished=True, **changes):
@@ -54,7 +53,7 @@ def test_each_kind_of_odd_node_is_pointed_out_and_no_other():
     assert (
         report.headline(result) == "FAIL: broken (rank 5), silent (rank 6), rank 7, 3 of 8 ranks."
     )
-    assert "no result" in page.render(result)
+    assert "no result" in views.render(result)
 
 
 def test_of_two_nodes_the_one_with_a_finding_is_odd_and_otherwise_both():
@@ -73,12 +72,12 @@ def test_other_peoples_text_stays_text(is_terminal, capsys, monkeypatch):
     tags = []
     parser = html.parser.HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.extend([tag, *dict(attributes)])
-    parser.feed(page.render(result))
+    parser.feed(views.render(result))
     assert not {"script", "link", "img", "src", "href", "x"} & set(tags)
     assert tags.index("h1") < tags.index("h2")
     if is_terminal:
         monkeypatch.setenv("FORCE_COLOR", "1")
-    terminal.show(result)
+    views.show(result)
     shown = capsys.readouterr().out
     assert "[/red][link=y]\\x1b[2J\\nPASS" in shown
     assert "\x1b[2J" not in shown
@@ -88,7 +87,7 @@ def test_other_peoples_text_stays_text(is_terminal, capsys, monkeypatch):
 def test_a_stored_report_of_version_one_still_shows():
     stored = json.loads((TESTS / "fixtures/stress-report-1.json").read_text())
     assert report.headline(stored) == "FAIL: node2 (rank 1), 1 of 2 ranks."
-    assert "throughput-images" in page.render(stored)
+    assert "throughput-images" in views.render(stored)
 
 
 @pytest.mark.parametrize(

@@ -43,8 +43,8 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
 def _session(
     command: str, wait: float, json_file: Path | None, html_file: Path | None
 ) -> Iterator[Any]:
-    from sturdyloader_stress.ranks import Place
-    from sturdyloader_stress.session import Session
+    from sturdyloader_stress.exchange import Place
+    from sturdyloader_stress.runner import Session
 
     try:
         place = Place.here()

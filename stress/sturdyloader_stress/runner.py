@@ -1,24 +1,101 @@
-"""Running one scenario on one kit."""
+"""One call of `doctor` or `stress` on one rank, and running each scenario of it."""
 
+import dataclasses
 import faulthandler
+import json
+import signal
+import sys
 import tempfile
 import traceback
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
 import threadpoolctl
 import torch
 
-from sturdyloader_stress import isolation, machine
+from sturdyloader_stress import isolation, machine, report, views
+from sturdyloader_stress.doctor import facts as gathered
+from sturdyloader_stress.doctor.findings import judge
+from sturdyloader_stress.exchange import Exchange, Place, host_name
 from sturdyloader_stress.report import Record
-from sturdyloader_stress.scenarios.stage import Failed, Kit, Options, Scenario, Skipped, Stage
+from sturdyloader_stress.scenarios.faults import distributed_kills
+from sturdyloader_stress.scenarios.stage import (
+    OURS,
+    STOCK,
+    Failed,
+    Kit,
+    Options,
+    Scenario,
+    Skipped,
+    Stage,
+)
 
 _LONGEST_DETAIL = 400
 _MOST_STARTS = 15  # in one quick scenario
 
 
-def result(scenario: Scenario, kit: Kit, status: str, detail: str, **more: Any) -> Record:
+class Session:
+    def __init__(self, command: str, place: Place, patience: float) -> None:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `scancel` cleans up too
+        self._command = command
+        self._place = place
+        self._exchange = Exchange(place, patience)
+        self._facts = facts = gathered.gather()
+        self._record: report.Record = {
+            "host": host_name(),
+            "finished": False,
+            "facts": facts,
+            "recommended_workers": gathered.recommended_workers(facts),
+            "findings": [dataclasses.asdict(finding) for finding in judge(facts)],
+            "results": [],
+        }
+        self._exchange.post(self._record)
+
+    def stress(self, scenarios: Sequence[Scenario], *, compare: bool, **choices: Any) -> None:
+        facts, kits = self._facts, (OURS, STOCK)[: 1 + compare]
+        available = psutil.virtual_memory().available // facts["local_ranks"]
+        spare = min(gathered.memory(facts), available) // 2
+        options = Options(gathered.cpus(facts), spare, place=self._place, **choices)
+        with views.progress(len(scenarios) * len(kits), self._place) as progress:
+            for scenario in scenarios:
+                for kit in kits:
+                    progress.begin(scenario.name, kit.name)
+                    needs_all = scenario is distributed_kills and self._place.size > 1
+                    if needs_all and not self._exchange.meet(kit.name):
+                        result = _result(scenario, kit, "skipped", "a rank is missing.")
+                    else:
+                        result = run(scenario, kit, options)
+                    self._record["results"].append(result)
+                    self._exchange.post(self._record)
+                    progress.end(result)
+
+    def conclude(self, json_file: Path | None, html_file: Path | None) -> int:
+        """Return the exit status. Rank 0 speaks for the job, as torchrun ends it at a failure."""
+        self._record["finished"] = True
+        self._exchange.post(self._record)
+        if self._place.rank == 0:
+            records = self._exchange.collect() | {0: self._record}
+            merged = report.build(self._command, records, self._place.size)
+        else:
+            merged = report.build(self._command, {0: self._record}, 1)
+        if self._exchange.trouble:
+            print(f"sturdyloader: {views.plain(self._exchange.trouble)}", file=sys.stderr)
+        elif self._place.rank > 0:
+            return 0
+        views.show(merged)
+        if self._place.rank > 0:
+            return 1
+        if json_file:
+            json_file.write_text(json.dumps(merged, indent=2) + "\n")
+        if html_file:
+            html_file.write_text(views.render(merged), encoding="utf-8", errors="backslashreplace")
+        return int(merged["verdict"] != "pass")
+
+
+def _result(scenario: Scenario, kit: Kit, status: str, detail: str, **more: Any) -> Record:
     record = {"scenario": scenario.name, "loader": kit.name, "status": status}
     return record | {"detail": detail[:_LONGEST_DETAIL], "seconds": 0, "throughput": []} | more
 
@@ -34,14 +111,14 @@ def run(scenario: Scenario, kit: Kit, options: Options) -> Record:
             seconds = scenario.seconds(options) + starting
             outcome = isolation.call(lambda: _play(scenario, stage), seconds)
     except OSError as error:
-        return result(scenario, kit, "failed", f"it cannot be started: {error}.")
+        return _result(scenario, kit, "failed", f"it cannot be started: {error}.")
     status, detail, throughput = outcome.value or ("failed", f"it {outcome.trouble}.", [])
     if outcome.value is None and outcome.signal is not None and outcome.signal == scenario.ends_by:
         status, detail = "passed", "nothing was left behind"
     if status == "passed" and outcome.leftovers:
         status, detail = "failed", f"it left things behind: {', '.join(outcome.leftovers)}."
     seconds = round(outcome.seconds, 2)
-    return result(scenario, kit, status, detail, seconds=seconds, throughput=throughput)
+    return _result(scenario, kit, status, detail, seconds=seconds, throughput=throughput)
 
 
 def _play(scenario: Scenario, stage: Stage) -> tuple[str, str, list[dict[str, float]]]:

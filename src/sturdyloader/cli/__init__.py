@@ -1,1 +1,1 @@
-"""The command line: `run` and `scan`. It may import every other package, and none imports it."""
+"""The command line. It may import every other package, and none of them imports it."""

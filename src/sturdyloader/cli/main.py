@@ -1,13 +1,17 @@
-"""`sturdyloader`."""
+"""`sturdyloader`, and its command `report`."""
 
+import json
+import time
+from pathlib import Path
 from typing import Any
 
 import click
 
-from sturdyloader.cli.report import report
 from sturdyloader.cli.run import run
 from sturdyloader.cli.scan import scan
 from sturdyloader_stress.cli import doctor, stress
+
+_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 
 class _Group(click.Group):
@@ -20,6 +24,37 @@ class _Group(click.Group):
 @click.version_option(package_name="sturdyloader")
 def main() -> None:
     """Data loaders that survive dead workers."""
+
+
+@click.command()
+@click.argument("folder", type=click.Path(path_type=Path))
+@click.option("--html", "html_file", type=_FILE, help="Also write one page, with plots.")
+@click.option("--json", "json_file", type=_FILE, help="Also write everything as JSON.")
+def report(folder: Path, html_file: Path | None, json_file: Path | None) -> None:
+    """Say how a run ended, what it survived and whether it waited for data.
+
+    FOLDER is the run's --log-dir, or for nnU-Net the results folder of a fold or a model. It may
+    also be one log file. The run may still be going on.
+    """
+    from sturdyloader.cli.reporting import display, document, reading
+    from sturdyloader.text.causes import printable
+
+    try:
+        result = document.build(folder, time.time())
+    except reading.NoLogs as error:
+        raise click.UsageError(printable(str(error))) from None
+    display.show(result)
+    outputs = []
+    if json_file:
+        outputs.append((json_file, json.dumps(result) + "\n"))
+    if html_file:
+        outputs.append((html_file, display.render(result)))
+    for path, text in outputs:
+        try:
+            path.write_text(text, encoding="utf-8")
+        except OSError as error:
+            problem = f"cannot write {path} ({error.strerror}). Give a file in another folder."
+            raise click.ClickException(printable(problem)) from None
 
 
 main.add_command(run)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from sturdyloader.platform.procinfo import usable_cpus
+from sturdyloader.platform.scheduling import usable_cpus
 from sturdyloader.policy import SETTINGS
 from sturdyloader.text.units import counted
 

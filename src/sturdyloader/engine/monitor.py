@@ -15,7 +15,7 @@ from sturdyloader.engine.processes import WorkerHandle
 from sturdyloader.engine.stalls import Stalls
 from sturdyloader.events import types as events
 from sturdyloader.events.types import indented
-from sturdyloader.platform import procinfo, waits
+from sturdyloader.platform import procinfo
 from sturdyloader.protocol.status_page import Phase, Status
 from sturdyloader.text.private_text import formatted
 
@@ -161,7 +161,7 @@ class Monitor:
         elif alarm is not None:
             # A fork needs no storage before it is ready. Any other launcher may wait for that.
             is_new_fork = self._dispatcher.chooser.forks and not self._workers.spawner_is_ready
-            if alarm is not Alarm.STALLED or is_new_fork or waits.is_deadlocked(launcher.pid):
+            if alarm is not Alarm.STALLED or is_new_fork or procinfo.is_deadlocked(launcher.pid):
                 self._dispatcher.relauncher.on_lost(None, hung=True)
 
     def _request_stack(self, worker: WorkerHandle, then: Callable[[str], None]) -> None:

@@ -18,8 +18,8 @@ from sturdyloader.launch.launcher_messages import Exited, LauncherLost, LetGo, R
 from sturdyloader.launch.spawners import Spawner
 from sturdyloader.memory.sizes import Growth, Sizes
 from sturdyloader.platform import Channel, StackLog, lifetime, signals, wait
+from sturdyloader.platform.cgroups import MemoryCgroup, OomWatch
 from sturdyloader.platform.job_memory import Room
-from sturdyloader.platform.oom import MemoryCgroup, OomWatch
 from sturdyloader.platform.ranks import ProcessRef, is_one_rank_of_many, this_process
 from sturdyloader.policy import Policy
 from sturdyloader.protocol.messages import Ending, TaskMessage, WorkerConfig

@@ -18,8 +18,8 @@ from dataclasses import dataclass
 
 from sturdyloader.engine.dispatcher import Dispatcher
 from sturdyloader.engine.processes import WorkerHandle
-from sturdyloader.platform import waits
-from sturdyloader.platform.waits import Wait
+from sturdyloader.platform import procinfo
+from sturdyloader.platform.procinfo import Wait
 from sturdyloader.policy import SETTINGS
 from sturdyloader.protocol.messages import ResultMessage
 from sturdyloader.protocol.status_page import Status
@@ -87,7 +87,7 @@ class Stalls:
 
     def _is_stuck(self, stall: _Stall) -> bool:
         worker, pid = stall.worker, stall.worker.process.pid or 0
-        if self._is_a_limit or waits.is_deadlocked(pid):
+        if self._is_a_limit or procinfo.is_deadlocked(pid):
             return True
         is_endless = isinstance(worker.spec.recovery, Reseed)  # so the others go on by themselves
         others_load = (stall.has_passed and stall.waited > self._limit * _CATCHING_UP) or (
@@ -98,14 +98,14 @@ class Stalls:
         # A new connection cures a dead one. If that stalls too, the server may be away while the
         # others load from a cache, so its sample is not to blame.
         task = worker.seat.running[0]
-        return not (task.parent or task).restarts or waits.of_tree(pid) is Wait.LOCAL
+        return not (task.parent or task).restarts or procinfo.wait_of_tree(pid) is Wait.LOCAL
 
     def _is_any_waiting(self) -> bool:
         """Whether a worker that has long been on one sample is at work, or waits for a reason."""
         return any(
             worker.hangs.idle_for < self._limit / 2
             or worker.hangs.is_polling
-            or waits.of_tree(worker.process.pid or 0) is Wait.STORAGE
+            or procinfo.wait_of_tree(worker.process.pid or 0) is Wait.STORAGE
             for worker in self._workers.running.values()
             if worker.hangs.stuck_for >= self._limit
         )

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from sturdyloader.platform.procinfo import HiddenWork, usable_cpus
+from sturdyloader.platform.scheduling import HiddenWork, usable_cpus
 from sturdyloader.stats import SlowSample
 
 _NOTICEABLE = 0.001  # seconds off the CPU, above which it is worth asking why

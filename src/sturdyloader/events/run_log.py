@@ -23,11 +23,12 @@ from sturdyloader.events.records import (
     seconds_between_figures,
 )
 from sturdyloader.platform import exiting
+from sturdyloader.platform.cgroups import MemoryCgroup
 from sturdyloader.platform.handles import on_fork
 from sturdyloader.platform.job_memory import JobMemory
-from sturdyloader.platform.oom import MemoryCgroup
-from sturdyloader.platform.procinfo import resident_memory, usable_cpus
+from sturdyloader.platform.procinfo import resident_memory
 from sturdyloader.platform.ranks import ranks_on_node, this_process
+from sturdyloader.platform.scheduling import usable_cpus
 from sturdyloader.policy import Policy
 from sturdyloader.stats import Stats
 from sturdyloader.text import causes

@@ -6,8 +6,8 @@ from collections import deque
 
 from sturdyloader.memory.workers import Workers
 from sturdyloader.platform.job_memory import JobMemory, Room
-from sturdyloader.platform.procinfo import usable_cpus
 from sturdyloader.platform.ranks import ranks_on_node
+from sturdyloader.platform.scheduling import usable_cpus
 
 _FILL_RATE = 4 << 30  # bytes a second, which is more than one worker manages
 _TREND_SECONDS = 0.1

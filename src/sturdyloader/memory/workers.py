@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from sturdyloader.memory.sizes import Growth, Sizes
+from sturdyloader.platform.cgroups import OomWatch
 from sturdyloader.platform.job_memory import Room
-from sturdyloader.platform.oom import OomWatch
 from sturdyloader.platform.ranks import ProcessRef
 from sturdyloader.protocol.status_page import StatusPage
 from sturdyloader.protocol.tasks import Task

@@ -1,4 +1,7 @@
-"""Descriptors, or on Windows handles, that close with their owner and are not inherited."""
+"""Descriptors, or on Windows handles, that close with their owner and are not inherited.
+
+`Region` is the same for a mapping of shared memory.
+"""
 
 import multiprocessing.connection
 import multiprocessing.context
@@ -124,3 +127,19 @@ def _close_inherited() -> None:
 on_fork(
     before=fork_lock.acquire, after_in_parent=fork_lock.release, after_in_child=_close_inherited
 )
+
+
+class Region:
+    """A segment in this process's address space, for as long as this object lives."""
+
+    address = 0
+    size = 0
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (self.size,),
+            "data": (self.address, False),
+        }

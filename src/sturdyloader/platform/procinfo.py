@@ -1,8 +1,10 @@
-"""What the system can tell about a process: its children, activity, size, threads and files."""
+"""What the system can tell about a process: its children, activity, size and what it waits for."""
 
 import contextlib
+import enum
 import mmap
 import os
+import platform
 import re
 import sys
 from pathlib import Path
@@ -14,6 +16,16 @@ from sturdyloader.platform import IS_LINUX
 
 if sys.platform != "win32":
     import resource
+
+_CALL_NUMBERS = {
+    "x86_64": {"futex": "202", "lock": "72 73", "local": "34 35 61 128 130 230 247"},
+    "aarch64": {"futex": "98", "lock": "25 32", "local": "95 101 115 133 137 260"},
+}.get(platform.machine(), {})
+"""System calls. Locks are fcntl and flock. The local ones wait for a time, a signal or a child."""
+
+_CALLS = {number: kind for kind, numbers in _CALL_NUMBERS.items() for number in numbers.split()}
+_PRIVATE_WAITS = (0x80, 0x89)  # FUTEX_WAIT and FUTEX_WAIT_BITSET, with FUTEX_PRIVATE_FLAG
+
 
 _NO_ANSWER = (psutil.Error, OSError)  # the second if no descriptor is free to ask with
 _SIZE_LINE = re.compile(r"^(\w+):\s+(\d+) kB", re.MULTILINE)
@@ -73,7 +85,7 @@ def resident_memory(pid: int) -> int:
 def private_memory(pid: int) -> int:
     """Return the bytes that only this process holds. It takes about 10 ms for each GiB."""
     # Clean pages of mapped files are left out, as the kernel can drop them.
-    if dirty := _proc(f"{pid}/smaps_rollup").partition("Private_Dirty:")[2]:
+    if dirty := read_proc(f"{pid}/smaps_rollup").partition("Private_Dirty:")[2]:
         return 1024 * int(dirty.split()[0])
     try:
         if sys.platform == "win32":
@@ -98,7 +110,7 @@ def proportional_memory(pid: int) -> tuple[int, int]:
 
 def page_faults(pid: int) -> int:
     """Return how many the process has had. Where that is not known, as many as it has pages."""
-    fields = _proc(f"{pid}/stat").rpartition(")")[2].split()
+    fields = read_proc(f"{pid}/stat").rpartition(")")[2].split()
     return int(fields[7]) if fields else resident_memory(pid) // mmap.PAGESIZE
 
 
@@ -110,13 +122,13 @@ def unevictable_memory(pid: int) -> int:
 
 def allocated_memory(pid: int) -> int:
     """Return the resident bytes that are neither files nor shared memory. It is the quickest."""
-    if pages := _proc(f"{pid}/statm").split():
+    if pages := read_proc(f"{pid}/statm").split():
         return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE
     return private_memory(pid) if sys.platform == "win32" else resident_memory(pid)
 
 
 def _sizes(name: str) -> dict[str, int]:
-    return {key: 1024 * int(size) for key, size in _SIZE_LINE.findall(_proc(name))}
+    return {key: 1024 * int(size) for key, size in _SIZE_LINE.findall(read_proc(name))}
 
 
 class OwnPeak:
@@ -164,33 +176,46 @@ class OwnMemory:
         return reading
 
 
-class HiddenWork:
-    """Time that a thread spends off the CPU although it is the CPU that it lacks."""
-
-    def __init__(self) -> None:
-        self._last = self._read()
-
-    def since_last_time(self) -> tuple[float, float]:
-        """Return the seconds that finished children computed, and that all queued for a core."""
-        then, self._last = self._last, self._read()
-        children, queued = self._last[0] - then[0], self._last[1] - then[1]
-        # Their own queueing is not kept, so judge it by the crowd for the cores.
-        if children and len(load := _proc("loadavg").split()) > 3:
-            runnable = int(load[3].partition("/")[0])
-            queued += children * (runnable - 1) / (os.cpu_count() or 1)
-        return children, queued
-
-    def _read(self) -> tuple[float, float]:
-        times = _proc("thread-self/schedstat").split()
-        return sum(os.times()[2:4]), int(times[1]) / 1e9 if len(times) > 1 else 0.0
-
-
-def _proc(name: str) -> str:
+def read_proc(name: str) -> str:
     if IS_LINUX:
         with contextlib.suppress(OSError), open(f"/proc/{name}", "rb", 0) as file:
             return file.read(4096).decode(errors="replace")
     return ""
 
 
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+class Wait(enum.IntEnum):
+    LOCAL = 0  # for a thread, a child, a signal or a time
+    INPUT = 1  # from a socket or a pipe, or for something unknown
+    STORAGE = 2  # or a file lock
+
+
+def is_deadlocked(pid: int) -> bool:
+    """Whether each of its threads waits, without a time limit, for another of them."""
+
+    def waits_for_thread(call: list[str]) -> bool:
+        if not call or _CALLS.get(call[0]) != "futex":
+            return False
+        return int(call[2], 16) & 0xFF in _PRIVATE_WAITS and int(call[4], 16) == 0
+
+    calls = [text.split() for text in _of_threads(pid, "syscall")]
+    return bool(calls) and all(map(waits_for_thread, calls))
+
+
+def wait_of_tree(pid: int) -> Wait:
+    """Return the highest of any thread, in this process or in those that it has started."""
+    members = pid, *descendants(pid)
+    states = {
+        text.rpartition(") ")[2][:1] for each in members for text in _of_threads(each, "stat")
+    }
+    numbers = [text.partition(" ")[0] for each in members for text in _of_threads(each, "syscall")]
+    calls = set(map(_CALLS.get, numbers))
+    if "D" in states or "lock" in calls:
+        return Wait.STORAGE
+    return Wait.LOCAL if calls and None not in calls else Wait.INPUT
+
+
+def _of_threads(pid: int, name: str) -> list[str]:
+    with contextlib.suppress(OSError):
+        paths = Path(f"/proc/{pid}/task").glob(f"*/{name}") if IS_LINUX else ()
+        return [path.read_text(errors="replace") for path in paths]
+    return []

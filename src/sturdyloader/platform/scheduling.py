@@ -1,10 +1,11 @@
-"""Whether a thread that wakes up interrupts the one that woke it."""
+"""The cores: how many a process may use, how long it queues for one, and who yields on waking."""
 
 import contextlib
 import os
 import sys
 
 from sturdyloader.platform import IS_LINUX
+from sturdyloader.platform.procinfo import read_proc
 
 
 class WakePolicy:
@@ -24,3 +25,28 @@ class WakePolicy:
                 if os.sched_getscheduler(0) == (deferring if self._defers else usual):
                     os.sched_setscheduler(0, deferring if defers else usual, os.sched_param(0))
                     self._defers = defers
+
+
+class HiddenWork:
+    """Time that a thread spends off the CPU although it is the CPU that it lacks."""
+
+    def __init__(self) -> None:
+        self._last = self._read()
+
+    def since_last_time(self) -> tuple[float, float]:
+        """Return the seconds that finished children computed, and that all queued for a core."""
+        then, self._last = self._last, self._read()
+        children, queued = self._last[0] - then[0], self._last[1] - then[1]
+        # Their own queueing is not kept, so judge it by the crowd for the cores.
+        if children and len(load := read_proc("loadavg").split()) > 3:
+            runnable = int(load[3].partition("/")[0])
+            queued += children * (runnable - 1) / (os.cpu_count() or 1)
+        return children, queued
+
+    def _read(self) -> tuple[float, float]:
+        times = read_proc("thread-self/schedstat").split()
+        return sum(os.times()[2:4]), int(times[1]) / 1e9 if len(times) > 1 else 0.0
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

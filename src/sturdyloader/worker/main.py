@@ -12,17 +12,9 @@ from sturdyloader.errors import LoaderError
 from sturdyloader.events.pace import Meter
 from sturdyloader.events.types import Event
 from sturdyloader.memory.sizes import MemoryLimit
-from sturdyloader.platform import (
-    Channel,
-    Segment,
-    StackLog,
-    allocator,
-    exiting,
-    lifetime,
-    memory,
-    oom,
-)
+from sturdyloader.platform import Channel, Segment, StackLog, allocator, exiting, lifetime, memory
 from sturdyloader.platform.handles import Handle
+from sturdyloader.platform.job_memory import volunteer_for_oom_kill
 from sturdyloader.platform.procinfo import OwnPeak, allocated_memory
 from sturdyloader.platform.scheduling import WakePolicy
 from sturdyloader.protocol.messages import (
@@ -61,7 +53,7 @@ def main(channel: Channel, open_job: Callable[[], Job]) -> None:
     stacks = StackLog(handles[config.page_handles :])
     del received, handles  # the page's is no longer needed
     stacks.start_recording()
-    oom.volunteer()
+    volunteer_for_oom_kill()
     cast(Any, multiprocessing.current_process())._identity = config.identity
     if not config.may_dump_core:
         lifetime.forbid_core_file(os.getpid())

@@ -1,16 +1,23 @@
-"""Workers and trainers that die, hang or raise."""
+"""Workers, launchers and trainers that die, hang or raise."""
 
+import contextlib
 import ctypes
 import itertools
 import os
 import signal
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
 from typing import Any
 
+import psutil
+import torch
+import torch.distributed as distributed
+
+from sturdyloader_stress import machine
 from sturdyloader_stress.machine import KILL
-from sturdyloader_stress.scenarios.data import Accident, Pattern, Source
+from sturdyloader_stress.scenarios.data import Accident, Pattern, RandomPattern, Source, draws_of
 from sturdyloader_stress.scenarios.stage import Failed, Skipped, Stage, scenario
 
 
@@ -152,3 +159,72 @@ def preemption(stage: Stage) -> str:
     if received != list(warnings.values()):
         raise Failed("the trainer did not get each signal once.")
     return f"{count + 1} batches through SIGUSR1 and SIGTERM"
+
+
+def _killing_launchers(stage: Stage, batches: Iterable[Any], moments: list[int]) -> Iterator[Any]:
+    """Kill the parent of a batch's worker at each of these moments, or at the next chance."""
+    due, dead = sorted(moments), set[psutil.Process]()
+    for count, batch in enumerate(batches):
+        if len(dead) < len(due) and count >= due[len(dead)]:
+            with contextlib.suppress(psutil.Error):
+                parent = psutil.Process(int(batch["pid"][0])).parent()
+                if parent == psutil.Process():
+                    raise Skipped("the workers start without a launcher here.")
+                if parent and parent not in dead and stage.kill(parent.pid):
+                    dead.add(parent)
+        yield batch
+    if len(dead) < len(due):
+        raise Failed(f"only {len(dead)} of {len(due)} launchers were found to kill.")
+
+
+@scenario()
+def killed_launcher(stage: Stage) -> str:
+    """The workers' parent gets SIGKILL, and the bytes have to be those of an undisturbed run."""
+    if not machine.IS_LINUX:
+        raise Skipped("only Linux has a launcher.")
+    if not stage.kit.has_policy:
+        raise Skipped("the stock loaders have no launcher.")
+    kills, seed = stage.scaled(1), stage.options.seed
+    count = 60 * (kills + 1)
+    moments = [60 * n + stage.random.randrange(10, 40) for n in range(kills)]
+    pattern = RandomPattern(4 * count, seed=seed)
+
+    def batches() -> Iterator[Any]:
+        return pattern.checked(stage.loader(pattern, 4, generator=stage.generator()), 4)
+
+    if draws_of(batches()) != draws_of(_killing_launchers(stage, batches(), moments)):
+        raise Failed("the random draws are not those of an undisturbed run.")
+    source = Source(Pattern(1 << 60, seed=seed))
+    with stage.augmenter(source) as augmenter:
+        endless = source.checked(augmenter)
+        sum(1 for _ in _killing_launchers(stage, itertools.islice(endless, count), moments))
+    return f"{2 * count} batches of a loader and an augmenter through {2 * kills} kills"
+
+
+@scenario(120)
+def distributed_kills(stage: Stage) -> str:
+    """Workers of the last rank are killed, and all ranks have to stay in step."""
+    place, steps = stage.options.place, stage.scaled(100)
+    if place.size == 1:
+        raise Skipped("it needs several ranks, from srun or torchrun.")
+    store, patience = place.connect(f"gloo/{stage.kit.name}", 60), timedelta(seconds=60)
+    distributed.init_process_group(
+        "gloo", store=store, rank=place.rank, world_size=place.size, timeout=patience
+    )
+    pattern = Pattern(4 * steps, seed=stage.options.seed + place.rank)
+    # It outlives the group. If gloo's thread had to free it, torch 2.1 could deadlock on the GIL.
+    total = torch.zeros(4, dtype=torch.int64)
+
+    def in_step() -> Iterator[Any]:
+        for batch in pattern.checked(stage.loader(pattern, 4), 4):
+            distributed.all_reduce(total.copy_(batch["index"]))
+            if not total.equal(batch["index"] * place.size):
+                raise Failed("the ranks are at different batches.")
+            yield batch
+
+    if place.rank == place.size - 1:
+        detail = kill_along(stage, in_step(), stage.random.sample(range(steps - 20), 3))
+    else:
+        detail = f"{sum(1 for _ in in_step())} batches"
+    distributed.destroy_process_group()
+    return f"{detail}, in step with {place.size} ranks"

@@ -14,7 +14,7 @@ from batchgenerators.dataloading.nondet_multi_threaded_augmenter import NonDetMu
 
 import sturdyloader
 from sturdyloader_stress import isolation, report
-from sturdyloader_stress.ranks import Place
+from sturdyloader_stress.exchange import Place
 
 
 class Failed(Exception):

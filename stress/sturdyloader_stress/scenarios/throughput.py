@@ -1,15 +1,32 @@
-"""How fast batches arrive, with every byte checked on arrival."""
+"""How fast batches arrive.
 
+Synthetic batches have every byte checked on arrival. nnU-Net's own loader and augmentation are
+timed too, so that a site can tell how many cores a GPU needs.
+"""
+
+import importlib.util
 import itertools
+import math
+import os
+import pkgutil
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from sturdyloader_stress.scenarios.data import ENDLESS, Pattern
-from sturdyloader_stress.scenarios.stage import Options, Skipped, Stage, scenario
-from sturdyloader_stress.units import number, size
+from sturdyloader_stress.scenarios.stage import Failed, Options, Skipped, Stage, scenario
+from sturdyloader_stress.units import MIB, number, size
 
 MOST_WORKERS = 32
+
+
+_CASE, _PATCH = (200, 200, 200), (128, 128, 128)
+_BATCH_SIZE, _CHANNELS, _LABELS = 2, 2, 3
+_TRAINER_BYTES, _WORKER_BYTES = 800 * MIB, 600 * MIB
 
 
 def doublings(most: int) -> list[int]:
@@ -61,3 +78,81 @@ def throughput_images(stage: Stage) -> str:
 def throughput_tiny(stage: Stage) -> str:
     """Batches of 8 KiB."""
     return _sweep(stage, 8, 256)
+
+
+def _nnunet(name: str) -> Any:
+    return pkgutil.resolve_name(f"nnunetv2.{name}")
+
+
+def _write_case(path: Path, seed: int) -> None:
+    """A smooth image with noise, which compresses like a real one, and nested balls as labels."""
+    draws = torch.Generator().manual_seed(seed)
+    coarse = torch.randn(1, _CHANNELS, 12, 12, 12, generator=draws)
+    image = torch.nn.functional.interpolate(coarse, _CASE, mode="trilinear")[0]
+    image += 0.1 * torch.randn(image.shape, generator=draws)
+    x, y, z = np.ix_(*(np.linspace(-1, 1, side, dtype=np.float32) ** 2 for side in _CASE))
+    labels = np.ceil((_LABELS - 1) * (1 - x - y - z)).clip(0).astype(np.int16)[None]
+    places = {n: np.argwhere(labels[:, ::4, ::4, ::4] == n) * 4 for n in range(1, _LABELS)}
+    files = _nnunet("training.dataloading.nnunet_dataset")
+    store = files.nnUNetDatasetBlosc2
+    layout = getattr(files, "comp_blosc2_params", None) or store.comp_blosc2_params
+    blocks, chunks = layout(tuple(image.shape), _PATCH, 4)
+    label_blocks, label_chunks = layout(labels.shape, _PATCH, 2)
+    contents = image.numpy(), labels, {"class_locations": places}
+    try:
+        store.save_case(*contents, str(path), chunks, blocks, label_chunks, label_blocks)
+    except (OSError, RuntimeError) as error:  # blosc2's errors do not give the cause
+        raise Skipped(
+            f"it cannot write a case of {size(contents[0].nbytes)} ({error}). Check the free "
+            "space in TMPDIR, and `ulimit -f`."
+        ) from None
+
+
+def _source(folder: Path, seed: int) -> Any:
+    """The training loader of a 3d_fullres configuration, as nnUNetTrainer sets it up."""
+    loader = _nnunet("training.dataloading.data_loader:nnUNetDataLoader")
+    trainer = _nnunet("training.nnUNetTrainer.nnUNetTrainer:nnUNetTrainer")
+    enlarge = _nnunet("training.data_augmentation.compute_initial_patch_size:get_patch_size")
+    names = {"background": 0} | {str(n): n for n in range(1, _LABELS)}
+    labels = _nnunet("utilities.label_handling.label_handling:LabelManager")(names, None)
+    angles, scales = (-math.pi / 6, math.pi / 6), [[0.5**level] * 3 for level in range(5)]
+    transforms = trainer.get_training_transforms(
+        _PATCH, angles, scales, (0, 1, 2), False, [False] * _CHANNELS
+    )
+    pkgutil.resolve_name("blosc2").set_nthreads(1)  # its threads would not survive a fork
+    _write_case(folder / "case", seed)
+    cases = _nnunet("training.dataloading.nnunet_dataset:nnUNetDatasetBlosc2")(str(folder))
+    drawn = enlarge(_PATCH, angles, angles, angles, (0.85, 1.25))
+    return loader(cases, _BATCH_SIZE, drawn, _PATCH, labels, 0.33, transforms=transforms)
+
+
+def _check(batch: dict[str, Any]) -> None:
+    """The bytes are random, so only the shape and a part of the values can be checked."""
+    if (shape := tuple(batch["data"].shape)) != (_BATCH_SIZE, _CHANNELS, *_PATCH):
+        raise Failed(f"a batch has the shape {shape}.")
+    if not batch["data"][..., ::8, ::8, :].isfinite().all():
+        raise Failed("a batch has values that are not finite.")
+
+
+@scenario(300)
+def throughput_nnunet(stage: Stage) -> str:
+    """nnU-Net's augmented 3d batches, for a range of worker counts."""
+    if importlib.util.find_spec("nnunetv2") is None:
+        raise Skipped("nnU-Net is not installed. To get it: pip install nnunetv2")
+    fitting = (stage.options.memory - _TRAINER_BYTES) // _WORKER_BYTES
+    if fitting < 1:
+        raise Skipped(f"it needs {size(_TRAINER_BYTES + _WORKER_BYTES)} of memory to spare.")
+    # Importing nnU-Net makes torch's compiler create a folder, by default in TMPDIR.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(stage.scratch / "inductor")
+    try:
+        source = _source(stage.scratch, stage.options.seed)
+    except (ImportError, AttributeError, TypeError) as error:
+        raise Skipped(f"it needs a working nnU-Net 2.6 or later ({error}).") from None
+    cores = min(stage.options.cpus, MOST_WORKERS)
+    for workers in doublings(min(cores, fitting)):
+        with stage.augmenter(source, workers) as augmenter:
+            batches = map(_check, augmenter)
+            # A batch with a rotation takes many times as long, so a few would mislead.
+            measure(stage, batches, workers, stage.scaled(2), stage.scaled(6) * workers)
+    rates = ", ".join(f"{number(each['rate'])} with {each['workers']}" for each in stage.throughput)
+    return f"batches/s by workers: {rates}" + " (no memory for more)" * (fitting < cores)

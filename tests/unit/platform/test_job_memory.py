@@ -2,8 +2,8 @@ import os
 
 import pytest
 
+from sturdyloader.platform.cgroups import MemoryCgroup
 from sturdyloader.platform.job_memory import JobMemory, launched_on_node, slurm_limit
-from sturdyloader.platform.oom import MemoryCgroup
 
 MIB = 1 << 20
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sturdyloader.platform.oom import MemoryCgroup, OomWatch
+from sturdyloader.platform.cgroups import MemoryCgroup, OomWatch
 
 VMSTAT = {"proc/vmstat": "nr_free_pages 12\noom_kill 70\nnuma_hit 3\n"}
 V1_CONTROL = "oom_kill_disable 0\nunder_oom 0\noom_kill 2\n"

@@ -1,6 +1,5 @@
 """What `sturdyloader report` does with a run log. It imports neither torch nor NumPy.
 
-`finding` lists the files and `reading` turns them into processes. `document` makes the JSON report
-from `endings`, `incidents`, `waiting`, `advice` and `series`. `sections` words that for `terminal`
-and `page`, and `plots` lays out the page's charts.
+`reading` finds the files and turns them into processes. `document` makes the JSON report, with
+`figures` and `advice`. `sections` puts that into words and `plots` into charts, for `display`.
 """

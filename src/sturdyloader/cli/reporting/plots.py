@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
-from sturdyloader.cli.reporting.phrases import moment, ranks
+from sturdyloader.cli.reporting.sections import moment, ranks_text
 from sturdyloader.events.records import Record
 
 _TICKS = (0, 25, 50, 75, 100)
@@ -67,7 +67,7 @@ def of_run(run: Record) -> list[Record]:
     rate_top, memory_top = _round_up(highest("pace", "rate")), _round_up(used / size)
     return [
         {
-            "title": ranks([rank["rank"]]).capitalize(),
+            "title": ranks_text([rank["rank"]]).capitalize(),
             "ticks": axis.ticks(),
             "restarts": axis.restarts(),
             "marks": _marks(rank, axis),

@@ -1,17 +1,93 @@
-"""From the lines of log files to what each process recorded. Only this distrusts the input."""
+"""Finding the log files, and reading what each process recorded.
 
+Every value is checked here, so the other modules can trust what they get.
+"""
+
+import fnmatch
 import json
 import math
 import operator
+import os
+import time
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sturdyloader.events.records import FORMAT, VERSION, Record
+from sturdyloader.events.records import FORMAT, PATTERN, VERSION, Record
 from sturdyloader.text.units import counted
 
+SEARCH_SECONDS = 2.0
+"""For the subfolders, among which may be a data set of millions of files."""
+
+HOW_TO_RECORD = (
+    "A run writes one with `sturdyloader run --log-dir FOLDER` or Policy(log_dir=FOLDER). "
+    "nnU-Net's is in the results folder of the fold."
+)
+
+
 _LATEST_TIME = 2**34  # later ones cannot be shown as dates everywhere
+
+
+class NoLogs(Exception):
+    """There is nothing to report on."""
+
+
+def find(target: Path, notes: list[str]) -> list[Path]:
+    """Search the nearest folders first. Add to `notes` what could not be searched."""
+    try:
+        if target.is_file():
+            return _with_other_part(target)
+        entries = list(os.scandir(target))
+    except OSError as error:
+        raise NoLogs(
+            f"cannot read {target} ({error.strerror}). Give the folder of a run log. "
+            + HOW_TO_RECORD
+        ) from None
+    files: list[Path] = []
+    folders: deque[str] = deque()
+    seen = {os.path.realpath(target)}
+
+    def visit(entry: os.DirEntry[str]) -> None:
+        if fnmatch.fnmatch(entry.name, PATTERN):
+            files.append(Path(entry.path))
+        elif not entry.name.startswith(".") and not _is_plain_file(entry):
+            folders.append(entry.path)
+
+    for entry in entries:
+        visit(entry)
+    deadline = time.monotonic() + SEARCH_SECONDS
+    while folders and time.monotonic() < deadline:
+        folder = folders.popleft()
+        if (real := os.path.realpath(folder)) in seen or not os.path.isdir(real):
+            continue
+        seen.add(real)
+        try:
+            with os.scandir(folder) as listing:
+                for entry in listing:
+                    if time.monotonic() >= deadline:
+                        folders.append(folder)
+                        break
+                    visit(entry)
+        except OSError as error:
+            notes.append(f"{folder} cannot be searched ({error.strerror}).")
+    if folders:
+        notes.append(
+            f"{target} is too large to search all of its subfolders. If a run is missing, give "
+            "that run's own folder."
+        )
+    return sorted(files)
+
+
+def _is_plain_file(entry: os.DirEntry[str]) -> bool:
+    return entry.is_file(follow_symlinks=False)
+
+
+def _with_other_part(file: Path) -> list[Path]:
+    stem = file.name.removesuffix(".jsonl").removesuffix(".earlier")
+    parts = (file.with_name(stem + ending) for ending in (".earlier.jsonl", ".jsonl"))
+    return sorted({file, *filter(Path.is_file, parts)})
 
 
 class Figures(NamedTuple):

@@ -1,11 +1,11 @@
 """The report's wording, for the terminal and the page. Every text in it is safe to print."""
 
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from sturdyloader.cli.reporting import phrases
 from sturdyloader.cli.reporting.advice import is_nearly_full
-from sturdyloader.cli.reporting.phrases import duration, many, moment
 from sturdyloader.events.records import Record
 from sturdyloader.text.causes import printable
 from sturdyloader.text.units import size_text
@@ -130,9 +130,9 @@ def _end_of(group: list[Record]) -> list[str]:
     who = first["program"] or "The process"
     if len(group) == 1:
         where = f"pid {first['pid']} on {first['host']}" if first["pid"] else ""
-        place = ", ".join(filter(None, [phrases.ranks([first["rank"]]), where]))
+        place = ", ".join(filter(None, [ranks_text([first["rank"]]), where]))
     else:
-        place = phrases.ranks(each["rank"] for each in group) or f"{len(group):,} processes"
+        place = ranks_text(each["rank"] for each in group) or f"{len(group):,} processes"
     text = f"{who}{place and f' ({place})'} {_ENDINGS[how][0]}"
     if how == "failed":
         return [f"{text}: {first['text']}", first["stack"]]
@@ -144,7 +144,7 @@ def _end_of(group: list[Record]) -> list[str]:
     uses = [each["last_memory"] for each in group if each["last_memory"]]
     use = max(uses, key=lambda each: each["memory"] / (each["limit"] or 1), default=None)
     if use:
-        text += f" Memory in use was {phrases.memory(use)}"
+        text += f" Memory in use was {memory_text(use)}"
         text += f", and the trainer had {size_text(use['trainer_memory'])}."
     if is_nearly_full(use):
         return [f"{text} So it was probably killed for lack of memory."]
@@ -166,7 +166,7 @@ def _earlier(run: Record, most: int) -> Section | None:
         if job["how"] == "failed":
             text += ": " + first["text"].partition("\n")[0].rstrip(".")
         elif job["how"] == "unknown" and first["last_memory"]:
-            text += f", with memory at {phrases.memory(first['last_memory'])}"
+            text += f", with memory at {memory_text(first['last_memory'])}"
         section.add(job["last_time"], f"{text}.")
     return section
 
@@ -212,7 +212,7 @@ def _deaths(run: Record, most: int) -> Section:
     for death in every if is_few else every[-(most // 2) :]:
         who = "The launcher" if death["is_launcher"] else f"Worker {death['worker']}"
         place = [death["loader"], death["pid"] and f"pid {death['pid']}"]
-        place.append(phrases.ranks([death["rank"]]))
+        place.append(ranks_text([death["rank"]]))
         text = f"{who} ({', '.join(filter(None, place))}) {_verb(death)} ({death['cause']})"
         cause = stacks.get(death["time"], {})
         details = cause.get("stack", ""), cause.get("explanation", "")
@@ -228,7 +228,7 @@ def _verb(death: Record) -> str:
 
 
 def _since(group: Record) -> str:
-    where = phrases.ranks(group["ranks"])
+    where = ranks_text(group["ranks"])
     since = f" since {moment(group['first_time'])}" if group["count"] > 1 else ""
     return (where and f" on {where}") + since
 
@@ -272,7 +272,7 @@ def _inexact(run: Record, most: int) -> Section:
 
 def _memory(run: Record, most: int) -> Section:
     peak, actions = run["memory"]["peak"], run["memory"]["actions"]
-    text = f"The highest reading was {phrases.memory(peak)}." if peak else "There is no reading."
+    text = f"The highest reading was {memory_text(peak)}." if peak else "There is no reading."
     if not actions:
         text += " No step to save memory was recorded."
     section = Section("Memory", text, "warning" if actions or is_nearly_full(peak) else "good")
@@ -300,7 +300,7 @@ def _waiting(run: Record, most: int) -> Section:
         return Section("Waiting", "No wait was recorded. Waiting for a Pool is not measured.")
     worst, who = processes[0], "The trainer"
     if len(processes) > 1:
-        who = (phrases.ranks([worst["rank"]]) or f"pid {worst['pid']}").capitalize()
+        who = (ranks_text([worst["rank"]]) or f"pid {worst['pid']}").capitalize()
     text = f"{who} waited for data {worst['wait_share']:.0%} of the time "
     text += f"({duration(worst['waited'])} of {duration(worst['seconds'])})"
     if len(processes) > 1:
@@ -322,3 +322,37 @@ def _advice(run: Record, most: int) -> Section | None:
     for text in run["advice"]:
         section.add(None, text)
     return section if section.rows else None
+
+
+def moment(seconds: float, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
+    return time.strftime(pattern, time.localtime(seconds))
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.3g} {unit}"
+    return f"{seconds:.1f} s"
+
+
+def many(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def ranks_text(numbers: Iterable[int | None]) -> str:
+    """Such as "ranks 0-3, 7", or nothing for a job without ranks."""
+    known = sorted({number for number in numbers if number is not None})
+    spans: list[list[int]] = []
+    for number in known:
+        if spans and spans[-1][-1] == number - 1:
+            spans[-1][1:] = [number]
+        else:
+            spans.append([number])
+    text = ", ".join("-".join(map(str, span)) for span in spans)
+    return text and f"rank{'s' * (len(known) > 1)} {text}"
+
+
+def memory_text(use: Record) -> str:
+    share = f"{use['memory'] / (use['limit'] or 1):.0%}"
+    sizes = f"{size_text(use['memory'])} of {size_text(use['limit'])}"
+    return f"{sizes} ({share}; the limit is from {use['limit_from']})"

@@ -12,8 +12,7 @@ from collections.abc import Callable
 from typing import IO
 
 from sturdyloader.platform import IS_LINUX
-from sturdyloader.platform.handles import Handle
-from sturdyloader.platform.region import Region
+from sturdyloader.platform.handles import Handle, Region
 from sturdyloader.text.units import size_text
 
 # The mmap module keeps a descriptor per mapping and cannot remap in place; libc can.

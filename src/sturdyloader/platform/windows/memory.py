@@ -7,8 +7,7 @@ import tempfile
 from collections.abc import Callable
 from typing import IO
 
-from sturdyloader.platform.handles import Handle
-from sturdyloader.platform.region import Region
+from sturdyloader.platform.handles import Handle, Region
 from sturdyloader.platform.windows import api
 
 PAGING_FILE_ADVICE = (

@@ -1,10 +1,12 @@
-"""Progress and the report: with colour and tables in a terminal, as plain lines in a log."""
+"""The report in a terminal, as plain lines in a log, and as a page."""
 
 import contextlib
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
+import jinja2
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -12,15 +14,48 @@ from rich.table import Table
 from rich.text import Text
 
 from sturdyloader_stress import report as reports
-from sturdyloader_stress.output import views
-from sturdyloader_stress.ranks import Place, host_name
-from sturdyloader_stress.report import Record
+from sturdyloader_stress.exchange import Place, host_name
+from sturdyloader_stress.report import Record, label
+from sturdyloader_stress.units import number
 
 _COLOURS = {
     **dict.fromkeys(("ok", "pass", "passed"), "green"),
     **dict.fromkeys(("warning", "skipped"), "yellow"),
     **dict.fromkeys(("problem", "fail", "failed"), "red"),
 }
+
+
+def advice(report: Record) -> list[tuple[Record, list[str]]]:
+    """Return each distinct warning and problem, worst first, with the nodes that have it."""
+    grouped: dict[Any, tuple[Record, list[str]]] = {}
+    for node in report["nodes"]:
+        for finding in node["findings"]:
+            if finding["level"] != "ok":
+                key = finding["check"], finding["value"], finding["level"]
+                grouped.setdefault(key, (finding, []))[1].append(label(node, report))
+    return sorted(grouped.values(), key=lambda pair: pair[0]["level"] != "problem")
+
+
+def scenarios(report: Record) -> list[str]:
+    return list(dict.fromkeys(r["scenario"] for node in report["nodes"] for r in node["results"]))
+
+
+def loaders(report: Record) -> list[str]:
+    return list(dict.fromkeys(r["loader"] for node in report["nodes"] for r in node["results"]))
+
+
+def result_of(node: Record, scenario: str, loader: str) -> Record | None:
+    found = (r for r in node["results"] if (r["scenario"], r["loader"]) == (scenario, loader))
+    return next(found, None)
+
+
+def harm(finding: Record) -> str:
+    who = (
+        "both the stock loaders and sturdyloader"
+        if finding["harms"] == "both"
+        else finding["harms"]
+    )
+    return f"Harms {who}."
 
 
 def plain(text: object) -> str:
@@ -71,26 +106,26 @@ def show(report: Record) -> None:
     def say(text: object = "", mood: str = "") -> None:
         console.print(_text(text, mood), soft_wrap=True)
 
-    if views.scenarios(report):
+    if scenarios(report):
         if console.is_terminal:  # a log has had a line for each result
-            _table(console, ["Scenario", *views.loaders(report)], _results(report))
+            _table(console, ["Scenario", *loaders(report)], _results(report))
     else:
         _table(console, ["Check", "", reports.label(nodes[0], report)], _checks(nodes[0]))
-    for finding, names in views.advice(report):
+    for finding, names in advice(report):
         where = f" on {', '.join(names)}" if len(nodes) > 1 else ""
         say()
         say(
             f"{finding['level'].upper()}{where}: {finding['check']}: {finding['value']}",
             finding["level"],
         )
-        say(f"  {finding['text']} {views.harm(finding)}")
+        say(f"  {finding['text']} {harm(finding)}")
         for place, fix in finding["fixes"].items():
             say(f"  Fix ({place}): {fix}")
     say()
     for node in nodes:
         workers = node.get("recommended_workers")
-        advice = f". Recommended workers per rank: {workers}." if workers else ""
-        say(f"{reports.label(node, report)}: {node['verdict']}{advice}", node["verdict"])
+        suggestion = f". Recommended workers per rank: {workers}." if workers else ""
+        say(f"{reports.label(node, report)}: {node['verdict']}{suggestion}", node["verdict"])
         for remark in node["remarks"]:
             say(f"  {remark['kind']}: {remark['text']}")
     say(reports.headline(report), report["verdict"])
@@ -105,15 +140,15 @@ def _checks(node: Record) -> list[list[Text]]:
 
 def _results(report: Record) -> list[list[Text]]:
     def cell(scenario: str, loader: str) -> Text:
-        found = [views.result_of(node, scenario, loader) for node in report["nodes"]]
+        found = [result_of(node, scenario, loader) for node in report["nodes"]]
         if len(found) == 1 and (only := found[0]):
             return _text(only["status"], only["status"]) + _text(f": {only['detail']}")
         tally = Counter(result["status"] if result else "missing" for result in found)
         return Text(", ").join(_text(f"{n} {status}", status) for status, n in tally.items())
 
     return [
-        [_text(scenario), *(cell(scenario, loader) for loader in views.loaders(report))]
-        for scenario in views.scenarios(report)
+        [_text(scenario), *(cell(scenario, loader) for loader in loaders(report))]
+        for scenario in scenarios(report)
     ]
 
 
@@ -128,3 +163,37 @@ def _table(console: Console, headings: list[str], rows: list[list[Text]]) -> Non
     for row in rows:
         table.add_row(*row)
     console.print(table)
+
+
+def render(report: Record) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return templates.get_template("nodes.html").render(
+        report=report,
+        headline=reports.headline(report),
+        label=lambda node: reports.label(node, report),
+        views=sys.modules[__name__],
+        charts=_charts(report),
+        number=number,
+    )
+
+
+def _charts(report: Record) -> dict[str, list[Record]]:
+    """Return each scenario's bars, with widths in per cent of the longest."""
+    charts: dict[str, list[Record]] = {}
+    for node in report["nodes"]:
+        for result in node["results"]:
+            for point in result["throughput"]:
+                bar = {"node": node, "loader": result["loader"], **point}
+                charts.setdefault(result["scenario"], []).append(bar)
+    for bars in charts.values():
+        longest = max(bar["rate"] for bar in bars) or 1
+        bars.sort(key=lambda bar: (bar["node"]["rank"], bar["workers"]))
+        for bar in bars:
+            bar["width"] = round(100 * bar["rate"] / longest, 1)
+    return charts

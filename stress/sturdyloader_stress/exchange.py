@@ -1,4 +1,4 @@
-"""This process's place in a job from srun or torchrun, and how the ranks reach each other."""
+"""How the ranks of a job from srun or torchrun reach rank 0 and post their records to it."""
 
 import contextlib
 import json

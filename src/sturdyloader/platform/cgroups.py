@@ -1,6 +1,5 @@
 """The kernel's limits on memory, and its record of the processes that it killed for them."""
 
-import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -91,13 +90,6 @@ class OomWatch:
             return False
         self._accounted += 1
         return True
-
-
-def volunteer() -> None:
-    """Make this process the kernel's first choice, however large the others are."""
-    if IS_LINUX:
-        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", 0) as file:
-            file.write(b"1000")
 
 
 def _read(path: Path) -> str:
