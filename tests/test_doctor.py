@@ -4,8 +4,11 @@ import json
 import resource
 
 import pytest
+from schedulers import STEP, TORCHRUN, launch_with, slurm_variables
 from support import environment, in_forked_trainer, linux_only, run
 
+from sturdyloader import DataLoader, Policy
+from sturdyloader.platform.cgroups import MemoryCgroup
 from sturdyloader_stress.doctor import facts as gathered
 from sturdyloader_stress.doctor.findings import BOTH, OURS, STOCK, judge
 
@@ -170,6 +173,35 @@ def test_tasks_that_one_cgroup_holds_to_the_jobs_cores_get_no_warning():
 
 def test_the_facts_of_this_machine_are_those_that_the_rules_know():
     assert in_forked_trainer(gathered.gather).keys() == HEALTHY.keys()
+
+
+@pytest.mark.parametrize(
+    ("granted", "enforced", "shown", "believed"),
+    [
+        (1, "max", "1 GiB, from Slurm", (GIB // 8, "Slurm, split between 8 ranks")),
+        (1, GIB, "1 GiB, from its cgroup (v2)", (GIB, "its cgroup")),
+        (2, GIB // 2, "512 MiB, from its cgroup (v2)", (GIB // 2, "its cgroup")),
+    ],
+)
+def test_it_reports_what_a_loader_believes(
+    granted, enforced, shown, believed, tmp_path, monkeypatch
+):
+    launch_with(monkeypatch, STEP | TORCHRUN | slurm_variables(MEM_PER_NODE=1024 * granted))
+    read(tmp_path, {"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": str(enforced)})
+    cgroup = MemoryCgroup.find(tmp_path)
+    monkeypatch.setattr(gathered, "ROOT", tmp_path)
+    monkeypatch.setattr(MemoryCgroup, "find", lambda *_: cgroup)
+
+    def both():
+        list(DataLoader([0], policy=Policy(log_dir=tmp_path / "logs")))
+        return {each.check: each.value for each in judge(gathered.gather())}
+
+    doctors = in_forked_trainer(both)
+    (log,) = (tmp_path / "logs").iterdir()
+    start, figures, *_ = map(json.loads, log.read_text().splitlines())
+    assert (doctors["memory"], doctors["ranks on the node"]) == (shown, "8")
+    assert (figures["limit"], figures["limit_from"]) == believed
+    assert doctors["CPU affinity"] == f"{start['cpus']} cores, 6 allocated"
 
 
 @linux_only

@@ -266,8 +266,10 @@ def test_a_rank_that_never_reports_is_named(tmp_path):
     assert "rank 1: fail\n  never reported" in output
 
 
-def test_the_suite_uses_only_public_names():
+def test_the_suite_drives_loaders_only_through_public_names():
+    """It shares no more with the loader than the readers of the cluster and the frame of output."""
     for path in (ROOT / "stress").rglob("*.py"):
-        text = path.read_text()
-        assert not re.search(r"(from|import) sturdyloader\.", text)
-        assert set(re.findall(r"\bsturdyloader\.(\w+)", text)) <= set(sturdyloader.__all__)
+        shared = "text" if path.parent.name == "scenarios" else "text|platform|cli"
+        text = re.sub(rf"from sturdyloader\.({shared})\b", "", path.read_text())
+        assert not re.search(r"(from|import) sturdyloader\.|from sturdyloader ", text), path
+        assert set(re.findall(r"\bsturdyloader\.(\w+)", text)) <= set(sturdyloader.__all__), path

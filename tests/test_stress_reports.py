@@ -10,7 +10,7 @@ from test_doctor import HEALTHY
 
 from sturdyloader_stress import report, views
 from sturdyloader_stress.doctor.findings import judge
-from sturdyloader_stress.exchange import Place, first_host
+from sturdyloader_stress.exchange import Place
 
 
 def record(host, rate=100, status="passed", detail="", finished=True, **changes):
@@ -37,7 +37,7 @@ def remarks(result):
 def test_each_kind_of_odd_node_is_pointed_out_and_no_other():
     result = merged(
         record("a", tmpdir="/scratch/a"),
-        record("b", rate=90),
+        record("b", rate=90, local_ranks=2),
         record("slow", rate=40),
         record("old", versions={"torch": "2.3.0", "numpy": "2.0.0"}),
         record("limited", open_files=1024),
@@ -88,14 +88,6 @@ def test_a_stored_report_of_version_one_still_shows():
     stored = json.loads((TESTS / "fixtures/stress-report-1.json").read_text())
     assert report.headline(stored) == "FAIL: node2 (rank 1), 1 of 2 ranks."
     assert "throughput-images" in views.render(stored)
-
-
-@pytest.mark.parametrize(
-    ("nodes", "first"),
-    [("a", "a"), ("gpu[03-08,11],big1", "gpu03"), ("x1,y[2-3]", "x1"), ("r[1-2]n[7,9]", "r1n7")],
-)
-def test_the_first_host_of_a_slurm_list(nodes, first):
-    assert first_host(nodes) == first
 
 
 def test_a_batch_script_without_srun_is_one_rank(monkeypatch):

@@ -3,9 +3,7 @@
 import contextlib
 import json
 import os
-import re
 import socket
-import subprocess
 import time
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,11 +11,13 @@ from typing import Any
 
 from torch.distributed import PrefixStore, Store, TCPStore
 
-from sturdyloader_stress import allocation
+from sturdyloader.platform import slurm
 
 
 @dataclass(frozen=True)
 class Place:
+    """This rank, and where it reaches rank 0."""
+
     rank: int = 0
     size: int = 1
     address: str = ""
@@ -33,11 +33,11 @@ class Place:
             address, port = variables["MASTER_ADDR"], int(variables.get("MASTER_PORT") or 29500)
             shared = variables.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
             return cls(int(variables["RANK"]), int(variables["WORLD_SIZE"]), address, port, shared)
-        if (size := allocation.step_size()) > 1 and "RANK" not in variables:
-            step = 64 * int(variables["SLURM_JOB_ID"]) + int(variables["SLURM_STEP_ID"])
+        if (size := slurm.tasks().total) > 1 and "RANK" not in variables:
+            step = 64 * (slurm.number("JOB_ID") or 0) + (slurm.number("STEP_ID") or 0)
             port = int(variables.get("MASTER_PORT") or 20000 + step % 10000)
-            address = variables.get("MASTER_ADDR") or _address_of(variables["SLURM_STEP_NODELIST"])
-            return cls(int(variables["SLURM_PROCID"]), size, address, port)
+            address = variables.get("MASTER_ADDR") or slurm.address_of_first_node()
+            return cls(slurm.number("PROCID") or 0, size, address, port)
         return cls()
 
     def connect(self, purpose: str, seconds: float, *, serve: bool = False) -> Store:
@@ -49,22 +49,8 @@ class Place:
 
 
 def host_name() -> str:
-    # The second is what the Kubernetes example sets, as a pod's own name does not tell its node.
-    return os.environ.get("SLURMD_NODENAME") or os.environ.get("NODE_NAME") or socket.gethostname()
-
-
-def first_host(nodes: str) -> str:
-    """Return the first name in one of Slurm's lists, such as gpu[03-08,11],big1."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
-
-
-def _address_of(nodes: str) -> str:
-    name = first_host(nodes)
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        shown = subprocess.check_output(["scontrol", "show", "node", name], text=True, timeout=30)
-        if match := re.search(r"NodeAddr=(\S+)", shown):
-            return match[1]
-    return name
+    # NODE_NAME is what the Kubernetes example sets, as a pod's own name does not tell its node.
+    return slurm.node_name() or os.environ.get("NODE_NAME") or socket.gethostname()
 
 
 class Exchange:

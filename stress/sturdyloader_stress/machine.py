@@ -7,8 +7,8 @@ import platform
 import signal
 import sys
 
-# The tests set this variable to run on Linux what macOS and the BSDs run.
-IS_LINUX = sys.platform == "linux" and not os.environ.get("_STURDYLOADER_PLAIN_POSIX")
+from sturdyloader.platform import IS_LINUX as IS_LINUX
+
 IS_WINDOWS = sys.platform == "win32"
 NAME = platform.system() if IS_LINUX or sys.platform != "linux" else "POSIX"
 

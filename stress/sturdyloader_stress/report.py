@@ -14,7 +14,7 @@ VERSION = 1
 OURS, STOCK = "sturdyloader", "stock"
 
 _SLOW = 0.6  # of the other nodes' median
-_PERSONAL = {"TMPDIR"}  # checks whose values may differ between healthy nodes
+_PERSONAL = {"TMPDIR", "ranks on the node"}  # their values may differ between healthy nodes
 
 
 def build(command: str, records: dict[int, Record], size: int) -> Record:

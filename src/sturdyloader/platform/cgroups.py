@@ -1,4 +1,4 @@
-"""The kernel's limits on memory, and its record of the processes that it killed for them."""
+"""The limits that the kernel's cgroups put on this process, and its count of kills for memory."""
 
 import os
 from dataclasses import dataclass
@@ -8,52 +8,89 @@ import psutil
 
 from sturdyloader.platform import IS_LINUX
 
-_ROOT = Path("/" if IS_LINUX else os.devnull)  # elsewhere there is nothing to read
+ROOT = Path("/" if IS_LINUX else os.devnull)  # elsewhere there is nothing to read
+
+_V2 = ""  # it has one tree for all controllers, which /proc/self/cgroup lists without a name
 _UNLIMITED = 1 << 60  # cgroup v1 spells "no limit" as a number near 2**63
+
+
+class Cgroups:
+    """The groups of this process. The limits of the groups above them apply too."""
+
+    def __init__(self, root: Path = ROOT) -> None:
+        self._mount = root / "sys/fs/cgroup"
+        self._paths: dict[str, PurePosixPath] = {}  # by controller
+        for line in read_text(root / "proc/self/cgroup").splitlines():
+            _, controllers, path = line.split(":", 2)
+            for controller in controllers.split(","):
+                self._paths[controller] = PurePosixPath(path.lstrip("/"))
+
+    def version(self) -> int | None:
+        """Return the version that limits memory."""
+        return 1 if "memory" in self._paths else 2 if _V2 in self._paths else None
+
+    def cpu_quota(self) -> float | None:
+        """Return the tightest quota, in cores."""
+        pairs = [read_text(folder / "cpu.max").split() for folder in self.folders(_V2)]
+        for folder in self.folders("cpu"):
+            files = folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"
+            pairs.append([read_text(file).strip() for file in files])
+        valid = [pair for pair in pairs if len(pair) == 2 and all(map(str.isdecimal, pair))]
+        quotas = [int(quota) / int(period) for quota, period in valid if int(period)]
+        return min(quotas, default=None)
+
+    def most_processes(self) -> int | None:
+        return min(self._numbers("pids", "pids.max") + self._numbers(_V2, "pids.max"), default=None)
+
+    def kills_whole_group(self) -> bool:
+        """Whether a kill for memory takes every process of the job."""
+        return 1 in self._numbers(_V2, "memory.oom.group")
+
+    def folders(self, controller: str) -> list[Path]:
+        """Return the folder of its group and those above. A container's is often the top one."""
+        path = self._paths.get(controller)
+        parts = () if path is None else (path, *path.parents)
+        return [self._mount / controller / part for part in parts]
+
+    def _numbers(self, controller: str, name: str) -> list[int]:
+        values = (read_number(folder / name) for folder in self.folders(controller))
+        return [value for value in values if value is not None]
 
 
 @dataclass(frozen=True)
 class MemoryCgroup:
-    """Where kills are counted for this process, and where its memory limits stand."""
+    """The file that counts this process's kills, and the files that hold its memory limits."""
 
     counter: Path
     limits: tuple[Path, ...] = ()
 
     @classmethod
-    def find(cls, root: Path = _ROOT) -> "MemoryCgroup":
+    def find(cls, root: Path = ROOT) -> "MemoryCgroup":
         """Prefer this job's cgroup (v1, then v2) to the counter of the whole machine."""
-        groups = {}
-        for line in _read(root / "proc/self/cgroup").splitlines():
-            _, controllers, group = line.split(":", 2)
-            groups.update(dict.fromkeys(controllers.split(","), PurePosixPath(group.lstrip("/"))))
+        groups = Cgroups(root)
         for controller, counter, limit in (
             ("memory", "memory.oom_control", "memory.limit_in_bytes"),
-            ("", "memory.events", "memory.max"),
+            (_V2, "memory.events", "memory.max"),
         ):
-            if controller not in groups:
-                continue
-            # A container often has its own group mounted at the top, so look upwards too.
-            mount = root / "sys/fs/cgroup" / controller
-            folders = [mount / part for part in (groups[controller], *groups[controller].parents)]
-            limits = tuple(each / limit for each in folders)
+            folders = groups.folders(controller)
+            limits = tuple(folder / limit for folder in folders)
             for folder in folders:
-                if _count(folder / counter) is not None:
+                if _kills_in(folder / counter) is not None:
                     return cls(folder / counter, limits)
-            if any(map(_read, limits)):  # Linux before 4.13 has limits, and counts nothing
+            if any(map(read_text, limits)):  # Linux before 4.13 has limits, but counts no kills
                 return cls(root / "proc/vmstat", limits)
         return cls(root / "proc/vmstat")
 
     @property
     def counts_kills(self) -> bool:
-        return _count(self.counter) is not None
+        return _kills_in(self.counter) is not None
 
     def kills(self) -> int:
-        return _count(self.counter) or 0
+        return _kills_in(self.counter) or 0
 
     def limit(self) -> int | None:
         """Return the tightest limit in bytes, or None if only the machine's size applies."""
-        values = [int(text) for path in self.limits if (text := _read(path).strip()).isdigit()]
-        return min((value for value in values if value < _UNLIMITED), default=None)
+        return min(self._set_limits().values(), default=None)
 
     def headroom(self) -> int:
         """Return the bytes that the job can still take before the kernel kills a process."""
@@ -62,15 +99,16 @@ class MemoryCgroup:
     def rooms(self) -> list[tuple[int, int]]:
         """Return each limit, with the bytes that are free under it. Page cache counts as free."""
         rooms = []
-        for path in self.limits:
-            if (limit := _read(path).strip()).isdigit() and int(limit) < _UNLIMITED:
-                stat = dict(
-                    line.split()[:2] for line in _read(path.with_name("memory.stat")).splitlines()
-                )
-                names = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
-                used = sum(int(stat.get(name, 0)) for name in names)
-                rooms.append((int(limit), int(limit) - used))
+        for path, limit in self._set_limits().items():
+            lines = read_text(path.with_name("memory.stat")).splitlines()
+            stat = dict(line.split()[:2] for line in lines)
+            names = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
+            rooms.append((limit, limit - sum(int(stat.get(name, 0)) for name in names)))
         return rooms
+
+    def _set_limits(self) -> dict[Path, int]:
+        found = ((path, read_number(path)) for path in self.limits)
+        return {path: limit for path, limit in found if limit is not None and limit < _UNLIMITED}
 
 
 class OomWatch:
@@ -92,15 +130,21 @@ class OomWatch:
         return True
 
 
-def _read(path: Path) -> str:
+def read_number(path: Path) -> int | None:
+    text = read_text(path).strip()
+    return int(text) if text.isdecimal() else None
+
+
+def read_text(path: Path) -> str:
+    """Return "" for a file that cannot be read. Which ones exist differs between systems."""
     try:
         return path.read_text(errors="replace")
     except OSError:
         return ""
 
 
-def _count(path: Path) -> int | None:
-    for line in _read(path).splitlines():
+def _kills_in(path: Path) -> int | None:
+    for line in read_text(path).splitlines():
         name, _, value = line.partition(" ")
         if name == "oom_kill" and value.strip().isdigit():
             return int(value)

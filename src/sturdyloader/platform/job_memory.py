@@ -3,7 +3,6 @@
 import contextlib
 import mmap
 import os
-import re
 import sys
 import time
 from collections.abc import Collection
@@ -11,10 +10,10 @@ from typing import NamedTuple
 
 import psutil
 
-from sturdyloader.platform import IS_LINUX, procinfo
+from sturdyloader.platform import IS_LINUX, procinfo, slurm
 from sturdyloader.platform.cgroups import MemoryCgroup
 
-_MIB = 1 << 20
+_MACHINE, _CGROUP, _SLURM = "the machine", "its cgroup", "Slurm"  # origins of a limit
 
 
 _LISTING_SECONDS = 1.0
@@ -29,11 +28,11 @@ class Room(NamedTuple):
     free: int
     origin: str  # for messages
     is_hard: bool = True  # the machine's is not, as it may swap or compress
-    is_split: bool = False  # it is this rank's alone
+    is_split: bool = False  # the limit is this rank's share of the node's
 
 
 class JobMemory:
-    """Page cache does not count.
+    """Reads the room that is left under each limit. Page cache does not count as used.
 
     The kernel keeps the totals of cgroups and of the machine. Any other limit is split evenly
     between the ranks of the node, and each counts itself and what it has started.
@@ -43,9 +42,11 @@ class JobMemory:
         """Without a `limit`, Slurm's applies, unless a cgroup enforces that."""
         self._cgroup = cgroup
         self._limit, self._origin = limit, "Policy.memory_limit"
-        if limit is None and (slurms := slurm_limit()) and slurms < (cgroup.limit() or 2 * slurms):
-            self._limit, self._origin = slurms, "Slurm"
-        self._machine = Room(sys.maxsize, sys.maxsize, "the machine", is_hard=False)
+        if limit is None:
+            size, origin = tightest_limit(sys.maxsize, cgroup.limit(), slurm.memory_on_node())
+            if origin == _SLURM:
+                self._limit, self._origin = size, origin
+        self._machine = Room(sys.maxsize, sys.maxsize, _MACHINE, is_hard=False)
         self._tree = TreeMemory()
 
     def room(self, pids: Collection[int], ranks: int, *, precisely: bool = False) -> Room:
@@ -54,53 +55,20 @@ class JobMemory:
             machine = psutil.virtual_memory()
             self._machine = self._machine._replace(limit=machine.total, free=machine.available)
         rooms = [self._machine]
-        rooms += [Room(*each, "its cgroup") for each in self._cgroup.rooms()]
+        rooms += [Room(*each, _CGROUP) for each in self._cgroup.rooms()]
         if self._limit is not None:
             share = self._limit // ranks
             origin = self._origin + f", split between {ranks} ranks" * (ranks > 1)
-            rooms.append(
-                Room(
-                    share,
-                    share - self._tree.size(pids, share, always=precisely),
-                    origin,
-                    is_split=True,
-                )
-            )
+            used = self._tree.size(pids, share, always=precisely)
+            rooms.append(Room(share, share - used, origin, is_split=True))
         return min(rooms, key=lambda room: room.free)
 
 
-def slurm_limit() -> int | None:
-    """Return what Slurm has granted the job on this node. 0 in its variables means all."""
-    per_node, per_cpu, cpus, per_gpu, gpus = (
-        int(text) if (text := os.environ.get(f"SLURM_{name}", "")).isdecimal() else 0
-        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE", "MEM_PER_GPU", "GPUS_ON_NODE")
-    )
-    return (per_node or per_cpu * cpus or per_gpu * gpus) * _MIB or None
-
-
-def launched_on_node() -> int | None:
-    """Return how many ranks torchrun, mpirun or srun has started on this node."""
-    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
-        if (text := os.environ.get(name, "")).isdecimal():
-            return max(int(text), 1)
-    if not _is_one_of_sruns_tasks():
-        return None
-    # Such as "4(x2),3".
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
-    node = int(text) if (text := os.environ.get("SLURM_NODEID", "")).isdecimal() else 0
-    for tasks, nodes in runs:
-        if (node := node - int(nodes or 1)) < 0:
-            return max(int(tasks), 1)
-    return None
-
-
-def _is_one_of_sruns_tasks() -> bool:
-    """An interactive shell is alone, and so is a batch script, whatever variables they inherit."""
-    task = os.environ.get("SLURM_TASK_PID", "")
-    with contextlib.suppress(psutil.Error, ValueError):
-        if "/slurm_script" in " ".join(psutil.Process(int(task)).cmdline()):
-            return False
-    return "SLURM_PTY_PORT" not in os.environ
+def tightest_limit(machine: int, cgroup: int | None, granted: int | None) -> tuple[int, str]:
+    """Return the node's limit and its origin, for a job that sets no `memory_limit` itself."""
+    limits = (machine, _MACHINE), (cgroup, _CGROUP), (granted, _SLURM)
+    # In a tie the cgroup comes before Slurm, as it is the cgroup that enforces Slurm's grant.
+    return min(((size, origin) for size, origin in limits if size), key=lambda each: each[0])
 
 
 class _Reading(NamedTuple):

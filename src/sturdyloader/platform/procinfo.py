@@ -46,6 +46,12 @@ def descendants(pid: int) -> list[int]:
     return [found for child in children(pid) for found in (child, *descendants(child))]
 
 
+def has_terminal(pid: int) -> bool:
+    """Whether it has a controlling terminal. Only Linux tells."""
+    fields = read_proc(f"{pid}/stat").rpartition(")")[2].split()
+    return bool(fields) and fields[4] != "0"
+
+
 class Activity(NamedTuple):
     """Running totals for a process and everything it started."""
 
@@ -98,7 +104,7 @@ def private_memory(pid: int) -> int:
 def proportional_memory(pid: int) -> tuple[int, int]:
     """Return this process's part of what the kernel cannot drop, and how much is its alone.
 
-    It is as slow as the above.
+    It is as slow as `private_memory`.
     """
     sizes = _sizes(f"{pid}/smaps_rollup")
     if "Pss" not in sizes:
@@ -132,14 +138,14 @@ def _sizes(name: str) -> dict[str, int]:
 
 
 class OwnPeak:
-    """How far this process has risen, where the system keeps track."""
+    """How far the resident size of this process rose at its peak. Only Linux keeps track."""
 
     def __init__(self) -> None:
         self._resident = 0
         self.take()
 
     def take(self) -> int:
-        """Return that, and begin again from the present size."""
+        """Return the rise in bytes, and measure anew from the present size."""
         peak, rise = _sizes("self/status").get("VmHWM", 0), 0
         with contextlib.suppress(OSError):
             if peak:
@@ -177,6 +183,7 @@ class OwnMemory:
 
 
 def read_proc(name: str) -> str:
+    """Return the start of a file in /proc, or "" if it cannot be read."""
     if IS_LINUX:
         with contextlib.suppress(OSError), open(f"/proc/{name}", "rb", 0) as file:
             return file.read(4096).decode(errors="replace")
@@ -202,7 +209,10 @@ def is_deadlocked(pid: int) -> bool:
 
 
 def wait_of_tree(pid: int) -> Wait:
-    """Return the highest of any thread, in this process or in those that it has started."""
+    """Return the highest `Wait` of any thread, in this process or in those that it has started.
+
+    Only Linux tells. Elsewhere it is `INPUT`.
+    """
     members = pid, *descendants(pid)
     states = {
         text.rpartition(") ")[2][:1] for each in members for text in _of_threads(each, "stat")

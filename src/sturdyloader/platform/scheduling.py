@@ -4,12 +4,17 @@ import contextlib
 import os
 import sys
 
+import psutil
+
 from sturdyloader.platform import IS_LINUX
 from sturdyloader.platform.procinfo import read_proc
 
 
 class WakePolicy:
-    """The calling thread's. They change neither its share of the CPU nor a user's own choice."""
+    """Whether the calling thread, when it wakes up, interrupts the thread that woke it.
+
+    This does not change its share of the CPU. A scheduling policy that the user chose is kept.
+    """
 
     def __init__(self) -> None:
         self._asked = self._defers = False
@@ -28,7 +33,7 @@ class WakePolicy:
 
 
 class HiddenWork:
-    """Time that a thread spends off the CPU although it is the CPU that it lacks."""
+    """Time that looks like waiting but needs CPU: running subprocesses, and queueing for a core."""
 
     def __init__(self) -> None:
         self._last = self._read()
@@ -37,7 +42,7 @@ class HiddenWork:
         """Return the seconds that finished children computed, and that all queued for a core."""
         then, self._last = self._last, self._read()
         children, queued = self._last[0] - then[0], self._last[1] - then[1]
-        # Their own queueing is not kept, so judge it by the crowd for the cores.
+        # The kernel does not keep the children's queueing, so estimate it from the current load.
         if children and len(load := read_proc("loadavg").split()) > 3:
             runnable = int(load[3].partition("/")[0])
             queued += children * (runnable - 1) / (os.cpu_count() or 1)
@@ -49,4 +54,8 @@ class HiddenWork:
 
 
 def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return how many cores this process may run on. Other ranks may share them."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    on_windows: list[int] = getattr(psutil.Process(), "cpu_affinity", list)()
+    return len(on_windows) or os.cpu_count() or 1

@@ -1,4 +1,7 @@
-"""Gathering the facts. Only named variables are read, since others may hold secrets."""
+"""Gathering the facts. Cores, memory and ranks come from the readers that the loader uses.
+
+Only named variables are read, since others may hold secrets.
+"""
 
 import contextlib
 import ctypes
@@ -11,13 +14,17 @@ import re
 import shutil
 import sys
 import tempfile
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import psutil
 import threadpoolctl
 
-from sturdyloader_stress import allocation, machine
+from sturdyloader.platform import ranks, slurm
+from sturdyloader.platform.cgroups import ROOT, Cgroups, MemoryCgroup, read_number, read_text
+from sturdyloader.platform.job_memory import tightest_limit
+from sturdyloader.platform.scheduling import usable_cpus
+from sturdyloader_stress import machine
 from sturdyloader_stress.doctor import gpu
 from sturdyloader_stress.units import GIB
 
@@ -26,11 +33,8 @@ Facts = dict[str, Any]
 _LIBRARIES = ("sturdyloader", "torch", "numpy", "batchgenerators", "nnunetv2", "monai", "grpcio")
 
 
-_NO_LIMIT = 1 << 60  # cgroup v1 spells it as a number near 2**63
-
-
 def gather() -> Facts:
-    facts = read_settings(Path("/" if machine.IS_LINUX else os.devnull)) | machine.limits()
+    facts = read_settings(ROOT) | machine.limits()
     facts |= _shared_memory() | _temporary_folder() | _thread_pools()
     facts |= {
         "system": machine.NAME,
@@ -38,12 +42,12 @@ def gather() -> Facts:
         "process_commit": getattr(psutil.Process().memory_info(), "private", None),
         "kernel": platform.release(),
         "memory": psutil.virtual_memory().total,
-        "affinity": len(getattr(psutil.Process(), "cpu_affinity", list)()) or os.cpu_count() or 1,
-        "allocated_cpus": allocation.task_cpus(),
-        "allocated_cpus_on_node": allocation.whole("SLURM_CPUS_ON_NODE"),
-        "allocated_memory": allocation.memory_on_node(),
-        "local_ranks": allocation.local_ranks(),
-        "ranks_in_task": allocation.ranks_in_task(),
+        "affinity": usable_cpus(),
+        "allocated_cpus": ranks.task_cpus(),
+        "allocated_cpus_on_node": slurm.number("CPUS_ON_NODE"),
+        "allocated_memory": slurm.memory_on_node(),
+        "local_ranks": ranks.ranks_on_node(),
+        "ranks_in_task": ranks.ranks_in_task(),
         "start_method": multiprocessing.get_context().get_start_method(),
         "versions": _versions(),
     }
@@ -52,18 +56,22 @@ def gather() -> Facts:
 
 def cpus(facts: Facts) -> int:
     """Return the cores that this rank may use."""
-    ranks = facts["local_ranks"]
+    on_node = facts["local_ranks"]
     if allocated := facts["allocated_cpus"]:  # to one task, which may be bound to them
         share = min(facts["affinity"], allocated) / facts["ranks_in_task"]
     else:
-        share = facts["affinity"] / ranks
-    return max(1, math.floor(min(share, (facts["cpu_quota"] or math.inf) / ranks)))
+        share = facts["affinity"] / on_node
+    return max(1, math.floor(min(share, (facts["cpu_quota"] or math.inf) / on_node)))
+
+
+def memory_limit(facts: Facts) -> tuple[int, str]:
+    """Return the limit that loaders keep this node's ranks under, and where it comes from."""
+    return tightest_limit(facts["memory"], facts["memory_limit"], facts["allocated_memory"])
 
 
 def memory(facts: Facts) -> int:
     """Return the bytes that this rank may use."""
-    limits = facts["memory"], facts["memory_limit"], facts["allocated_memory"]
-    return int(min(filter(None, limits)) // facts["local_ranks"])
+    return int(memory_limit(facts)[0] // facts["local_ranks"])
 
 
 def recommended_workers(facts: Facts) -> int:
@@ -116,71 +124,28 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def read_settings(root: Path) -> dict[str, Any]:
-    groups = _Groups(root)
-    memory = groups.numbers("memory", "memory.limit_in_bytes") + groups.numbers("", "memory.max")
+def read_settings(root: Path) -> Facts:
+    """Read the kernel's and systemd's settings from the files under `root`."""
+    groups = Cgroups(root)
     return {
-        "cgroup": 1 if "memory" in groups.paths else 2 if "" in groups.paths else None,
-        "memory_limit": min((limit for limit in memory if limit < _NO_LIMIT), default=None),
-        "oom_kills_group": 1 in groups.numbers("", "memory.oom.group"),
-        "cpu_quota": min(_cpu_quotas(groups), default=None),
-        "cgroup_processes": min(
-            groups.numbers("pids", "pids.max") + groups.numbers("", "pids.max"), default=None
-        ),
-        "max_map_count": _number(root / "proc/sys/vm/max_map_count"),
+        "cgroup": groups.version(),
+        "memory_limit": MemoryCgroup.find(root).limit(),
+        "oom_kills_group": groups.kills_whole_group(),
+        "cpu_quota": groups.cpu_quota(),
+        "cgroup_processes": groups.most_processes(),
+        "max_map_count": read_number(root / "proc/sys/vm/max_map_count"),
         "remove_ipc": _removes_ipc(root),
     }
-
-
-class _Groups:
-    def __init__(self, root: Path) -> None:
-        self._mount = root / "sys/fs/cgroup"
-        self.paths: dict[str, PurePosixPath] = {}  # by controller, which is "" in v2
-        for line in _text(root / "proc/self/cgroup").splitlines():
-            _, controllers, path = line.split(":", 2)
-            self.paths.update(
-                dict.fromkeys(controllers.split(","), PurePosixPath(path.lstrip("/")))
-            )
-
-    def folders(self, controller: str) -> list[Path]:
-        """This process's group and those above it, whose limits apply too."""
-        path = self.paths.get(controller)
-        parts = () if path is None else (path, *path.parents)
-        return [self._mount / controller / part for part in parts]
-
-    def numbers(self, controller: str, name: str) -> list[int]:
-        values = (_number(folder / name) for folder in self.folders(controller))
-        return [value for value in values if value is not None]
-
-
-def _cpu_quotas(groups: _Groups) -> list[float]:
-    pairs = [_text(folder / "cpu.max").split() for folder in groups.folders("")]
-    for folder in groups.folders("cpu"):
-        pairs.append([_text(folder / f"cpu.cfs_{name}_us").strip() for name in ("quota", "period")])
-    valid = [pair for pair in pairs if len(pair) == 2 and all(map(str.isdecimal, pair))]
-    return [int(quota) / int(period) for quota, period in valid if int(period)]
 
 
 def _removes_ipc(root: Path) -> bool:
     if not (root / "run/systemd/system").is_dir():
         return False
     homes = [root / home / "systemd" for home in ("usr/lib", "run", "etc")]
-    main = next((text for home in homes[::-1] if (text := _text(home / "logind.conf"))), "")
+    main = next((text for home in homes[::-1] if (text := read_text(home / "logind.conf"))), "")
     additions = {path.name: path for home in homes for path in home.glob("logind.conf.d/*.conf")}
-    text = "\n".join([main, *(_text(path) for _, path in sorted(additions.items()))])
+    text = "\n".join([main, *(read_text(path) for _, path in sorted(additions.items()))])
     # Distributions differ in the default, which the main file shows in a comment.
     values = re.findall(r"^\s*RemoveIPC\s*=\s*(\w+)", text, re.MULTILINE)
     values = values or re.findall(r"^#RemoveIPC=(\w+)", main, re.MULTILINE) or ["yes"]
     return values[-1].lower() in ("yes", "true", "on", "1")
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
-
-
-def _number(path: Path) -> int | None:
-    text = _text(path).strip()
-    return int(text) if text.isdecimal() else None

@@ -173,11 +173,12 @@ def _mappings(facts: Facts) -> Finding:
 
 @_rule
 def _memory(facts: Facts) -> Finding:
-    limit = facts["memory_limit"]
-    where = f"cgroup v{facts['cgroup']}" if limit else "the whole machine"
-    if (granted := facts["allocated_memory"]) and granted < (limit or facts["memory"]):
-        limit, where = granted, "Slurm"
-    found = Finding("memory", f"{size(limit or round(facts['memory'] / GIB) * GIB)} ({where})")
+    limit, origin = gathered.memory_limit(facts)
+    if limit == facts["memory"]:
+        limit = round(limit / GIB) * GIB or limit  # or equal nodes would differ by a few pages
+    elif limit == facts["memory_limit"]:
+        origin += f" (v{facts['cgroup']})"
+    found = Finding("memory", f"{size(limit)}, from {origin}")
     fixes = {
         "shell": "raise MemoryMax for the systemd slice, or use a larger machine",
         "Docker": "--memory=32g",
@@ -261,6 +262,12 @@ def _affinity(facts: Facts) -> Finding:
             Slurm="--cpus-per-task=8, or set DefCpuPerGPU",
         )
     return found
+
+
+@_rule
+def _ranks(facts: Facts) -> Finding:
+    """The loader splits the memory limit by this number, so a site should be able to check it."""
+    return Finding("ranks on the node", str(facts["local_ranks"]))
 
 
 @_rule

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from sturdyloader_stress import allocation, isolation
+from sturdyloader.platform import slurm
+from sturdyloader.platform.ranks import local_rank, ranks_in_task, ranks_on_node
+from sturdyloader_stress import isolation
 
 _SECONDS = 120
 _DEVICE_FILES = Path("/dev")
@@ -31,8 +33,8 @@ def _is_required() -> bool:
     """Whether a GPU that does not work fails the node."""
     if _is_withheld():
         return False
-    if "SLURM_JOB_ID" in os.environ:
-        return allocation.has_slurm_gpus()
+    if slurm.is_in_job():
+        return slurm.has_gpus()
     # A variable alone may come from a login script that the nodes without GPUs read too.
     is_scheduled = any(name in os.environ for name in _OTHER_SCHEDULERS)
     return is_scheduled or _has_device_files() or torch.cuda.is_available()
@@ -44,8 +46,8 @@ def _is_withheld() -> bool:
         return True
     if (selection := _selection()) is not None:
         return selection in ("", "NoDevFiles") or selection.startswith("-")
-    is_scheduled = any(name in os.environ for name in ("SLURM_JOB_ID", *_OTHER_SCHEDULERS))
-    return is_scheduled and not allocation.has_slurm_gpus()
+    is_scheduled = slurm.is_in_job() or any(name in os.environ for name in _OTHER_SCHEDULERS)
+    return is_scheduled and not slurm.has_gpus()
 
 
 def _devices() -> list[torch.device]:
@@ -53,22 +55,11 @@ def _devices() -> list[torch.device]:
     if _is_withheld() or not torch.cuda.is_available():
         return []
     # Where each rank is shown only its own GPU, every rank's is number 0.
-    count, rank, ranks = (
-        torch.cuda.device_count(),
-        allocation.local_rank(),
-        allocation.local_ranks(),
-    )
-    if _is_bound_to_task():
+    count, rank, ranks = torch.cuda.device_count(), local_rank(), ranks_on_node()
+    if slurm.shows_own_gpus(count) and ranks_in_task() == 1:
         rank, ranks = 0, 1
     indices = range(rank % count, count, max(ranks, rank + 1))
     return [torch.device("cuda", index) for index in indices]
-
-
-def _is_bound_to_task() -> bool:
-    """Whether Slurm shows this rank only GPUs that no other rank on the node sees."""
-    on_node = allocation.whole("SLURM_GPUS_ON_NODE") or 0
-    is_part = "SLURM_GPUS_PER_TASK" in os.environ or torch.cuda.device_count() < on_node
-    return is_part and allocation.ranks_in_task() == 1
 
 
 def select() -> torch.device | None:
