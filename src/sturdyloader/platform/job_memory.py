@@ -17,7 +17,7 @@ _MACHINE, _CGROUP, _SLURM = "the machine", "its cgroup", "Slurm"  # origins of a
 
 
 _LISTING_SECONDS = 1.0
-_CLOSE_SHARE, _FAR_SHARE = 0.25, 0.002  # of the time that measuring may take
+_CLOSE_SHARE, _FAR_SHARE = 0.25, 0.002  # of the time for measuring, by the distance to the limit
 _LEAST_DOUBT = 8 << 20
 
 
@@ -78,19 +78,27 @@ class _Reading(NamedTuple):
 
 
 class TreeMemory:
+    """The memory of this process and its descendants, with the pages that they share counted once.
+
+    Measuring that walks all their pages, which is too slow to catch a sample that fills memory. So
+    the change in each process's resident size is added to the last measurement. Copying a shared
+    page changes no such size, but is a page fault. The faults therefore say when it is worth
+    measuring again, and a steady job is hardly measured at all.
+    """
+
     def __init__(self) -> None:
         self._pids: set[int] = set()
         self._listing_due = 0.0
         self._then: dict[int, _Reading] = {}
         self._shared = self._total = 0  # as last measured
         self._measured_at = self._cost = 0.0
-        self._copy_share = 0.0  # of the page faults, as last measured
+        self._copy_share = 0.0  # the share of page faults that were copies, as last measured
 
     def size(self, known: Collection[int], limit: int, *, always: bool = False) -> int:
         """`known` may be too new to have been listed. `always` measures far from `limit` too."""
         now = time.monotonic()
         if now > self._listing_due or not self._pids.issuperset(known):
-            self._pids = _list() | {*known}
+            self._pids = _whole_tree() | {*known}
             self._listing_due = now + _LISTING_SECONDS
         certain, possible = self._estimate()
         is_close = possible > limit / 2
@@ -113,7 +121,7 @@ class TreeMemory:
         inherited = readings[os.getpid()].size if os.getpid() in readings else 0
         certain, doubt = self._shared, 0
         for pid, now in readings.items():
-            if pid not in self._then:  # a fork, until its faults say otherwise
+            if pid not in self._then:  # a new fork, which begins by sharing our pages
                 self._then[pid] = _Reading(0 if pid == os.getpid() else min(inherited, now.size), 0)
             then = self._then[pid]
             own = min(max(then.own + now.size - then.size, 0), now.size)
@@ -123,18 +131,18 @@ class TreeMemory:
         return certain, certain + doubt
 
     def _measure(self) -> bool:
-        """A start or an end meanwhile moves the parts, and spoils the sum."""
-        self._pids, readings, shared, total = _list(), {}, 0, 0
+        """Return False if a process started or ended meanwhile, as the parts then do not add up."""
+        self._pids, readings, shared, total = _whole_tree(), {}, 0, 0
         for pid in self._pids:
             before, (part, own), after = _read(pid), procinfo.proportional_memory(pid), _read(pid)
             readings[pid] = _Reading(min(before.size, after.size), before.faults, own)
             shared, total = shared + part - own, total + part
-        if is_whole := self._pids == _list():
+        if is_whole := self._pids == _whole_tree():
             self._then, self._shared, self._total = readings, shared, total
         return is_whole
 
 
-def _list() -> set[int]:
+def _whole_tree() -> set[int]:
     return {os.getpid(), *procinfo.descendants(os.getpid())}
 
 
