@@ -6,6 +6,7 @@ import shutil
 import socket
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,7 +15,6 @@ from report import write_month
 from support import TESTS, run, started, wait_until, write_script
 
 from sturdyloader.cli.main import main
-from sturdyloader.cli.reporting import reading
 from sturdyloader.events.records import FORMAT
 
 FIXTURE = TESTS / "fixtures" / "run-log-1"
@@ -200,12 +200,15 @@ def test_an_output_that_cannot_be_written(tmp_path):
     assert result.exit_code == 1 and "cannot write" in result.output
 
 
-def test_the_search_of_subfolders_ends_in_time(tmp_path, report, monkeypatch):
-    write_log(tmp_path)
-    write_log(tmp_path / "deep", pid=6)
-    monkeypatch.setattr(reading, "SEARCH_SECONDS", 0)
-    text, document, _ = report(tmp_path)
-    assert len(document["runs"]) == 1 and "too large to search" in text
+def test_subfolders_are_searched_as_deep_as_nnunets_folds(tmp_path, report):
+    fold = Path("Dataset001_Liver", "nnUNetTrainer__nnUNetPlans__3d_fullres", "fold_0")
+    for pid, folder in enumerate([fold, fold / "validation", ".hidden"]):
+        write_log(tmp_path / folder, pid=pid)
+    (tmp_path / "loop").symlink_to(tmp_path)
+    (tmp_path / "dangling").symlink_to("nowhere")
+    _, document, _ = report(tmp_path)
+    assert ([each["name"] for each in document["runs"]], document["notes"]) == ([str(fold)], [])
+    assert len(report(tmp_path / fold)[1]["runs"]) == 2
 
 
 def test_samples_recoveries_and_memory(tmp_path, report):

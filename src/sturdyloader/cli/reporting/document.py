@@ -13,7 +13,15 @@ from pathlib import Path
 import psutil
 
 from sturdyloader.cli.reporting import advice, figures
-from sturdyloader.cli.reporting.reading import HOW_TO_RECORD, Figures, NoLogs, Process, find, read
+from sturdyloader.cli.reporting.reading import (
+    DEPTH,
+    HOW_TO_RECORD,
+    Figures,
+    NoLogs,
+    Process,
+    find,
+    read,
+)
 from sturdyloader.events.records import PATTERN, Record, seconds_between_figures
 
 FORMAT = "sturdyloader report"
@@ -36,7 +44,8 @@ def build(target: Path, now: float) -> Record:
     for process in read(files, notes):
         folders.setdefault(process.folder, []).append(process)
     if not folders:
-        problem = [] if files else [f"{target} holds no run log ({PATTERN})."]
+        missing = f"{target} holds no run log ({PATTERN}), down to {DEPTH} levels of subfolders."
+        problem = [] if files else [missing]
         raise NoLogs(" ".join([*problem, *notes[:3], HOW_TO_RECORD]))
     return {
         "format": FORMAT,

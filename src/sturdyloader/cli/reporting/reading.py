@@ -8,8 +8,6 @@ import json
 import math
 import operator
 import os
-import time
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,8 +16,8 @@ from typing import Any, NamedTuple
 from sturdyloader.events.records import FORMAT, PATTERN, VERSION, Record
 from sturdyloader.text.units import counted
 
-SEARCH_SECONDS = 2.0
-"""For the subfolders, among which may be a data set of millions of files."""
+DEPTH = 3
+"""Levels of subfolders. From the root of nnU-Net's results they are data set, model and fold."""
 
 HOW_TO_RECORD = (
     "A run writes one with `sturdyloader run --log-dir FOLDER` or Policy(log_dir=FOLDER). "
@@ -35,53 +33,43 @@ class NoLogs(Exception):
 
 
 def find(target: Path, notes: list[str]) -> list[Path]:
-    """Search the nearest folders first. Add to `notes` what could not be searched."""
+    """Search `target` and its subfolders. Add to `notes` what could not be searched."""
     try:
         if target.is_file():
             return _with_other_part(target)
-        entries = list(os.scandir(target))
+        files, folders = _list(target)
     except OSError as error:
         raise NoLogs(
             f"cannot read {target} ({error.strerror}). Give the folder of a run log. "
             + HOW_TO_RECORD
         ) from None
-    files: list[Path] = []
-    folders: deque[str] = deque()
-    seen = {os.path.realpath(target)}
-
-    def visit(entry: os.DirEntry[str]) -> None:
-        if fnmatch.fnmatch(entry.name, PATTERN):
-            files.append(Path(entry.path))
-        elif not entry.name.startswith(".") and not _is_plain_file(entry):
-            folders.append(entry.path)
-
-    for entry in entries:
-        visit(entry)
-    deadline = time.monotonic() + SEARCH_SECONDS
-    while folders and time.monotonic() < deadline:
-        folder = folders.popleft()
-        if (real := os.path.realpath(folder)) in seen or not os.path.isdir(real):
-            continue
-        seen.add(real)
-        try:
-            with os.scandir(folder) as listing:
-                for entry in listing:
-                    if time.monotonic() >= deadline:
-                        folders.append(folder)
-                        break
-                    visit(entry)
-        except OSError as error:
-            notes.append(f"{folder} cannot be searched ({error.strerror}).")
-    if folders:
-        notes.append(
-            f"{target} is too large to search all of its subfolders. If a run is missing, give "
-            "that run's own folder."
-        )
+    seen = {os.path.realpath(target)}  # links may lead to a folder twice
+    for _ in range(DEPTH):
+        level, folders = sorted(folders), []
+        for folder in level:
+            if (real := os.path.realpath(folder)) in seen or not os.path.isdir(real):
+                continue
+            seen.add(real)
+            try:
+                logs, subfolders = _list(folder)
+            except OSError as error:
+                notes.append(f"{folder} cannot be searched ({error.strerror}).")
+            else:
+                files += logs
+                folders += subfolders
     return sorted(files)
 
 
-def _is_plain_file(entry: os.DirEntry[str]) -> bool:
-    return entry.is_file(follow_symlinks=False)
+def _list(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Return its logs, and the entries that may be folders."""
+    logs, others = [], []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if fnmatch.fnmatch(entry.name, PATTERN):
+                logs.append(Path(entry.path))
+            elif not entry.name.startswith(".") and not entry.is_file(follow_symlinks=False):
+                others.append(Path(entry.path))
+    return logs, others
 
 
 def _with_other_part(file: Path) -> list[Path]:
