@@ -1,39 +1,33 @@
 """The two commands. They import torch only once their arguments are in order."""
 
 import contextlib
-import os
-import re
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+from sturdyloader.cli import output
+from sturdyloader.text.units import seconds_in
 
 
 def _duration(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
     if text is None:
         return None
-    match = re.fullmatch(r"(\d+\.?\d*) *([smhd]?)", text.strip().lower())
-    if not match or not float(match[1]):
-        raise click.BadParameter(f"{text!r} is not a duration such as 90s, 30m or 12h.")
-    return float(match[1]) * _SECONDS[match[2]]
-
-
-def _output(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
-    if path is not None and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        raise click.BadParameter(f"cannot write in {path.parent}.")
-    return path
+    with contextlib.suppress(ValueError):
+        if 0 < (seconds := seconds_in(text)) < math.inf:
+            return seconds
+    raise click.BadParameter(f"{text!r} is not a duration such as 90s, 30m or 12h.")
 
 
 def _reporting(command: Callable[..., None]) -> Callable[..., None]:
-    file = click.Path(dir_okay=False, writable=True, path_type=Path)
+    file: dict[str, Any] = {"type": output.FILE, "callback": output.check_folder}
     wait = "How long a silent rank is waited for. [default: 5m]"
     for option in (
         click.option("--wait", default="5m", callback=_duration, metavar="DURATION", help=wait),
-        click.option("--html", "html_file", type=file, callback=_output, help="Write one page."),
-        click.option("--json", "json_file", type=file, callback=_output, help="Write the report."),
+        click.option("--html", "html_file", help="Write one page.", **file),
+        click.option("--json", "json_file", help="Write the report.", **file),
     ):
         command = option(command)
     return command
@@ -55,7 +49,7 @@ def _session(
         yield session
         raise SystemExit(session.conclude(json_file, html_file))
     except KeyboardInterrupt:
-        click.echo("sturdyloader: interrupted. Its processes and files are gone.", err=True)
+        output.say("sturdyloader: interrupted. Its processes and files are gone.", stderr=True)
         raise SystemExit(130) from None
     except OSError as error:
         raise click.ClickException(f"{error}.") from None
@@ -99,7 +93,7 @@ def stress(
 
     if listing:
         for name, scenario in SCENARIOS.items():
-            click.echo(f"{name:22}{scenario.description}")
+            output.say(f"{name:22}{scenario.description}")
         return
     names = [name.strip() for text in only for name in text.split(",")]
     extras = {"soak": soak, "dataset": dataset}

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from sturdyloader_stress.units import number
+from sturdyloader.text.units import number_text
 
 Record = dict[str, Any]
 
@@ -111,8 +111,8 @@ def _slowness(node: Record, nodes: list[Record]) -> Iterator[Record]:
         others = [_best_rates(other).get(scenario) for other in nodes if other is not node]
         rates = [each for each in others if each]
         if rates and rate < _SLOW * (usual := statistics.median(rates)):
-            text = f"{scenario}: {number(rate)} batches/s, against {number(usual)} on the others."
-            yield _remark("slow", text)
+            text = f"{number_text(rate)} batches/s, against {number_text(usual)} on the others."
+            yield _remark("slow", f"{scenario}: {text}")
 
 
 def _best_rates(node: Record) -> dict[str, float]:

@@ -4,7 +4,6 @@ import dataclasses
 import faulthandler
 import json
 import signal
-import sys
 import tempfile
 import traceback
 import warnings
@@ -16,6 +15,7 @@ import psutil
 import threadpoolctl
 import torch
 
+from sturdyloader.cli import output
 from sturdyloader_stress import isolation, machine, report, views
 from sturdyloader_stress.doctor import facts as gathered
 from sturdyloader_stress.doctor.findings import judge
@@ -59,10 +59,12 @@ class Session:
         available = psutil.virtual_memory().available // facts["local_ranks"]
         spare = min(gathered.memory(facts), available) // 2
         options = Options(gathered.cpus(facts), spare, place=self._place, **choices)
-        with views.progress(len(scenarios) * len(kits), self._place) as progress:
+        is_shared = self._place.size > 1  # then all ranks write to one terminal or log
+        prefix = f"{host_name()} (rank {self._place.rank}): " if is_shared else ""
+        with output.ProgressBar("", len(scenarios) * len(kits), hidden=is_shared) as bar:
             for scenario in scenarios:
                 for kit in kits:
-                    progress.begin(scenario.name, kit.name)
+                    bar.describe(f"{scenario.name} ({kit.name})")
                     needs_all = scenario is distributed_kills and self._place.size > 1
                     if needs_all and not self._exchange.meet(kit.name):
                         result = _result(scenario, kit, "skipped", "a rank is missing.")
@@ -70,7 +72,8 @@ class Session:
                         result = run(scenario, kit, options)
                     self._record["results"].append(result)
                     self._exchange.post(self._record)
-                    progress.end(result)
+                    bar.say(views.result_line(result, prefix))
+                    bar.advance()
 
     def conclude(self, json_file: Path | None, html_file: Path | None) -> int:
         """Return the exit status. Rank 0 speaks for the job, as torchrun ends it at a failure."""
@@ -82,16 +85,16 @@ class Session:
         else:
             merged = report.build(self._command, {0: self._record}, 1)
         if self._exchange.trouble:
-            print(f"sturdyloader: {views.plain(self._exchange.trouble)}", file=sys.stderr)
+            output.say(f"sturdyloader: {self._exchange.trouble}", stderr=True)
         elif self._place.rank > 0:
             return 0
         views.show(merged)
         if self._place.rank > 0:
             return 1
         if json_file:
-            json_file.write_text(json.dumps(merged, indent=2) + "\n")
+            output.write_file(json_file, json.dumps(merged, indent=2) + "\n")
         if html_file:
-            html_file.write_text(views.render(merged), encoding="utf-8", errors="backslashreplace")
+            output.write_file(html_file, views.render(merged))
         return int(merged["verdict"] != "pass")
 
 

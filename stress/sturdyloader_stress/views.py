@@ -1,31 +1,102 @@
 """The report in a terminal, as plain lines in a log, and as a page."""
 
-import contextlib
-import sys
 from collections import Counter
-from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-import jinja2
-from rich import box
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-from rich.table import Table
-from rich.text import Text
+from sturdyloader.cli import output
+from sturdyloader.cli.output import Piece, Styled
+from sturdyloader.text.units import counted, number_text
+from sturdyloader_stress.report import Record, headline, label
 
-from sturdyloader_stress import report as reports
-from sturdyloader_stress.exchange import Place, host_name
-from sturdyloader_stress.report import Record, label
-from sturdyloader_stress.units import number
-
-_COLOURS = {
-    **dict.fromkeys(("ok", "pass", "passed"), "green"),
-    **dict.fromkeys(("warning", "skipped"), "yellow"),
-    **dict.fromkeys(("problem", "fail", "failed"), "red"),
+_MOODS = {
+    **dict.fromkeys(("ok", "pass", "passed"), "good"),
+    **dict.fromkeys(("warning", "skipped"), "warning"),
+    **dict.fromkeys(("problem", "fail", "failed"), "bad"),
 }
 
 
-def advice(report: Record) -> list[tuple[Record, list[str]]]:
+def result_line(result: Record, prefix: str) -> Styled:
+    line = "{status:8}{scenario} ({loader}): {detail}".format(**result)
+    return _styled(prefix + line, result["status"])
+
+
+def show(report: Record) -> None:
+    nodes = report["nodes"]
+    if not _scenarios(report):
+        _show_checks(nodes[0], label(nodes[0], report))
+    elif output.is_terminal():  # a log already has a line for each result
+        output.table(["Scenario", *_loaders(report)], _results(report))
+    for finding, names in _advice(report):
+        level, where = finding["level"], f" on {', '.join(names)}" if len(nodes) > 1 else ""
+        title = f"{level.upper()}{where}: {finding['check']}: {finding['value']}"
+        output.say()
+        output.say(_styled(title, level))
+        output.say(f"  {finding['text']} {_harm(finding)}")
+        for place, fix in finding["fixes"].items():
+            output.say(f"  Fix ({place}): {fix}")
+    output.say()
+    for node in nodes:
+        workers, verdict = node.get("recommended_workers"), node["verdict"]
+        advice = f". Recommended workers per rank: {workers}." if workers else ""
+        output.say(_styled(f"{label(node, report)}: {verdict}{advice}", verdict))
+        for remark in node["remarks"]:
+            output.say(f"  {remark['kind']}: {remark['text']}")
+    output.say(_styled(headline(report), report["verdict"]))
+
+
+def render(report: Record) -> str:
+    return output.page(
+        Path(__file__).with_name("nodes.html"),
+        report=report,
+        headline=headline(report),
+        advice=_advice(report),
+        scenarios=_scenarios(report),
+        loaders=_loaders(report),
+        charts=_charts(report),
+        moods=_MOODS,
+        label=lambda node: label(node, report),
+        result_of=_result_of,
+        harm=_harm,
+        counted=counted,
+        number_text=number_text,
+    )
+
+
+def _styled(text: str, status: str) -> Styled:
+    return Styled(text, _MOODS.get(status, "plain"))
+
+
+def _show_checks(node: Record, name: str) -> None:
+    checks = [(each["check"], each["level"], each["value"]) for each in node["findings"]]
+    if output.is_terminal():
+        rows: list[list[list[Piece]]] = [
+            [[check], [_styled(level, level)], [value]] for check, level, value in checks
+        ]
+        output.table(["Check", "", name], rows)
+    else:
+        for check, level, value in checks:
+            output.say(f"{level:8}{check}: {value}")
+
+
+def _results(report: Record) -> list[list[list[Piece]]]:
+    def cell(scenario: str, loader: str) -> list[Piece]:
+        found = [_result_of(node, scenario, loader) for node in report["nodes"]]
+        if len(found) == 1 and (only := found[0]):
+            return [_styled(only["status"], only["status"]), f": {only['detail']}"]
+        tally = Counter(result["status"] if result else "missing" for result in found)
+        pieces: list[Piece] = []
+        for status, count in tally.items():
+            pieces += [", ", _styled(f"{count} {status}", status)]
+        return pieces[1:]
+
+    return [
+        [[scenario], *(cell(scenario, loader) for loader in _loaders(report))]
+        for scenario in _scenarios(report)
+    ]
+
+
+def _advice(report: Record) -> list[tuple[Record, list[str]]]:
     """Return each distinct warning and problem, worst first, with the nodes that have it."""
     grouped: dict[Any, tuple[Record, list[str]]] = {}
     for node in report["nodes"]:
@@ -36,151 +107,26 @@ def advice(report: Record) -> list[tuple[Record, list[str]]]:
     return sorted(grouped.values(), key=lambda pair: pair[0]["level"] != "problem")
 
 
-def scenarios(report: Record) -> list[str]:
+def _scenarios(report: Record) -> list[str]:
     return list(dict.fromkeys(r["scenario"] for node in report["nodes"] for r in node["results"]))
 
 
-def loaders(report: Record) -> list[str]:
+def _loaders(report: Record) -> list[str]:
     return list(dict.fromkeys(r["loader"] for node in report["nodes"] for r in node["results"]))
 
 
-def result_of(node: Record, scenario: str, loader: str) -> Record | None:
+def _result_of(node: Record, scenario: str, loader: str) -> Record | None:
     found = (r for r in node["results"] if (r["scenario"], r["loader"]) == (scenario, loader))
     return next(found, None)
 
 
-def harm(finding: Record) -> str:
+def _harm(finding: Record) -> str:
     who = (
         "both the stock loaders and sturdyloader"
         if finding["harms"] == "both"
         else finding["harms"]
     )
     return f"Harms {who}."
-
-
-def plain(text: object) -> str:
-    """Spell out line breaks, escape sequences and what else a terminal would act on."""
-    spelt = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
-    encoding = sys.stdout.encoding or "ascii"
-    return spelt.encode(encoding, "backslashreplace").decode(encoding)
-
-
-def _text(text: object, mood: str = "") -> Text:
-    return Text(plain(text), _COLOURS.get(mood, ""))
-
-
-class Steps:
-    def __init__(self, bar: Progress, total: int, place: Place) -> None:
-        self._bar = bar
-        self._task = bar.add_task("", total=total)
-        self._prefix = f"{host_name()} (rank {place.rank}): " if place.size > 1 else ""
-
-    def begin(self, scenario: str, loader: str) -> None:
-        self._bar.update(self._task, description=f"{scenario} ({loader})", refresh=True)
-
-    def end(self, result: Record) -> None:
-        self._bar.advance(self._task)
-        line = "{status:8}{scenario} ({loader}): {detail}".format(**result)
-        self._bar.console.print(_text(self._prefix + line, result["status"]), soft_wrap=True)
-
-
-@contextlib.contextmanager
-def progress(total: int, place: Place) -> Iterator[Steps]:
-    console = Console()
-    # No thread refreshes it, as one might hold a lock while a scenario is forked.
-    with Progress(
-        *(TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()),
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-        disable=not console.is_terminal or place.size > 1,
-    ) as bar:
-        yield Steps(bar, total, place)
-
-
-def show(report: Record) -> None:
-    console, nodes = Console(), report["nodes"]
-
-    def say(text: object = "", mood: str = "") -> None:
-        console.print(_text(text, mood), soft_wrap=True)
-
-    if scenarios(report):
-        if console.is_terminal:  # a log has had a line for each result
-            _table(console, ["Scenario", *loaders(report)], _results(report))
-    else:
-        _table(console, ["Check", "", reports.label(nodes[0], report)], _checks(nodes[0]))
-    for finding, names in advice(report):
-        where = f" on {', '.join(names)}" if len(nodes) > 1 else ""
-        say()
-        say(
-            f"{finding['level'].upper()}{where}: {finding['check']}: {finding['value']}",
-            finding["level"],
-        )
-        say(f"  {finding['text']} {harm(finding)}")
-        for place, fix in finding["fixes"].items():
-            say(f"  Fix ({place}): {fix}")
-    say()
-    for node in nodes:
-        workers = node.get("recommended_workers")
-        suggestion = f". Recommended workers per rank: {workers}." if workers else ""
-        say(f"{reports.label(node, report)}: {node['verdict']}{suggestion}", node["verdict"])
-        for remark in node["remarks"]:
-            say(f"  {remark['kind']}: {remark['text']}")
-    say(reports.headline(report), report["verdict"])
-
-
-def _checks(node: Record) -> list[list[Text]]:
-    return [
-        [_text(each["check"]), _text(each["level"], each["level"]), _text(each["value"])]
-        for each in node["findings"]
-    ]
-
-
-def _results(report: Record) -> list[list[Text]]:
-    def cell(scenario: str, loader: str) -> Text:
-        found = [result_of(node, scenario, loader) for node in report["nodes"]]
-        if len(found) == 1 and (only := found[0]):
-            return _text(only["status"], only["status"]) + _text(f": {only['detail']}")
-        tally = Counter(result["status"] if result else "missing" for result in found)
-        return Text(", ").join(_text(f"{n} {status}", status) for status, n in tally.items())
-
-    return [
-        [_text(scenario), *(cell(scenario, loader) for loader in loaders(report))]
-        for scenario in scenarios(report)
-    ]
-
-
-def _table(console: Console, headings: list[str], rows: list[list[Text]]) -> None:
-    if not console.is_terminal:
-        for first, second, third in rows:
-            console.print(Text(f"{second.plain:8}{first.plain}: {third.plain}"), soft_wrap=True)
-        return
-    table = Table(box=box.SIMPLE_HEAD)
-    for heading in headings:
-        table.add_column(_text(heading), overflow="fold")
-    for row in rows:
-        table.add_row(*row)
-    console.print(table)
-
-
-def render(report: Record) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return templates.get_template("nodes.html").render(
-        report=report,
-        headline=reports.headline(report),
-        label=lambda node: reports.label(node, report),
-        views=sys.modules[__name__],
-        charts=_charts(report),
-        number=number,
-    )
 
 
 def _charts(report: Record) -> dict[str, list[Record]]:

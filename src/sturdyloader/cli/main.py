@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
+from sturdyloader.cli import output
 from sturdyloader.cli.run import run
 from sturdyloader.cli.scan import scan
+from sturdyloader.text.causes import printable
 from sturdyloader_stress.cli import doctor, stress
-
-_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 
 class _Group(click.Group):
@@ -28,8 +28,8 @@ def main() -> None:
 
 @click.command()
 @click.argument("folder", type=click.Path(path_type=Path))
-@click.option("--html", "html_file", type=_FILE, help="Also write one page, with plots.")
-@click.option("--json", "json_file", type=_FILE, help="Also write everything as JSON.")
+@click.option("--html", "html_file", type=output.FILE, help="Also write one page, with plots.")
+@click.option("--json", "json_file", type=output.FILE, help="Also write everything as JSON.")
 def report(folder: Path, html_file: Path | None, json_file: Path | None) -> None:
     """Say how a run ended, what it survived and whether it waited for data.
 
@@ -37,24 +37,16 @@ def report(folder: Path, html_file: Path | None, json_file: Path | None) -> None
     also be one log file. The run may still be going on.
     """
     from sturdyloader.cli.reporting import display, document, reading
-    from sturdyloader.text.causes import printable
 
     try:
         result = document.build(folder, time.time())
     except reading.NoLogs as error:
         raise click.UsageError(printable(str(error))) from None
     display.show(result)
-    outputs = []
     if json_file:
-        outputs.append((json_file, json.dumps(result) + "\n"))
+        output.write_file(json_file, json.dumps(result) + "\n")
     if html_file:
-        outputs.append((html_file, display.render(result)))
-    for path, text in outputs:
-        try:
-            path.write_text(text, encoding="utf-8")
-        except OSError as error:
-            problem = f"cannot write {path} ({error.strerror}). Give a file in another folder."
-            raise click.ClickException(printable(problem)) from None
+        output.write_file(html_file, display.render(result))
 
 
 main.add_command(run)

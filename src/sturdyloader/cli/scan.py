@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from sturdyloader.cli import output
 from sturdyloader.platform.scheduling import usable_cpus
 from sturdyloader.policy import SETTINGS
+from sturdyloader.text.causes import printable
 from sturdyloader.text.units import counted
 
 if TYPE_CHECKING:
@@ -37,7 +39,8 @@ def _time(text: str) -> float:
 @click.option(
     "--json",
     "report",
-    type=click.Path(dir_okay=False, writable=True),
+    type=output.FILE,
+    callback=output.check_folder,
     help="Also write the result to this file.",
 )
 @click.option("--workers", type=click.IntRange(1), help="Processes that read. [default: up to 8]")
@@ -70,7 +73,7 @@ def _time(text: str) -> float:
 )
 def scan(
     target: str,
-    report: str | None,
+    report: Path | None,
     workers: int | None,
     timeout: float,
     bound: float | None,
@@ -84,11 +87,6 @@ def scan(
     function that returns any dataset. For nnU-Net, the other files that training and the final
     validation need are checked too. The exit status is 1 if something was found.
     """
-    from sturdyloader.text.causes import printable
-
-    if report is not None and not os.access(Path(report).parent, os.W_OK | os.X_OK):
-        problem = printable(f"cannot write in {Path(report).parent}.")
-        raise click.BadParameter(problem, param_hint="--json")
     allowed = [(_field(field), _numbers(values)) for field, values in labels]
     pair = (_field(same_shape[0]), _field(same_shape[1])) if same_shape else None
     from sturdyloader.nnunet.scan.findings import ScanUsageError
@@ -97,17 +95,18 @@ def scan(
         opened = _open(target, bound, allowed, pair, configuration)
         overview = opened.overview
         for finding in overview.findings:
-            _show(finding, Path(finding.file or target).name)
+            for line in _lines_of(finding, Path(finding.file or target).name):
+                output.say(line)
         result = _read_all(opened, workers or min(usable_cpus(), 8), timeout)
     except (ScanUsageError, OSError, ValueError) as error:
         raise click.UsageError("\n".join(map(printable, str(error).split("\n")))) from None
     samples, bad, findings, complete = result
-    click.echo(f"{bad} of {counted(samples, 'sample')} {'is' if bad == 1 else 'are'} bad.")
+    output.say(f"{bad:,} of {counted(samples, 'sample')} {'is' if bad == 1 else 'are'} bad.")
     if overview.findings:
         problems = counted(len(overview.findings), "problem")
-        click.echo(f"The folder is not ready for training. It has {problems}, listed first above.")
+        output.say(f"The folder is not ready for training. It has {problems}, listed first above.")
     for note in overview.notes + ([] if complete else ["The rest of the stream cannot be read."]):
-        click.echo(printable(note))
+        output.say(note)
     good = not findings and not overview.findings
     if report is not None:
         document = {
@@ -121,7 +120,7 @@ def scan(
             "notes": overview.notes,
             "good": good,
         }
-        Path(report).write_text(json.dumps(document, indent=2, default=str) + "\n")
+        output.write_file(report, json.dumps(document, indent=2, default=str) + "\n")
     raise SystemExit(0 if good else 1)
 
 
@@ -148,51 +147,27 @@ def _open(
 
 def _read_all(target: Target, workers: int, timeout: float) -> tuple[int, int, list[Finding], bool]:
     """Return how many samples were read and were bad, the findings, and whether that was all."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
     from sturdyloader.nnunet.scan.sweep import sweep
 
     samples = bad = 0
     findings: list[Finding] = []
-    console = Console(stderr=True)
-    console.quiet = not console.is_terminal  # older releases of rich print an empty line anyway
-    # No thread refreshes it, as one might hold a lock while the workers are forked.
-    progress = Progress(
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-        disable=not console.is_terminal,
-    )
-    task = progress.add_task("Scanning", total=len(target) if isinstance(target, Sized) else None)
-    drawn = 0.0
-    with progress:
+    with output.ProgressBar("Scanning", len(target) if isinstance(target, Sized) else None) as bar:
         for found in sweep(target, workers, timeout):
             if found is None:
                 return samples, bad, findings, False
             samples, bad = samples + 1, bad + bool(found)
             findings += found
-            if found:
-                progress.stop()
-                for finding in found:
-                    is_case = finding.file and isinstance(finding.sample, str)
-                    _show(finding, finding.sample if is_case else f"sample {finding.sample!r}")
-                progress.start()
-            if progress.get_time() - drawn > 0.1:
-                drawn = progress.get_time()
-                progress.update(task, completed=samples, refresh=True)
+            for finding in found:
+                is_case = finding.file and isinstance(finding.sample, str)
+                name = finding.sample if is_case else f"sample {finding.sample!r}"
+                bar.say(*_lines_of(finding, name))
+            bar.advance()
     return samples, bad, findings, True
 
 
-def _show(finding: Finding, name: str) -> None:
-    from sturdyloader.text.causes import printable
-
-    lines = [f"{name}: {finding.kind}: {finding.message}.", *filter(None, [finding.file])]
-    click.echo("\n  ".join(map(printable, [*lines, *finding.stack.splitlines()])))
+def _lines_of(finding: Finding, name: str) -> list[str]:
+    details = [*filter(None, [finding.file]), *finding.stack.splitlines()]
+    return [f"{name}: {finding.kind}: {finding.message}.", *(f"  {line}" for line in details)]
 
 
 def _field(text: str) -> Any:

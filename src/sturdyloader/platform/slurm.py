@@ -15,8 +15,7 @@ from typing import NamedTuple
 import psutil
 
 from sturdyloader.platform import procinfo
-
-_MIB = 1 << 20
+from sturdyloader.text.units import MIB
 
 
 class Tasks(NamedTuple):
@@ -59,7 +58,7 @@ def memory_on_node() -> int | None:
         number(name) or 0
         for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE", "MEM_PER_GPU", "GPUS_ON_NODE")
     )
-    return (per_node or per_cpu * cpus or per_gpu * gpus) * _MIB or None
+    return (per_node or per_cpu * cpus or per_gpu * gpus) * MIB or None
 
 
 def has_gpus() -> bool:

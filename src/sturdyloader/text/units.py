@@ -2,6 +2,9 @@
 
 import re
 
+MIB = 1 << 20
+GIB = 1 << 30
+
 _NUMBER = r"(\d+\.?\d*|\.\d+)"
 _SECONDS = {
     word: seconds
@@ -40,12 +43,24 @@ def bytes_in(text: str) -> float:
 
 
 def size_text(size: float) -> str:
-    for unit in ("bytes", "KiB", "MiB"):
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
         if size < 1024:
             return f"{size:.4g} {unit}"
         size /= 1024
-    return f"{size:.4g} GiB"
+    return f"{size:.4g} TiB"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+def duration_text(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.3g} {unit}"
+    return f"{seconds:.1f} s"
+
+
+def number_text(number: float) -> str:
+    """Spell it with three significant digits, or whole if it has more."""
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

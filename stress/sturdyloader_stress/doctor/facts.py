@@ -24,9 +24,9 @@ from sturdyloader.platform import ranks, slurm
 from sturdyloader.platform.cgroups import ROOT, Cgroups, MemoryCgroup, read_number, read_text
 from sturdyloader.platform.job_memory import tightest_limit
 from sturdyloader.platform.scheduling import usable_cpus
+from sturdyloader.text.units import GIB
 from sturdyloader_stress import machine
 from sturdyloader_stress.doctor import gpu
-from sturdyloader_stress.units import GIB
 
 Facts = dict[str, Any]
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from sturdyloader.text.units import GIB, MIB, number_text, size_text
 from sturdyloader_stress.doctor import facts as gathered
 from sturdyloader_stress.doctor.facts import Facts
-from sturdyloader_stress.units import GIB, MIB, number, size
 
 STOCK, OURS, BOTH = "the stock loaders", "sturdyloader", "both"
 
@@ -46,6 +46,10 @@ def judge(facts: Facts) -> list[Finding]:
     return [rule(facts) for rule, applies in _RULES if applies(facts["system"])]
 
 
+def _limit_text(limit: int | None, spell: Callable[[float], str]) -> str:
+    return "unlimited" if limit is None else spell(limit)
+
+
 def _lift(flag: str, name: str, value: str) -> dict[str, str]:
     """The fixes for one of the limits that `ulimit` shows."""
     unit = f"Limit{name.upper()}={'infinity' if value == 'unlimited' else value}"
@@ -69,13 +73,13 @@ def _shm(facts: Facts) -> Finding:
     if facts["shm_size"] is None:
         text = "Workers cannot pass a single batch."
         return Finding("/dev/shm", "missing or read-only").warn(STOCK, text, **fixes)
-    found = Finding("/dev/shm", size(facts["shm_size"]))
+    found = Finding("/dev/shm", size_text(facts["shm_size"]))
     # Two batches of 128 MiB, as in 3D segmentation, for each worker.
     needed = max(GIB, 256 * MIB * gathered.recommended_workers(facts) * facts["local_ranks"])
     if facts["shm_size"] and facts["shm_free"] < needed:
         text = (
-            f"{size(facts['shm_free'])} is free, and large batches need {size(needed)}. Workers "
-            'then die with "Bus error" or "No space left on device".'
+            f"{size_text(facts['shm_free'])} is free, and large batches need {size_text(needed)}. "
+            'Workers then die with "Bus error" or "No space left on device".'
         )
         return found.warn(STOCK, text, **fixes)
     return found
@@ -97,7 +101,7 @@ def _memfd(facts: Facts) -> Finding:
 @_posix_rule
 def _open_files(facts: Facts) -> Finding:
     limit, fixes = facts["open_files"], _lift("n", "nofile", "65536")
-    found = Finding("open files", number(limit))
+    found = Finding("open files", _limit_text(limit, number_text))
     if limit is not None and limit < 128:
         return found.fail("That is too few for a handful of workers.", **fixes)
     if limit is not None and limit < 4096:
@@ -110,7 +114,7 @@ def _open_files(facts: Facts) -> Finding:
 def _processes(facts: Facts) -> Finding:
     limits = [each for each in (facts["processes"], facts["cgroup_processes"]) if each is not None]
     limit = min(limits, default=None)
-    found = Finding("processes and threads", number(limit))
+    found = Finding("processes and threads", _limit_text(limit, number_text))
     fixes = _lift("u", "nproc", "16384")
     if limit is not None and limit == facts["cgroup_processes"]:
         fixes = {
@@ -129,7 +133,7 @@ def _processes(facts: Facts) -> Finding:
 @_posix_rule
 def _file_size(facts: Facts) -> Finding:
     limit, fixes = facts["file_size"], _lift("f", "fsize", "unlimited")
-    found = Finding("file size", size(limit))
+    found = Finding("file size", _limit_text(limit, size_text))
     text = (
         "It also limits shared memory. A larger batch kills the stock loaders' workers, and sends "
         "sturdyloader's by a slow path."
@@ -142,7 +146,7 @@ def _file_size(facts: Facts) -> Finding:
 @_posix_rule
 def _address_space(facts: Facts) -> Finding:
     limit, fixes = facts["address_space"], _lift("v", "as", "unlimited")
-    found = Finding("address space", size(limit))
+    found = Finding("address space", _limit_text(limit, size_text))
     fixes["Slurm"] = "VSizeFactor=0, and limit memory with ConstrainRAMSpace=yes"
     text = "torch and CUDA reserve far more addresses than they use memory, and fail to allocate."
     if limit is not None and limit < 8 * GIB:
@@ -152,7 +156,7 @@ def _address_space(facts: Facts) -> Finding:
 
 @_linux_rule
 def _locked_memory(facts: Facts) -> Finding:
-    found = Finding("locked memory", size(facts["locked_memory"]))
+    found = Finding("locked memory", _limit_text(facts["locked_memory"], size_text))
     if facts["gpu"] and facts["locked_memory"] is not None and facts["locked_memory"] < GIB:
         text = "InfiniBand between nodes needs more, and so does pinned memory on ROCm."
         return found.warn(BOTH, text, **_lift("l", "memlock", "unlimited"))
@@ -162,7 +166,7 @@ def _locked_memory(facts: Facts) -> Finding:
 @_linux_rule
 def _mappings(facts: Facts) -> Finding:
     count = facts["max_map_count"]
-    found = Finding("vm.max_map_count", "unknown" if count is None else number(count))
+    found = Finding("vm.max_map_count", "unknown" if count is None else number_text(count))
     if count is not None and count < 65530:
         fix = "sysctl -w vm.max_map_count=1048576"
         text = "Each tensor that the trainer keeps takes one mapping."
@@ -178,7 +182,7 @@ def _memory(facts: Facts) -> Finding:
         limit = round(limit / GIB) * GIB or limit  # or equal nodes would differ by a few pages
     elif limit == facts["memory_limit"]:
         origin += f" (v{facts['cgroup']})"
-    found = Finding("memory", f"{size(limit)}, from {origin}")
+    found = Finding("memory", f"{size_text(limit)}, from {origin}")
     fixes = {
         "shell": "raise MemoryMax for the systemd slice, or use a larger machine",
         "Docker": "--memory=32g",
@@ -187,7 +191,7 @@ def _memory(facts: Facts) -> Finding:
     }
     text = "Workers, their batches and the trainer all count against it, and the kernel kills one."
     if (ranks := facts["local_ranks"]) > 1:
-        text = f"Each of {ranks} ranks has {size(gathered.memory(facts))}. {text}"
+        text = f"Each of {ranks} ranks has {size_text(gathered.memory(facts))}. {text}"
     # Slurm's default grant may be tiny, and stops nothing unless a cgroup enforces it.
     if gathered.memory(facts | {"allocated_memory": None}) < GIB:
         return found.fail(text, **fixes)
@@ -202,8 +206,8 @@ def _paging_file(facts: Facts) -> Finding:
         return Finding("paging file", "unknown" if room is None else "large enough")
     return Finding("paging file", "too small").warn(
         BOTH,
-        f"Windows can promise {size(room)} more, and a trainer with its workers needs "
-        f'{size(needed)}. Then workers fail with "WinError 1455".',
+        f"Windows can promise {size_text(room)} more, and a trainer with its workers needs "
+        f'{size_text(needed)}. Then workers fail with "WinError 1455".',
         shell="enlarge it in SystemPropertiesPerformance.exe, under Advanced > Virtual memory",
     )
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from sturdyloader.text.units import MIB
 from sturdyloader_stress.doctor import gpu
 from sturdyloader_stress.scenarios.data import Pattern, Source
 from sturdyloader_stress.scenarios.faults import kill_along
 from sturdyloader_stress.scenarios.stage import Failed, Skipped, Stage, scenario
-from sturdyloader_stress.units import MIB
 
 _ELEMENTS = 1 << 20
 _MATRIX_SIDE = 2048

@@ -14,11 +14,11 @@ import numpy as np
 import psutil
 import torch
 
+from sturdyloader.text.units import MIB, number_text
 from sturdyloader_stress import isolation, machine
 from sturdyloader_stress.scenarios.data import Pattern
 from sturdyloader_stress.scenarios.faults import kill_along
 from sturdyloader_stress.scenarios.stage import Failed, Skipped, Stage, scenario
-from sturdyloader_stress.units import MIB, number
 
 _ALLOWED_GROWTH = {"descriptors": 8, "mappings": 64, "MiB": 64, "threads": 2, "processes": 1}
 _SETTLING_SECONDS = 3.0
@@ -48,7 +48,7 @@ def _lasting_growth(baseline: dict[str, float]) -> str | None:
         if not grown:
             return None
         if time.monotonic() > deadline:
-            return f"{number(baseline[grown[0]])} to {number(now[grown[0]])} {grown[0]}"
+            return f"{number_text(baseline[grown[0]])} to {number_text(now[grown[0]])} {grown[0]}"
         time.sleep(0.05)
 
 
@@ -160,4 +160,4 @@ def site_dataset(stage: Stage) -> str:
         raise Skipped("the dataset is empty.")
     rate = count / (time.monotonic() - began)
     stage.throughput.append({"workers": workers, "rate": rate})
-    return f"{count} samples at {number(rate)} a second"
+    return f"{count} samples at {number_text(rate)} a second"

@@ -10,10 +10,10 @@ from typing import Any
 
 import psutil
 
+from sturdyloader.text.units import MIB, size_text
 from sturdyloader_stress import machine
 from sturdyloader_stress.scenarios.data import RandomPattern, draws_of
 from sturdyloader_stress.scenarios.stage import Failed, Skipped, Stage, scenario
-from sturdyloader_stress.units import MIB, size
 
 _ROOM = 512 * MIB  # over what an undisturbed run takes
 _LEAK = 2 * MIB  # for each sample
@@ -62,7 +62,7 @@ def memory_pressure(stage: Stage) -> str:
     if not (machine.IS_LINUX and _job_memory()):
         raise Skipped("it needs Pss_Anon in /proc/self/smaps_rollup, which came with Linux 5.3.")
     if stage.options.memory < 2 * _ROOM:
-        raise Skipped(f"it needs {size(2 * _ROOM)} of memory to spare.")
+        raise Skipped(f"it needs {size_text(2 * _ROOM)} of memory to spare.")
     # The limit is for this process and its workers, and must not be split between a node's ranks.
     for name in [name for name in os.environ if name.startswith(_RANK_VARIABLES)]:
         del os.environ[name]
@@ -81,7 +81,10 @@ def memory_pressure(stage: Stage) -> str:
             if peak.size > limit:  # before the stock loader takes the node's memory
                 break
     if peak.size > limit:
-        raise Failed(f"the job reached {size(peak.size)}, over its limit of {size(limit)}.")
+        raise Failed(
+            f"the job reached {size_text(peak.size)}, over its limit of {size_text(limit)}."
+        )
     if draws != expected:
         raise Failed("the random draws are not those of an undisturbed run.")
-    return f"{size(samples * _LEAK)} leaked, with a peak of {size(peak.size)} under {size(limit)}"
+    leaked = size_text(samples * _LEAK)
+    return f"{leaked} leaked, with a peak of {size_text(peak.size)} under {size_text(limit)}"

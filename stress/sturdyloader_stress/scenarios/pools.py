@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from sturdyloader.text.units import MIB, number_text
 from sturdyloader_stress import isolation
 from sturdyloader_stress.machine import KILL
 from sturdyloader_stress.scenarios.data import Accident
 from sturdyloader_stress.scenarios.stage import Failed, Skipped, Stage, scenario
-from sturdyloader_stress.units import MIB, number
 
 _PATIENCE = 10 if isolation.FORKS else 60  # seconds for one result, of a task that takes none
 _LARGE = 32 * MIB
@@ -106,4 +106,4 @@ def pool_large_arrays(stage: Stage) -> str:
         rate = count * _LARGE / MIB / (time.perf_counter() - began)
     if not all(np.array_equal(each, _array(stage, n, _LARGE)) for n, each in enumerate(arrays)):
         raise Failed("a task has changed the caller's array.")
-    return f"{count} arrays at {number(rate)} MiB/s each way"
+    return f"{count} arrays at {number_text(rate)} MiB/s each way"

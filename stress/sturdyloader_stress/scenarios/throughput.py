@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from sturdyloader.text.units import MIB, counted, number_text, size_text
 from sturdyloader_stress.scenarios.data import ENDLESS, Pattern
 from sturdyloader_stress.scenarios.stage import Failed, Options, Skipped, Stage, scenario
-from sturdyloader_stress.units import MIB, number, size
 
 MOST_WORKERS = 32
 
@@ -48,7 +48,7 @@ def _worker_counts(options: Options, batch_bytes: int) -> list[int]:
     # Two batches in flight and one in the making for each worker, and a few with the trainer.
     most = min(options.cpus, MOST_WORKERS, (options.memory // batch_bytes - 4) // 3)
     if most < 1:
-        raise Skipped(f"it needs {size(7 * batch_bytes)} of memory to spare.")
+        raise Skipped(f"it needs {size_text(7 * batch_bytes)} of memory to spare.")
     return sorted({1, most}) if options.quick else doublings(most)
 
 
@@ -58,8 +58,7 @@ def _sweep(stage: Stage, batch_size: int, elements: int) -> str:
         loader = stage.loader(pattern, batch_size, num_workers=workers)
         measure(stage, pattern.checked(loader, batch_size), workers, stage.scaled(1), 2 * workers)
     best = max(stage.throughput, key=lambda point: point["rate"])
-    workers_text = "1 worker" if best["workers"] == 1 else f"{best['workers']} workers"
-    return f"{number(best['rate'])} batches/s with {workers_text}"
+    return f"{number_text(best['rate'])} batches/s with {counted(int(best['workers']), 'worker')}"
 
 
 @scenario(90)
@@ -103,7 +102,7 @@ def _write_case(path: Path, seed: int) -> None:
         store.save_case(*contents, str(path), chunks, blocks, label_chunks, label_blocks)
     except (OSError, RuntimeError) as error:  # blosc2's errors do not give the cause
         raise Skipped(
-            f"it cannot write a case of {size(contents[0].nbytes)} ({error}). Check the free "
+            f"it cannot write a case of {size_text(contents[0].nbytes)} ({error}). Check the free "
             "space in TMPDIR, and `ulimit -f`."
         ) from None
 
@@ -141,7 +140,7 @@ def throughput_nnunet(stage: Stage) -> str:
         raise Skipped("nnU-Net is not installed. To get it: pip install nnunetv2")
     fitting = (stage.options.memory - _TRAINER_BYTES) // _WORKER_BYTES
     if fitting < 1:
-        raise Skipped(f"it needs {size(_TRAINER_BYTES + _WORKER_BYTES)} of memory to spare.")
+        raise Skipped(f"it needs {size_text(_TRAINER_BYTES + _WORKER_BYTES)} of memory to spare.")
     # Importing nnU-Net makes torch's compiler create a folder, by default in TMPDIR.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(stage.scratch / "inductor")
     try:
@@ -154,5 +153,7 @@ def throughput_nnunet(stage: Stage) -> str:
             batches = map(_check, augmenter)
             # A batch with a rotation takes many times as long, so a few would mislead.
             measure(stage, batches, workers, stage.scaled(2), stage.scaled(6) * workers)
-    rates = ", ".join(f"{number(each['rate'])} with {each['workers']}" for each in stage.throughput)
+    rates = ", ".join(
+        f"{number_text(each['rate'])} with {each['workers']}" for each in stage.throughput
+    )
     return f"batches/s by workers: {rates}" + " (no memory for more)" * (fitting < cores)

@@ -1,6 +1,7 @@
 """What to change, in terms of the settings that this run's user has."""
 
 from sturdyloader.events.records import Record
+from sturdyloader.text.units import counted
 
 _NEARLY_FULL = 0.9
 _FEW_BATCHES = 10  # for each worker, below which starting it is much of the wait
@@ -87,7 +88,7 @@ def _for_cpu(process: Record, job: Record, setting: str, is_full: bool) -> str:
         return f"{more_cores} and more memory before you raise {setting}: memory was nearly full."
     if not cpus:
         return f"Raise {setting} from {workers}, if there are cores for more workers."
-    cores = f"{cpus} core{'s' * (cpus != 1)}"
+    cores = counted(cpus, "core")
     if workers >= cpus - 1:  # the trainer needs one
         return (
             f"{more_cores} and raise {setting} with them, or make loading a sample cheaper. It "

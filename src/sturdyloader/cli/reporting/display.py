@@ -1,74 +1,40 @@
 """The report as lines of text, and as a page."""
 
-import io
-import shutil
-import sys
-import textwrap
+from pathlib import Path
 
-import click
-import jinja2
-
+from sturdyloader.cli import output
+from sturdyloader.cli.output import Styled
 from sturdyloader.cli.reporting import plots, sections
-from sturdyloader.cli.reporting.sections import Section, moment
 from sturdyloader.events.records import Record
-from sturdyloader.text.causes import printable
 
-_TERMINAL_ROWS = 6
-_COLOURS = {"good": "green", "warning": "yellow", "bad": "red"}
-
-
-_PAGE_ROWS = 20
+_TERMINAL_ROWS, _PAGE_ROWS = 6, 20  # the most of each list
 
 
 def show(report: Record) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     for section in sections.preface(report, _TERMINAL_ROWS):
         _show(section)
-        click.echo()
+        output.say()
     for number, run in enumerate(sections.runs_in_full(report)):
+        if number:
+            output.say()
         head = sections.headline(run)
-        line = "\n" * (number > 0) + f"{head.title}: {head.summary}\n"
-        click.secho(line, fg=_COLOURS.get(head.mood), bold=True)
-        for section in sections.overview(run, _TERMINAL_ROWS) + sections.incidents(
-            run, _TERMINAL_ROWS
-        ):
+        output.say(Styled(f"{head.title}: {head.summary}", head.mood, bold=True))
+        output.say()
+        overview = sections.overview(run, _TERMINAL_ROWS)
+        for section in overview + sections.incidents(run, _TERMINAL_ROWS):
             _show(section)
 
 
-def _show(section: Section) -> None:
-    title = f"{section.title}:"
-    text = _wrapped(f"{title} {section.summary}".rstrip(), "", "  ")
-    styled = click.style(title, fg=_COLOURS.get(section.mood), bold=True)
-    click.echo(text.replace(title, styled, 1))
+def _show(section: sections.Section) -> None:
+    title = f"{section.title}: " if section.summary else f"{section.title}:"
+    output.paragraph(Styled(title, section.mood, bold=True), section.summary, "  ")
     for row in section.rows:
-        click.echo(_wrapped(row.text, f"  {row.when}  " if row.when else "  - ", "    "))
+        output.paragraph(Styled(f"  {row.when}  " if row.when else "  - "), row.text, "    ")
         for line in row.details:
-            click.echo(f"      {line}")
-
-
-def _wrapped(text: str, first: str, others: str) -> str:
-    """In a file or a pipe, lines stay whole for searching."""
-    if not sys.stdout.isatty():
-        return first + text
-    return textwrap.fill(
-        text,
-        shutil.get_terminal_size().columns,
-        initial_indent=first,
-        subsequent_indent=others,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+            output.say(f"      {line}")
 
 
 def render(report: Record) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     runs = [
         {
             "head": sections.headline(run),
@@ -78,9 +44,10 @@ def render(report: Record) -> str:
         }
         for run in sections.runs_in_full(report)
     ]
-    return templates.get_template("page.html").render(
-        target=printable(report["target"]),
-        made=moment(report["time"], "%Y-%m-%d %H:%M %Z"),
+    return output.page(
+        Path(__file__).with_name("runs.html"),
+        target=report["target"],
+        made=sections.moment(report["time"], "%Y-%m-%d %H:%M %Z"),
         preface=sections.preface(report, _PAGE_ROWS),
         runs=runs,
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from sturdyloader.cli.reporting.sections import moment, ranks_text
 from sturdyloader.events.records import Record
+from sturdyloader.text.units import GIB, MIB
 
 _TICKS = (0, 25, 50, 75, 100)
 _MARK_WIDTH = 1.5  # incidents of a kind that are closer than this share a mark
@@ -63,7 +64,7 @@ def of_run(run: Record) -> list[Record]:
     memory_lines = {"memory": "in use", "trainer_memory": "trainer, resident"}
     if limit < 4 * used:  # a distant one would flatten the lines
         memory_lines["limit"], used = "limit", max(used, limit)
-    unit, size = ("GiB", 1 << 30) if used >= 1 << 30 else ("MiB", 1 << 20)
+    unit, size = ("GiB", GIB) if used >= GIB else ("MiB", MIB)
     rate_top, memory_top = _round_up(highest("pace", "rate")), _round_up(used / size)
     return [
         {

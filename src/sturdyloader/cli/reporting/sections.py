@@ -1,4 +1,4 @@
-"""The report's wording, for the terminal and the page. Every text in it is safe to print."""
+"""The report's wording, for the terminal and the page."""
 
 import time
 from collections.abc import Iterable
@@ -7,8 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from sturdyloader.cli.reporting.advice import is_nearly_full
 from sturdyloader.events.records import Record
-from sturdyloader.text.causes import printable
-from sturdyloader.text.units import size_text
+from sturdyloader.text.units import counted, duration_text, size_text
 
 _Item = TypeVar("_Item")
 
@@ -47,14 +46,16 @@ class Section:
     rows: list[Row] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.title, self.summary = _safe(self.title), _safe(self.summary)
+        self.title, self.summary = _shortened(self.title), _shortened(self.summary)
 
     def add(self, time: float | None, text: str, *details: str) -> None:
         first, *rest = text.split("\n")
         lines = [line for each in (*rest, *details) for line in each.split("\n") if line.strip()]
         if len(lines) > _MOST_LINES:  # a stack's first lines matter, and an error's last ones
             lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["..."]
-        self.rows.append(Row(moment(time) if time else "", _safe(first), [*map(_safe, lines)]))
+        self.rows.append(
+            Row(moment(time) if time else "", _shortened(first), [*map(_shortened, lines)])
+        )
 
     def some(self, items: list[_Item], most: int) -> list[_Item]:
         if len(items) > most:
@@ -62,10 +63,10 @@ class Section:
         return items[:most]
 
 
-def _safe(text: str) -> str:
+def _shortened(text: str) -> str:
     if len(text) > _LONGEST_LINE:
         text = f"{text[: _LONGEST_LINE // 2]} ... {text[-_LONGEST_LINE // 2 :]}"
-    return printable(text)
+    return text
 
 
 def runs_in_full(report: Record) -> list[Record]:
@@ -89,12 +90,12 @@ def preface(report: Record, most: int) -> list[Section]:
         latest = sorted(runs, key=lambda run: -run["jobs"][-1]["last_time"])
         for run in section.some(latest, 4 * most):
             counts = (
-                f"{many(len(run['deaths']['all']), 'death')}, {len(run['left_out']):,} left out"
+                f"{counted(len(run['deaths']['all']), 'death')}, {len(run['left_out']):,} left out"
             )
             text = f"{run['name']} {_ENDINGS[run['how']][0]}. {counts}."
             section.add(run["jobs"][-1]["last_time"], text)
     if notes := report["notes"]:
-        sections.append(section := Section("Reading the log", f"{many(len(notes), 'note')}."))
+        sections.append(section := Section("Reading the log", f"{counted(len(notes), 'note')}."))
         for note in section.some(notes, most):
             section.add(None, note)
     return sections
@@ -113,9 +114,9 @@ def incidents(run: Record, most: int) -> list[Section]:
 
 def _ending(run: Record, most: int) -> Section:
     job = run["jobs"][-1]
-    length, batches = duration(job["last_time"] - job["began"]), run["totals"]["batches"]
+    length, batches = duration_text(job["last_time"] - job["began"]), run["totals"]["batches"]
     text = f"It began on {moment(job['began'])}, and its log covers {length}. "
-    text += f"{many(batches, 'batch', 'batches')} delivered"
+    text += f"{counted(batches, 'batch', 'batches')} delivered"
     section = Section("Ending", text + (", with the earlier jobs." if run["jobs"][1:] else "."))
     alike: dict[object, list[Record]] = {}
     for process in job["processes"]:  # in the order of their ends, so a cause precedes its effects
@@ -157,12 +158,14 @@ def _end_of(group: list[Record]) -> list[str]:
 def _earlier(run: Record, most: int) -> Section | None:
     if not (jobs := run["jobs"][-2::-1]):
         return None
-    text = f"{many(len(jobs), 'job')} ran here before. The lists below include earlier jobs."
+    text = f"{counted(len(jobs), 'job')} ran here before. The lists below include earlier jobs."
     section = Section("Earlier jobs", text)
     for job in section.some(jobs, most):
         group = [each for each in job["processes"] if each["how"] == job["how"]]
         first = group[0]
-        text = f"After {duration(job['last_time'] - job['began'])} it {_ENDINGS[job['how']][0]}"
+        text = (
+            f"After {duration_text(job['last_time'] - job['began'])} it {_ENDINGS[job['how']][0]}"
+        )
         if job["how"] == "failed":
             text += ": " + first["text"].partition("\n")[0].rstrip(".")
         elif job["how"] == "unknown" and first["last_memory"]:
@@ -177,8 +180,8 @@ def _dropped(run: Record, most: int) -> Section | None:
     totals = run["totals"]
     return Section(
         "Dropped parts",
-        f"The log lacks {many(run['dropped_parts'], 'earlier part')}, so the lists and plots are "
-        f"incomplete. The loaders' own totals are {many(totals['restarts'], 'restart')}, "
+        f"The log lacks {counted(run['dropped_parts'], 'earlier part')}, so the lists and plots "
+        f"are incomplete. The loaders' own totals are {counted(totals['restarts'], 'restart')}, "
         f"{totals['skipped']:,} left out and {totals['inexact']:,} recovered inexactly.",
         "warning",
     )
@@ -194,7 +197,7 @@ def _deaths(run: Record, most: int) -> Section:
     deaths = run["deaths"]
     if not (every := deaths["all"]):
         return _none(run, "Deaths of workers")
-    text = f"{many(len(every), 'death')}."
+    text = f"{counted(len(every), 'death')}."
     if final := sum(bool(each["is_final"]) for each in every):
         text += f" {final:,} ended a sample, a task or a loader."
     else:
@@ -205,7 +208,7 @@ def _deaths(run: Record, most: int) -> Section:
     section = Section("Deaths of workers", text, "warning")
     for cause in [] if is_few else deaths["causes"][: most // 2]:
         who = "launcher" if cause["is_launcher"] else "worker"
-        text = f"{many(cause['count'], who)} {_verb(cause)} ({cause['cause']}){_since(cause)}"
+        text = f"{counted(cause['count'], who)} {_verb(cause)} ({cause['cause']}){_since(cause)}"
         section.add(cause["last_time"], f"{text}.", cause["stack"], cause["explanation"])
     # The latest death of each cause comes with its stack.
     stacks = {each["last_time"]: each for each in deaths["causes"] if is_few}
@@ -242,7 +245,7 @@ def _left_out(run: Record, most: int) -> Section:
     if not (samples := run["left_out"]):
         return _none(run, "Samples left out")
     back = sum(each["came_back"] for each in samples)
-    text = many(len(samples), "sample") + (f", of which {back:,} came back." if back else ".")
+    text = counted(len(samples), "sample") + (f", of which {back:,} came back." if back else ".")
     section = Section("Samples left out", text, "warning")
     for each in section.some(samples, most):
         text = f"{each['sample']}{_repeats(each)}: {each['cause']}."
@@ -253,7 +256,7 @@ def _left_out(run: Record, most: int) -> Section:
 def _failed_tasks(run: Record, most: int) -> Section | None:
     if not (tasks := run["failed_tasks"]):
         return None
-    section = Section("Failed tasks", f"{many(len(tasks), 'task')}.", "bad")
+    section = Section("Failed tasks", f"{counted(len(tasks), 'task')}.", "bad")
     for each in section.some(tasks, most):
         section.add(each["last_time"], f"{each['sample']}{_repeats(each)}: {each['cause']}.")
     return section
@@ -262,7 +265,7 @@ def _failed_tasks(run: Record, most: int) -> Section | None:
 def _inexact(run: Record, most: int) -> Section:
     if not (groups := run["inexact"]):
         return _none(run, "Inexact recoveries")
-    count = many(sum(each["count"] for each in groups), "recovery", "recoveries")
+    count = counted(sum(each["count"] for each in groups), "recovery", "recoveries")
     section = Section("Inexact recoveries", f"{count}.", "warning")
     for each in section.some(groups, most):
         text = f"{each['loader']}{_repeats(each)}: {each['cause']}, so {each['consequence']}."
@@ -284,7 +287,7 @@ def _memory(run: Record, most: int) -> Section:
 def _warnings(run: Record, most: int) -> Section | None:
     if not (groups := run["warnings"]):
         return None
-    count = many(sum(each["count"] for each in groups), "warning")
+    count = counted(sum(each["count"] for each in groups), "warning")
     section = Section("Other warnings", f"{count}.", "warning")
     for each in section.some(groups, most):
         first, _, rest = each["text"].partition("\n")
@@ -302,7 +305,7 @@ def _waiting(run: Record, most: int) -> Section:
     if len(processes) > 1:
         who = (ranks_text([worst["rank"]]) or f"pid {worst['pid']}").capitalize()
     text = f"{who} waited for data {worst['wait_share']:.0%} of the time "
-    text += f"({duration(worst['waited'])} of {duration(worst['seconds'])})"
+    text += f"({duration_text(worst['waited'])} of {duration_text(worst['seconds'])})"
     if len(processes) > 1:
         least = processes[-1]["wait_share"]
         text += f", the most of {len(processes):,} processes (the least is {least:.0%})"
@@ -312,8 +315,9 @@ def _waiting(run: Record, most: int) -> Section:
     section = Section("Waiting", f"{text}. {_WAITS[verdict]}", mood)
     for each in section.some([row for row in worst["loaders"] if row["waited"]], most):
         name = each["loader"] + (f" ({each['count']:,} loaders)" if each["count"] > 1 else "")
-        work = f"{many(each['batches'], 'batch', 'batches')} from {many(each['workers'], 'worker')}"
-        section.add(None, f"{name}: {work}, {duration(each['waited'])} of waiting.")
+        batches = counted(each["batches"], "batch", "batches")
+        work = f"{batches} from {counted(each['workers'], 'worker')}"
+        section.add(None, f"{name}: {work}, {duration_text(each['waited'])} of waiting.")
     return section
 
 
@@ -326,17 +330,6 @@ def _advice(run: Record, most: int) -> Section | None:
 
 def moment(seconds: float, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
     return time.strftime(pattern, time.localtime(seconds))
-
-
-def duration(seconds: float) -> str:
-    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.3g} {unit}"
-    return f"{seconds:.1f} s"
-
-
-def many(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def ranks_text(numbers: Iterable[int | None]) -> str:
