@@ -2,12 +2,15 @@
 
 import json
 import resource
+import tempfile
 
 import pytest
+from click.testing import CliRunner
 from schedulers import STEP, TORCHRUN, launch_with, slurm_variables
-from support import environment, in_forked_trainer, linux_only, run
+from support import in_forked_trainer, linux_only
 
 from sturdyloader import DataLoader, Policy
+from sturdyloader.cli.main import main
 from sturdyloader.platform.cgroups import MemoryCgroup
 from sturdyloader_stress.doctor import facts as gathered
 from sturdyloader_stress.doctor.findings import BOTH, OURS, STOCK, judge
@@ -211,13 +214,18 @@ def test_memfd_is_found_by_a_python_without_memfd_create(monkeypatch):
 
 
 def test_real_limits_are_found_and_no_secret_is_shown(tmp_path):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
-
     files = tmp_path / "report.json", tmp_path / "report.html"
-    command = ["sturdyloader", "doctor", "--json", files[0], "--html", files[1]]
-    variables = environment(API_TOKEN="hunter2", TMPDIR="/no/such/folder")
-    output = run(command, expect=1, preexec_fn=limit, env=variables).stdout
+
+    def doctor():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+        tempfile.tempdir = None  # as in a new process, which has yet to look at TMPDIR
+        command = ["doctor", "--json", str(files[0]), "--html", str(files[1])]
+        variables = {"API_TOKEN": "hunter2", "TMPDIR": "/no/such/folder"}
+        result = CliRunner().invoke(main, command, env=variables, catch_exceptions=False)
+        return result.exit_code, result.output
+
+    status, output = in_forked_trainer(doctor)
+    assert status == 1
     assert "PROBLEM: open files: 100" in output
     assert "Fix (Docker): --ulimit nofile=65536" in output
     assert "WARNING: TMPDIR: /no/such/folder" in output

@@ -1,6 +1,7 @@
 """`sturdyloader report`."""
 
 import json
+import multiprocessing
 import re
 import shutil
 import socket
@@ -12,8 +13,9 @@ import psutil
 import pytest
 from click.testing import CliRunner
 from report import write_month
-from support import TESTS, run, started, wait_until, write_script
+from support import TESTS, kill_worker, run, wait_until
 
+from sturdyloader import DataLoader, Policy
 from sturdyloader.cli.main import main
 from sturdyloader.events.records import FORMAT
 
@@ -80,27 +82,27 @@ def test_a_log_of_version_1_opens_whole(report):
     assert not re.search(r"<script|<link|src=|href=|url\(", page)
 
 
-TRAINER = """
-    import os, sys, time
-    from sturdyloader import DataLoader, Policy
-    if __name__ == "__main__":
-        loader = DataLoader(range(99), num_workers=1, policy=Policy(log_dir=sys.argv[1]))
+def test_a_real_run_while_it_runs_and_after_kill_9(tmp_path, report):
+    context = multiprocessing.get_context("fork")
+    is_ready = context.Event()
+
+    def train():
+        loader = DataLoader(range(99), num_workers=1, policy=Policy(log_dir=tmp_path / "logs"))
         for index, _ in enumerate(loader):
             if index == 3:
-                os.kill(loader.stats().workers[0].pid, 9)
+                kill_worker(loader, 0)
             if index == 30:
-                print("ready", flush=True)
+                is_ready.set()
                 time.sleep(120)
-"""
 
-
-def test_a_real_run_while_it_runs_and_after_kill_9(tmp_path, report):
-    with started([sys.executable, write_script(tmp_path, TRAINER), tmp_path / "logs"]) as trainer:
-        assert trainer.stdout.readline() == "ready\n"
+    (trainer := context.Process(target=train)).start()
+    try:
+        assert is_ready.wait(60)
         wait_until(lambda: report(tmp_path)[1]["runs"][0]["deaths"]["all"])
         assert "logs: The run is still running." in report(tmp_path)[0]
+    finally:
         trainer.kill()
-        trainer.wait()
+        trainer.join()
     text, document, _ = report(tmp_path / "logs")
     assert "stopped without saying why" in text and "Memory in use was" in text
     assert [each["worker"] for each in document["runs"][0]["deaths"]["all"]] == [0]

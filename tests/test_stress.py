@@ -52,13 +52,13 @@ if not importlib.util.find_spec("nnunetv2"):
 if not IS_LINUX:
     SKIPS |= {"small-shm": "only Linux has /dev/shm", "live-threads": "not forked here"}
     SKIPS |= {"killed-launcher": "only Linux has a launcher", "memory-pressure": "Pss_Anon"}
-SLOW = {"throughput-nnunet"}
+QUICK = {"kills", "pool-kills"}
 
 
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW))
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK))
         for name, each in SCENARIOS.items()
         if not each.needs
     ],
@@ -71,7 +71,15 @@ def test_sturdyloader_passes(name):
     assert result["status"] == "passed", result
 
 
-@pytest.mark.parametrize("name", ["kills", "augmenter-exceptions", "poison-sample", "kept-batches"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "kills",
+        "augmenter-exceptions",
+        "poison-sample",
+        pytest.param("kept-batches", marks=pytest.mark.slow),
+    ],
+)
 def test_the_stock_loaders_fail(name):
     assert play(name, STOCK)["status"] == "failed"
 
@@ -164,12 +172,22 @@ def test_a_faulty_loader_fails_and_is_cleaned_up_after(fault, name, text, tmp_pa
         wait_until(lambda: not os.path.exists(evidence.read_text()))
 
 
-def test_a_scenario_that_hangs_or_crashes_fails():
-    def variant(action):
-        return dataclasses.replace(SCENARIOS["kills"], play=action, seconds=lambda _: 2)
+def test_the_command_runs_a_scenario_and_writes_its_report(tmp_path):
+    def stress():
+        options = "--quick", "--only", "exceptions", "--json", str(tmp_path / "r.json")
+        return CliRunner().invoke(main, ["stress", *options], catch_exceptions=False).output
 
-    assert "it hung" in play(variant(lambda _: threading.Event().wait()))["detail"]
-    assert "killed by SIGABRT" in play(variant(lambda _: os.abort()))["detail"]
+    assert in_forked_trainer(stress).startswith("passed  exceptions (sturdyloader): ")
+    (result,) = json.loads((tmp_path / "r.json").read_text())["nodes"][0]["results"]
+    assert " ".join(result) == "scenario loader status detail seconds throughput"
+
+
+def test_a_scenario_that_hangs_or_crashes_fails():
+    def variant(action, seconds):
+        return dataclasses.replace(SCENARIOS["kills"], play=action, seconds=lambda _: seconds)
+
+    assert "it hung" in play(variant(lambda _: threading.Event().wait(), 0.2))["detail"]
+    assert "killed by SIGABRT" in play(variant(lambda _: os.abort(), 60))["detail"]
 
 
 def test_what_does_not_fit_the_allocation_is_skipped_or_cut_down():
@@ -206,6 +224,8 @@ def test_the_command_with_a_soak_and_the_sites_own_data(tmp_path):
         "--only nothing",
         "--only soak",
         "--soak forever",
+        "--soak inf",
+        "--wait 0",
         "--seed -1",
         "--json no/r",
         "--dataset no:x",

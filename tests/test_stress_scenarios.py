@@ -124,6 +124,7 @@ def test_a_pool_that_mixes_up_results_is_noticed():
     assert result["detail"] == "the result of task 0 has wrong bytes."
 
 
+@pytest.mark.slow
 def test_a_loader_that_passes_the_memory_limit_is_noticed_and_stopped(monkeypatch):
     monkeypatch.setattr(memory, "_ROOM", 32 << 20)
     result = play("memory-pressure", STOCK)
