@@ -2,12 +2,17 @@
 
 import json
 import resource
+import tempfile
 
 import pytest
-from support import environment, in_forked_trainer, linux_only, run
+from click.testing import CliRunner
+from schedulers import STEP, TORCHRUN, launch_with, slurm_variables
+from support import in_forked_trainer, linux_only
 
+from sturdyloader import DataLoader, Policy
+from sturdyloader.cli.main import main
+from sturdyloader.platform.cgroups import MemoryCgroup
 from sturdyloader_stress.doctor import facts as gathered
-from sturdyloader_stress.doctor import system
 from sturdyloader_stress.doctor.findings import BOTH, OURS, STOCK, judge
 
 GIB = 1 << 30
@@ -45,7 +50,7 @@ def read(root, files):
     for name, content in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(content + "\n")
-    return system.read(root)
+    return gathered.read_settings(root)
 
 
 def test_cgroup_v2_limits_come_from_every_level(tmp_path):
@@ -173,6 +178,35 @@ def test_the_facts_of_this_machine_are_those_that_the_rules_know():
     assert in_forked_trainer(gathered.gather).keys() == HEALTHY.keys()
 
 
+@pytest.mark.parametrize(
+    ("granted", "enforced", "shown", "believed"),
+    [
+        (1, "max", "1 GiB, from Slurm", (GIB // 8, "Slurm, split between 8 ranks")),
+        (1, GIB, "1 GiB, from its cgroup (v2)", (GIB, "its cgroup")),
+        (2, GIB // 2, "512 MiB, from its cgroup (v2)", (GIB // 2, "its cgroup")),
+    ],
+)
+def test_it_reports_what_a_loader_believes(
+    granted, enforced, shown, believed, tmp_path, monkeypatch
+):
+    launch_with(monkeypatch, STEP | TORCHRUN | slurm_variables(MEM_PER_NODE=1024 * granted))
+    read(tmp_path, {"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": str(enforced)})
+    cgroup = MemoryCgroup.find(tmp_path)
+    monkeypatch.setattr(gathered, "ROOT", tmp_path)
+    monkeypatch.setattr(MemoryCgroup, "find", lambda *_: cgroup)
+
+    def both():
+        list(DataLoader([0], policy=Policy(log_dir=tmp_path / "logs")))
+        return {each.check: each.value for each in judge(gathered.gather())}
+
+    doctors = in_forked_trainer(both)
+    (log,) = (tmp_path / "logs").iterdir()
+    start, figures, *_ = map(json.loads, log.read_text().splitlines())
+    assert (doctors["memory"], doctors["ranks on the node"]) == (shown, "8")
+    assert (figures["limit"], figures["limit_from"]) == believed
+    assert doctors["CPU affinity"] == f"{start['cpus']} cores, 6 allocated"
+
+
 @linux_only
 def test_memfd_is_found_by_a_python_without_memfd_create(monkeypatch):
     monkeypatch.delattr("os.memfd_create", raising=False)
@@ -180,13 +214,18 @@ def test_memfd_is_found_by_a_python_without_memfd_create(monkeypatch):
 
 
 def test_real_limits_are_found_and_no_secret_is_shown(tmp_path):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
-
     files = tmp_path / "report.json", tmp_path / "report.html"
-    command = ["sturdyloader", "doctor", "--json", files[0], "--html", files[1]]
-    variables = environment(API_TOKEN="hunter2", TMPDIR="/no/such/folder")
-    output = run(command, expect=1, preexec_fn=limit, env=variables).stdout
+
+    def doctor():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+        tempfile.tempdir = None  # as in a new process, which has yet to look at TMPDIR
+        command = ["doctor", "--json", str(files[0]), "--html", str(files[1])]
+        variables = {"API_TOKEN": "hunter2", "TMPDIR": "/no/such/folder"}
+        result = CliRunner().invoke(main, command, env=variables, catch_exceptions=False)
+        return result.exit_code, result.output
+
+    status, output = in_forked_trainer(doctor)
+    assert status == 1
     assert "PROBLEM: open files: 100" in output
     assert "Fix (Docker): --ulimit nofile=65536" in output
     assert "WARNING: TMPDIR: /no/such/folder" in output
