@@ -87,7 +87,7 @@ def over_budget(left_out: int, policy: Policy) -> str | None:
 def over_half(left_out: int, size: int | None, policy: Policy) -> str | None:
     if policy.max_skipped == SETTINGS["max_skipped"].default and size and 2 * left_out > size:
         return (
-            f"That would leave out {left_out} of {counted(size, 'sample')}, which is more than "
+            f"That would leave out {left_out:,} of {counted(size, 'sample')}, which is more than "
             "half. To go on all the same, use Policy(max_skipped=None) or `run --max-skipped none`."
         )
     return None
