@@ -1,18 +1,24 @@
 """How much memory the job may use on this node, and how much of that is left."""
 
 import contextlib
+import mmap
 import os
-import re
 import sys
+import time
 from collections.abc import Collection
 from typing import NamedTuple
 
 import psutil
 
-from sturdyloader.platform.oom import MemoryCgroup
-from sturdyloader.platform.tree_memory import TreeMemory
+from sturdyloader.platform import IS_LINUX, procinfo, slurm
+from sturdyloader.platform.cgroups import MemoryCgroup
 
-_MIB = 1 << 20
+_MACHINE, _CGROUP, _SLURM = "the machine", "its cgroup", "Slurm"  # origins of a limit
+
+
+_LISTING_SECONDS = 1.0
+_CLOSE_SHARE, _FAR_SHARE = 0.25, 0.002  # of the time for measuring, by the distance to the limit
+_LEAST_DOUBT = 8 << 20
 
 
 class Room(NamedTuple):
@@ -22,11 +28,11 @@ class Room(NamedTuple):
     free: int
     origin: str  # for messages
     is_hard: bool = True  # the machine's is not, as it may swap or compress
-    is_split: bool = False  # it is this rank's alone
+    is_split: bool = False  # the limit is this rank's share of the node's
 
 
 class JobMemory:
-    """Page cache does not count.
+    """Reads the room that is left under each limit. Page cache does not count as used.
 
     The kernel keeps the totals of cgroups and of the machine. Any other limit is split evenly
     between the ranks of the node, and each counts itself and what it has started.
@@ -36,9 +42,11 @@ class JobMemory:
         """Without a `limit`, Slurm's applies, unless a cgroup enforces that."""
         self._cgroup = cgroup
         self._limit, self._origin = limit, "Policy.memory_limit"
-        if limit is None and (slurms := slurm_limit()) and slurms < (cgroup.limit() or 2 * slurms):
-            self._limit, self._origin = slurms, "Slurm"
-        self._machine = Room(sys.maxsize, sys.maxsize, "the machine", is_hard=False)
+        if limit is None:
+            size, origin = tightest_limit(sys.maxsize, cgroup.limit(), slurm.memory_on_node())
+            if origin == _SLURM:
+                self._limit, self._origin = size, origin
+        self._machine = Room(sys.maxsize, sys.maxsize, _MACHINE, is_hard=False)
         self._tree = TreeMemory()
 
     def room(self, pids: Collection[int], ranks: int, *, precisely: bool = False) -> Room:
@@ -47,50 +55,103 @@ class JobMemory:
             machine = psutil.virtual_memory()
             self._machine = self._machine._replace(limit=machine.total, free=machine.available)
         rooms = [self._machine]
-        rooms += [Room(*each, "its cgroup") for each in self._cgroup.rooms()]
+        rooms += [Room(*each, _CGROUP) for each in self._cgroup.rooms()]
         if self._limit is not None:
             share = self._limit // ranks
             origin = self._origin + f", split between {ranks} ranks" * (ranks > 1)
-            rooms.append(
-                Room(
-                    share,
-                    share - self._tree.size(pids, share, always=precisely),
-                    origin,
-                    is_split=True,
-                )
-            )
+            used = self._tree.size(pids, share, always=precisely)
+            rooms.append(Room(share, share - used, origin, is_split=True))
         return min(rooms, key=lambda room: room.free)
 
 
-def slurm_limit() -> int | None:
-    """Return what Slurm has granted the job on this node. 0 in its variables means all."""
-    per_node, per_cpu, cpus, per_gpu, gpus = (
-        int(text) if (text := os.environ.get(f"SLURM_{name}", "")).isdecimal() else 0
-        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE", "MEM_PER_GPU", "GPUS_ON_NODE")
-    )
-    return (per_node or per_cpu * cpus or per_gpu * gpus) * _MIB or None
+def tightest_limit(machine: int, cgroup: int | None, granted: int | None) -> tuple[int, str]:
+    """Return the node's limit and its origin, for a job that sets no `memory_limit` itself."""
+    limits = (machine, _MACHINE), (cgroup, _CGROUP), (granted, _SLURM)
+    # In a tie the cgroup comes before Slurm, as it is the cgroup that enforces Slurm's grant.
+    return min(((size, origin) for size, origin in limits if size), key=lambda each: each[0])
 
 
-def launched_on_node() -> int | None:
-    """Return how many ranks torchrun, mpirun or srun has started on this node."""
-    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
-        if (text := os.environ.get(name, "")).isdecimal():
-            return max(int(text), 1)
-    if not _is_one_of_sruns_tasks():
-        return None
-    # Such as "4(x2),3".
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
-    node = int(text) if (text := os.environ.get("SLURM_NODEID", "")).isdecimal() else 0
-    for tasks, nodes in runs:
-        if (node := node - int(nodes or 1)) < 0:
-            return max(int(tasks), 1)
-    return None
+class _Reading(NamedTuple):
+    size: int
+    faults: int
+    own: int = 0  # of the size, what no other process had
 
 
-def _is_one_of_sruns_tasks() -> bool:
-    """An interactive shell is alone, and so is a batch script, whatever variables they inherit."""
-    task = os.environ.get("SLURM_TASK_PID", "")
-    with contextlib.suppress(psutil.Error, ValueError):
-        if "/slurm_script" in " ".join(psutil.Process(int(task)).cmdline()):
-            return False
-    return "SLURM_PTY_PORT" not in os.environ
+class TreeMemory:
+    """The memory of this process and its descendants, with the pages that they share counted once.
+
+    Measuring that walks all their pages, which is too slow to catch a sample that fills memory. So
+    the change in each process's resident size is added to the last measurement. Copying a shared
+    page changes no such size, but is a page fault. The faults therefore say when it is worth
+    measuring again, and a steady job is hardly measured at all.
+    """
+
+    def __init__(self) -> None:
+        self._pids: set[int] = set()
+        self._listing_due = 0.0
+        self._then: dict[int, _Reading] = {}
+        self._shared = self._total = 0  # as last measured
+        self._measured_at = self._cost = 0.0
+        self._copy_share = 0.0  # the share of page faults that were copies, as last measured
+
+    def size(self, known: Collection[int], limit: int, *, always: bool = False) -> int:
+        """`known` may be too new to have been listed. `always` measures far from `limit` too."""
+        now = time.monotonic()
+        if now > self._listing_due or not self._pids.issuperset(known):
+            self._pids = _whole_tree() | {*known}
+            self._listing_due = now + _LISTING_SECONDS
+        certain, possible = self._estimate()
+        is_close = possible > limit / 2
+        # Shared memory counts for each process that maps it, until it is measured.
+        is_stale = now > self._measured_at + _LISTING_SECONDS
+        doubt = possible - certain + abs(certain - self._total) * is_stale
+        least = max((limit - self._total) / 4 if is_close else 0, _LEAST_DOUBT)
+        pause = self._cost / (_CLOSE_SHARE if is_close and not always else _FAR_SHARE)
+        if (is_close or always) and doubt > least and now > self._measured_at + pause:
+            is_whole = self._measure()
+            self._measured_at, self._cost = now, time.monotonic() - now
+            if is_whole and possible - certain > _LEAST_DOUBT:
+                self._copy_share = min(max((self._total - certain) / (possible - certain), 0), 1)
+            certain, possible = self._estimate()
+        return certain + int(self._copy_share * (possible - certain))
+
+    def _estimate(self) -> tuple[int, int]:
+        """Return the size, and what it may be if each page fault has copied a shared page."""
+        readings = {pid: each for pid in self._pids if (each := _read(pid)).size}
+        inherited = readings[os.getpid()].size if os.getpid() in readings else 0
+        certain, doubt = self._shared, 0
+        for pid, now in readings.items():
+            if pid not in self._then:  # a new fork, which begins by sharing our pages
+                self._then[pid] = _Reading(0 if pid == os.getpid() else min(inherited, now.size), 0)
+            then = self._then[pid]
+            own = min(max(then.own + now.size - then.size, 0), now.size)
+            faulted = (now.faults - then.faults) * mmap.PAGESIZE - max(now.size - then.size, 0)
+            certain, doubt = certain + own, doubt + min(max(faulted, 0), now.size - own)
+        self._then = {pid: then for pid, then in self._then.items() if pid in self._pids}
+        return certain, certain + doubt
+
+    def _measure(self) -> bool:
+        """Return False if a process started or ended meanwhile, as the parts then do not add up."""
+        self._pids, readings, shared, total = _whole_tree(), {}, 0, 0
+        for pid in self._pids:
+            before, (part, own), after = _read(pid), procinfo.proportional_memory(pid), _read(pid)
+            readings[pid] = _Reading(min(before.size, after.size), before.faults, own)
+            shared, total = shared + part - own, total + part
+        if is_whole := self._pids == _whole_tree():
+            self._then, self._shared, self._total = readings, shared, total
+        return is_whole
+
+
+def _whole_tree() -> set[int]:
+    return {os.getpid(), *procinfo.descendants(os.getpid())}
+
+
+def _read(pid: int) -> _Reading:
+    return _Reading(procinfo.unevictable_memory(pid), procinfo.page_faults(pid))
+
+
+def volunteer_for_oom_kill() -> None:
+    """Make this process the kernel's first choice, however large the others are."""
+    if IS_LINUX:
+        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", 0) as file:
+            file.write(b"1000")

@@ -1,4 +1,7 @@
-"""Gathering the facts. Only named variables are read, since others may hold secrets."""
+"""Gathering the facts. Cores, memory and ranks come from the readers that the loader uses.
+
+Only named variables are read, since others may hold secrets.
+"""
 
 import contextlib
 import ctypes
@@ -7,6 +10,7 @@ import math
 import multiprocessing
 import os
 import platform
+import re
 import shutil
 import sys
 import tempfile
@@ -16,9 +20,13 @@ from typing import Any
 import psutil
 import threadpoolctl
 
-from sturdyloader_stress import allocation, machine
-from sturdyloader_stress.doctor import gpu, system
-from sturdyloader_stress.units import GIB
+from sturdyloader.platform import ranks, slurm
+from sturdyloader.platform.cgroups import ROOT, Cgroups, MemoryCgroup, read_number, read_text
+from sturdyloader.platform.job_memory import tightest_limit
+from sturdyloader.platform.scheduling import usable_cpus
+from sturdyloader.text.units import GIB
+from sturdyloader_stress import machine
+from sturdyloader_stress.doctor import gpu
 
 Facts = dict[str, Any]
 
@@ -26,7 +34,7 @@ _LIBRARIES = ("sturdyloader", "torch", "numpy", "batchgenerators", "nnunetv2", "
 
 
 def gather() -> Facts:
-    facts = system.read(Path("/" if machine.IS_LINUX else os.devnull)) | machine.limits()
+    facts = read_settings(ROOT) | machine.limits()
     facts |= _shared_memory() | _temporary_folder() | _thread_pools()
     facts |= {
         "system": machine.NAME,
@@ -34,12 +42,12 @@ def gather() -> Facts:
         "process_commit": getattr(psutil.Process().memory_info(), "private", None),
         "kernel": platform.release(),
         "memory": psutil.virtual_memory().total,
-        "affinity": len(getattr(psutil.Process(), "cpu_affinity", list)()) or os.cpu_count() or 1,
-        "allocated_cpus": allocation.task_cpus(),
-        "allocated_cpus_on_node": allocation.whole("SLURM_CPUS_ON_NODE"),
-        "allocated_memory": allocation.memory_on_node(),
-        "local_ranks": allocation.local_ranks(),
-        "ranks_in_task": allocation.ranks_in_task(),
+        "affinity": usable_cpus(),
+        "allocated_cpus": ranks.task_cpus(),
+        "allocated_cpus_on_node": slurm.number("CPUS_ON_NODE"),
+        "allocated_memory": slurm.memory_on_node(),
+        "local_ranks": ranks.ranks_on_node(),
+        "ranks_in_task": ranks.ranks_in_task(),
         "start_method": multiprocessing.get_context().get_start_method(),
         "versions": _versions(),
     }
@@ -48,18 +56,22 @@ def gather() -> Facts:
 
 def cpus(facts: Facts) -> int:
     """Return the cores that this rank may use."""
-    ranks = facts["local_ranks"]
+    on_node = facts["local_ranks"]
     if allocated := facts["allocated_cpus"]:  # to one task, which may be bound to them
         share = min(facts["affinity"], allocated) / facts["ranks_in_task"]
     else:
-        share = facts["affinity"] / ranks
-    return max(1, math.floor(min(share, (facts["cpu_quota"] or math.inf) / ranks)))
+        share = facts["affinity"] / on_node
+    return max(1, math.floor(min(share, (facts["cpu_quota"] or math.inf) / on_node)))
+
+
+def memory_limit(facts: Facts) -> tuple[int, str]:
+    """Return the limit that loaders keep this node's ranks under, and where it comes from."""
+    return tightest_limit(facts["memory"], facts["memory_limit"], facts["allocated_memory"])
 
 
 def memory(facts: Facts) -> int:
     """Return the bytes that this rank may use."""
-    limits = facts["memory"], facts["memory_limit"], facts["allocated_memory"]
-    return int(min(filter(None, limits)) // facts["local_ranks"])
+    return int(memory_limit(facts)[0] // facts["local_ranks"])
 
 
 def recommended_workers(facts: Facts) -> int:
@@ -110,3 +122,30 @@ def _versions() -> dict[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return versions
+
+
+def read_settings(root: Path) -> Facts:
+    """Read the kernel's and systemd's settings from the files under `root`."""
+    groups = Cgroups(root)
+    return {
+        "cgroup": groups.version(),
+        "memory_limit": MemoryCgroup.find(root).limit(),
+        "oom_kills_group": groups.kills_whole_group(),
+        "cpu_quota": groups.cpu_quota(),
+        "cgroup_processes": groups.most_processes(),
+        "max_map_count": read_number(root / "proc/sys/vm/max_map_count"),
+        "remove_ipc": _removes_ipc(root),
+    }
+
+
+def _removes_ipc(root: Path) -> bool:
+    if not (root / "run/systemd/system").is_dir():
+        return False
+    homes = [root / home / "systemd" for home in ("usr/lib", "run", "etc")]
+    main = next((text for home in homes[::-1] if (text := read_text(home / "logind.conf"))), "")
+    additions = {path.name: path for home in homes for path in home.glob("logind.conf.d/*.conf")}
+    text = "\n".join([main, *(read_text(path) for _, path in sorted(additions.items()))])
+    # Distributions differ in the default, which the main file shows in a comment.
+    values = re.findall(r"^\s*RemoveIPC\s*=\s*(\w+)", text, re.MULTILINE)
+    values = values or re.findall(r"^#RemoveIPC=(\w+)", main, re.MULTILINE) or ["yes"]
+    return values[-1].lower() in ("yes", "true", "on", "1")
