@@ -6,6 +6,7 @@ prints the traceback, joins its threads, runs the exit hooks and clears its modu
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import multiprocessing
 import os
@@ -17,12 +18,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO
 
-pid = None
-_connection = None
-
 
 @dataclasses.dataclass
 class Script:
+    connection: Connection
     pid: int
     stdin: IO[str]
     stdout: IO[str]
@@ -31,7 +30,7 @@ class Script:
 
     def wait(self):
         if self.returncode is None:
-            self.returncode = _connection.recv()
+            self.returncode = self.connection.recv()
 
     def communicate(self):
         """Return both outputs, once the script and all that it has started have closed them."""
@@ -45,16 +44,15 @@ class Script:
 @contextlib.contextmanager
 def forked(path, *arguments, env, cwd=None):
     """A script in a process group of its own, which is gone afterwards. One runs at a time."""
-    if pid is None:
-        _start_server()
+    server, connection = _server()
     (its_input, stdin), (stdout, its_output) = os.pipe(), os.pipe()
     with open(stdin, "w") as stdin, open(stdout) as stdout, tempfile.TemporaryFile("a+") as stderr:
-        _connection.send(([path, *arguments], env, cwd or os.getcwd()))
+        connection.send(([path, *arguments], env, cwd or os.getcwd()))
         for descriptor in its_input, its_output, stderr.fileno():
-            reduction.send_handle(_connection, descriptor, pid)
+            reduction.send_handle(connection, descriptor, server)
         os.close(its_input)
         os.close(its_output)
-        script = Script(_connection.recv(), stdin, stdout, stderr)
+        script = Script(connection, connection.recv(), stdin, stdout, stderr)
         try:
             yield script
         finally:
@@ -63,10 +61,14 @@ def forked(path, *arguments, env, cwd=None):
             script.wait()
 
 
-def _start_server():
-    """It ends when this process closes the connection."""
-    global pid, _connection
-    _connection, its_end = multiprocessing.Pipe()
+def server_pid():
+    return _server()[0] if _server.cache_info().currsize else None
+
+
+@functools.cache  # and no global, as a clean start is refused once a module's globals have changed
+def _server():
+    """Start it and return its pid and connection. It ends when this process does."""
+    connection, its_end = multiprocessing.Pipe()
     folder = str(Path(__file__).parent)
     program = f"import sys; sys.path.insert(1, {folder!r}); "
     program += "exec(__import__('script_server').serve())"
@@ -80,6 +82,7 @@ def _start_server():
                 (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
             ],
         )
+    return pid, connection
 
 
 def serve():

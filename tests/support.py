@@ -136,7 +136,7 @@ def is_running(pid):
 def own_children():
     """This process's descendants, apart from the helpers that last for the whole run."""
     helpers = {
-        script_server.pid,
+        script_server.server_pid(),
         getattr(multiprocessing.resource_tracker._resource_tracker, "_pid", None),
         multiprocessing.forkserver._forkserver._forkserver_pid,
     }

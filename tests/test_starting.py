@@ -51,7 +51,7 @@ def module(tmp_path, monkeypatch):
     sys.modules.pop(name, None)
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["spawn", slow("forkserver")])
 def test_same_bytes_as_torch_through_kills_with_lambdas_and_local_classes(method, tmp_path):
     class Local(Noisy):
         pass
@@ -418,14 +418,6 @@ def test_asking_for_a_pid_does_not_hold_up_a_clean_start(monkeypatch):
         MAP.check_delivers_all(batches)
 
 
-def test_a_later_epoch_starts_clean_only_if_the_modules_are_still_the_same(project):
-    with MAP.make(samples=project.BreaksInForks(24)) as loader:
-        MAP.check_delivers_all(iter(loader))
-        project.CONFIG["data"]["scale"] = 100
-        with pytest.raises(WorkerCrashed, match="CONFIG has changed"):
-            list(loader)
-
-
 @front_ends(MAP)
 def test_a_source_that_crashes_in_every_fork_gets_a_clean_start(front, project, warnings_logged):
     class Part:
@@ -438,10 +430,13 @@ def test_a_source_that_crashes_in_every_fork_gets_a_clean_start(front, project, 
     with front.make(samples=samples) as loader:
         front.check_delivers_all(front.batches(loader))
         assert pickled_in == [threading.current_thread()]
-        restarts = loader.stats().restarts
-        if front is MAP:
+        if front is MAP:  # a later epoch starts clean at once, but only with the same modules
+            restarts = loader.stats().restarts
             front.check_delivers_all(iter(loader))
-    assert loader.stats().restarts == restarts
+            assert loader.stats().restarts == restarts
+            project.CONFIG["data"]["scale"] = 100
+            with pytest.raises(WorkerCrashed, match="CONFIG has changed"):
+                list(loader)
     (announcement,) = (line for line in warnings_logged() if "clean interpreter" in line)
     assert "are the same" in announcement
 
