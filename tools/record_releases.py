@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from sturdyloader.nnunet.recognition.sources import TABLE, definitions_in, digest
+from sturdyloader.nnunet.recognition.releases import TABLE, definitions_in, digest
 
 RELEASES = {
     "nnunetv2": "2.2.1 2.3.1 2.4 2.4.1 2.4.2 2.5.1 2.5.2 2.6.0 2.6.2 2.6.3 2.6.4 2.7.0 2.8.0 2.8.1",

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from sturdyloader.dataloader.loader import DataLoader
     from sturdyloader.dataloader.stateful.stateful_loader import StatefulDataLoader
     from sturdyloader.errors import BadBatch, LoaderError, WorkerCrashed, WorkerHung
-    from sturdyloader.integrations.batchgenerators.classes import (
+    from sturdyloader.integrations.batchgenerators.augmenters import (
         MultiThreadedAugmenter,
         NonDetMultiThreadedAugmenter,
     )
@@ -45,8 +45,8 @@ _HOMES = {
     "DataLoader": "dataloader.loader",
     "LoaderError": "errors",
     "MonaiDataLoader": "integrations.monai",
-    "MultiThreadedAugmenter": "integrations.batchgenerators.classes",
-    "NonDetMultiThreadedAugmenter": "integrations.batchgenerators.classes",
+    "MultiThreadedAugmenter": "integrations.batchgenerators.augmenters",
+    "NonDetMultiThreadedAugmenter": "integrations.batchgenerators.augmenters",
     "Policy": "policy",
     "Pool": "mp_pool.pool",
     "SharedList": "shared_list",

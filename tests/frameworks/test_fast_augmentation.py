@@ -40,7 +40,7 @@ from support import (
 
 import sturdyloader
 from sturdyloader import BadBatch, NonDetMultiThreadedAugmenter, Policy
-from sturdyloader.nnunet.augmentation import batches, known, self_check
+from sturdyloader.nnunet.augmentation import batches, pipeline, self_check
 from sturdyloader.nnunet.augmentation.acceleration import accelerate
 from sturdyloader.randomness import rng
 
@@ -52,9 +52,9 @@ SMALL = {
 
 
 def small(name="3 labels"):
-    pipeline = PIPELINES[name]
-    shape, patch = SMALL["thin" if name == "anisotropic" else len(pipeline.patch)]
-    return dataclasses.replace(pipeline, shape=shape, patch=patch, batch_size=2)
+    full = PIPELINES[name]
+    shape, patch = SMALL["thin" if name == "anisotropic" else len(full.patch)]
+    return dataclasses.replace(full, shape=shape, patch=patch, batch_size=2)
 
 
 @pytest.fixture(autouse=True)
@@ -200,7 +200,7 @@ def test_a_release_that_computes_otherwise_costs_speed_and_not_correctness(
         stock = getattr(cls, method)
         monkeypatch.setattr(cls, method, lambda *args, **named: alter(stock(*args, **named)))
 
-    for module in batches, known:  # as for a later release, which its RECORD vouches for
+    for module in batches, pipeline:  # as for a later release, which its RECORD vouches for
         monkeypatch.setattr(module, "edit_in", lambda *_, **__: None)
     change(GammaTransform, "_apply_to_image", lambda image: image * 1.001)
     change(type(source.transforms.transforms[0]), "_apply_to_segmentation", lambda seg: seg.clip(0))

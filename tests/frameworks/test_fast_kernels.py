@@ -27,7 +27,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import exact, in_forked_trainer, seed_everything
 
-from sturdyloader.nnunet.augmentation import replacements, self_check
+from sturdyloader.nnunet.augmentation import pipeline, self_check
 from sturdyloader.nnunet.augmentation.crops import Crop
 from sturdyloader.nnunet.augmentation.spatial import Spatial
 from sturdyloader.nnunet.kernels import filters, pointwise, warping
@@ -146,7 +146,7 @@ def test_the_others(name, axes):
         assert_same(stock, ours, sample, seed)
 
     stock = TRANSFORMS[name](axes)
-    ours = replacements.replacement_for(stock, axes)
+    ours = pipeline.replacement_for(stock, axes)
     compare()
 
 

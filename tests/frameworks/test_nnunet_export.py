@@ -20,7 +20,7 @@ import pytest
 import torch
 from support import in_forked_trainer
 
-from sturdyloader.nnunet.resampling import calls, known, patch
+from sturdyloader.nnunet.resampling import export, patch, supported
 from sturdyloader.text import log
 
 MODULE = "nnunetv2.inference.export_prediction"
@@ -126,7 +126,7 @@ def load(monkeypatch, tmp_path):
 @pytest.fixture
 def as_a_later_release(monkeypatch):
     """Its RECORD vouches for it, so only the trial can show a difference."""
-    monkeypatch.setattr(known, "edit_in", lambda *_, **__: None)
+    monkeypatch.setattr(supported, "edit_in", lambda *_, **__: None)
 
 
 @pytest.fixture
@@ -443,7 +443,7 @@ def test_earlier_releases_give_the_same_voxels_class_by_class(release, tmp_path)
         module = importlib.import_module(MODULE)
         assert module.__file__.startswith(str(home))
         stock = write_files(module, case(), tmp_path / "stock", case().dataset)
-        calls._checked.clear()
+        export._checked.clear()
         patch(module)
         assert write_files(module, case(), tmp_path / "ours", case().dataset) == stock
         function = getattr(module, CONVERT)
@@ -458,6 +458,6 @@ def test_earlier_releases_give_the_same_voxels_class_by_class(release, tmp_path)
             spoil(c.logits)
             assert_same(function, c)
         check_softmax(function)
-        assert all(calls._checked.values())
+        assert all(export._checked.values())
 
     in_forked_trainer(main)

@@ -11,8 +11,8 @@ import pytest
 from nnunet_data import dataset_of, read, rewrite
 from support import in_forked_trainer
 
+from sturdyloader.bad_samples.findings import ScanUsageError
 from sturdyloader.nnunet.scan import installed
-from sturdyloader.nnunet.scan.findings import ScanUsageError
 from sturdyloader.nnunet.scan.preprocessed import Preprocessed
 
 CASES = [f"case{number}" for number in range(5)]

@@ -17,8 +17,8 @@ from sturdyloader.policy import SETTINGS
 from sturdyloader.text.units import counted
 
 if TYPE_CHECKING:
-    from sturdyloader.nnunet.scan.findings import Finding
-    from sturdyloader.nnunet.scan.sweep import Target
+    from sturdyloader.bad_samples.findings import Finding
+    from sturdyloader.cli.scanning.sweep import Target
 
 REPORT_VERSION = 1
 
@@ -91,7 +91,7 @@ def scan(
         raise click.BadParameter(problem, param_hint="--json")
     allowed = [(_field(field), _numbers(values)) for field, values in labels]
     pair = (_field(same_shape[0]), _field(same_shape[1])) if same_shape else None
-    from sturdyloader.nnunet.scan.findings import ScanUsageError
+    from sturdyloader.bad_samples.findings import ScanUsageError
 
     try:
         opened = _open(target, bound, allowed, pair, configuration)
@@ -133,7 +133,8 @@ def _open(
     configurations: tuple[str, ...],
 ) -> Target:
     from sturdyloader.checks import Finite, Labels
-    from sturdyloader.nnunet.scan import factory, preprocessed
+    from sturdyloader.cli.scanning import factory
+    from sturdyloader.nnunet.scan import preprocessed
 
     if ":" in target and not os.path.exists(target):
         if configurations:
@@ -151,7 +152,7 @@ def _read_all(target: Target, workers: int, timeout: float) -> tuple[int, int, l
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from sturdyloader.nnunet.scan.sweep import sweep
+    from sturdyloader.cli.scanning.sweep import sweep
 
     samples = bad = 0
     findings: list[Finding] = []

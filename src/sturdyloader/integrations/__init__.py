@@ -1,4 +1,4 @@
-"""Other people's libraries: `nnunet`, `batchgenerators`, `monai`, `libraries`, and `install`.
+"""Other people's libraries on supervised workers, and `install()`, which patches them.
 
-Each imports only those named before it, and `dataloader` and below. Nothing below knows nnU-Net.
+A library's module imports that library, so it is imported only once the program uses the library.
 """

@@ -1,4 +1,4 @@
-"""What becomes of an iterator that a library is about to make."""
+"""Choosing our iterator for a library that builds torch's iterator itself, or a subclass of it."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ def new_iterator(cls: type, loader: Any, policy: Policy | None) -> Any:
 
         if obstacle := torchdata.obstacle(loader):
             return obstacle
-        from sturdyloader.integrations.torchdata.iterator import SupervisedIterator
+        from sturdyloader.integrations.torchdata.supervised_iterator import SupervisedIterator
 
         return _blank(SupervisedIterator, policy)
     if _name(type(loader)) == _FASTAI:

@@ -118,15 +118,15 @@ def _patch_augmenter(cls: Any) -> None:
     is_finalizing = sys.is_finalizing
 
     def _start(self: Any) -> None:
-        _methods().start(self, _policy)
+        _augmenters().start(self, _policy)
         _confirm()
 
     def __next__(self: Any) -> Any:
-        return _methods().next_batch(self, functools.partial(stock_next, self))
+        return _augmenters().next_batch(self, functools.partial(stock_next, self))
 
     def _finish(self: Any, timeout: float = 10, force: bool = False) -> None:
         if "_sturdyloader_run" in vars(self):
-            _methods().finish(self, timeout, force)
+            _augmenters().finish(self, timeout, force)
         elif getattr(self, "_processes", None):
             stock_finish(self)
 
@@ -134,14 +134,14 @@ def _patch_augmenter(cls: Any) -> None:
         if is_finalizing():  # multiprocessing's exit hook has run, and any module may be gone
             return
         if "_sturdyloader_run" in vars(self):
-            _methods().abandon(self)
+            _augmenters().abandon(self)
         stock_del(self)
 
     @functools.cache
-    def _methods() -> Any:
-        from sturdyloader.integrations.batchgenerators import methods
+    def _augmenters() -> Any:
+        from sturdyloader.integrations.batchgenerators import augmenters
 
-        return methods
+        return augmenters
 
     cls._start, cls.__next__, cls._finish, cls.__del__ = _start, __next__, _finish, __del__
 
@@ -152,7 +152,7 @@ def _patch_ordered(module: ModuleType) -> None:
 
     @functools.wraps(stock_init)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        from sturdyloader.integrations.batchgenerators.methods import without_semaphores
+        from sturdyloader.integrations.batchgenerators.augmenters import without_semaphores
 
         if type(self)._start is not cls._start:  # it may hand the events to workers of its own
             stock_init(self, *args, **kwargs)
@@ -169,7 +169,7 @@ def _patch_unthreaded(module: ModuleType) -> None:
     stock_next = cls.__next__
 
     def __next__(self: Any) -> Any:
-        from sturdyloader.integrations.batchgenerators.methods import unthreaded_run
+        from sturdyloader.integrations.batchgenerators.augmenters import unthreaded_run
 
         if (run := unthreaded_run(self, _policy)) is None:
             return stock_next(self)

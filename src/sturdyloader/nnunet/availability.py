@@ -30,7 +30,7 @@ class Availability:
         self._witnesses: deque[int] = deque(maxlen=_WITNESSES + 1)
 
     def available(self) -> set[int] | None:
-        """Return None for all."""
+        """Return the cases that may be drawn, or None if all may."""
         if not self._paused:
             return None
         now = time.monotonic()
@@ -38,16 +38,16 @@ class Availability:
         return set(range(self._count)) - set(self._paused)
 
     def is_last(self, position: int) -> bool:
-        """Those that are due for another try do not count, or two bad cases would take turns."""
+        """Whether no other case is good. Unreadable ones are not, or two would take turns."""
         return len({*self._paused, *self._unreadable, position}) == self._count
 
     def ban(self, position: int) -> bool:
-        """Return whether that is news."""
+        """Never draw this case again. Return False if it was banned already."""
         before, self._paused[position] = self._paused.get(position), math.inf
         return before != math.inf
 
     def on_failure(self, position: int, *, is_unreadable: bool) -> None:
-        """A file may soon be back. Bad values stay bad."""
+        """Pause the case. The pause starts short if it is unreadable, as a file may come back."""
         pause = _LONGEST_PAUSE
         if is_unreadable:
             pause = min(_FIRST_PAUSE * 2 ** min(self._failed_reads[position], 16), pause)
@@ -56,7 +56,7 @@ class Availability:
         self._paused[position] = time.monotonic() + pause
 
     def on_success(self, positions: Iterable[int]) -> set[int]:
-        """Return those that are back."""
+        """Return those of these cases that were unreadable until now."""
         read = set(positions)
         self._witnesses.extend(read.difference(self._witnesses))
         back, self._unreadable = self._unreadable & read, self._unreadable - read

@@ -44,7 +44,7 @@ class LeftOut:
             self._part(self._rank).write_text(json.dumps(self._causes))
 
     def list_without_summary(self, causes: dict[str, str]) -> None:
-        """If there is an earlier summary, the list stays the one that belongs to that."""
+        """List the cases, unless an earlier summary is there, whose own list must stay."""
         self._causes = causes
         if self._earlier_summary is None:
             self._write_list()

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from sturdyloader.nnunet import resampling
-from sturdyloader.nnunet.substitution import rebind
+from sturdyloader.nnunet.substitution import StandIn, rebind
 from sturdyloader.text.log import say_once
 
 if TYPE_CHECKING:
@@ -47,19 +47,9 @@ def _left_alone(name: str, reason: str = "it differs from known releases") -> No
     say_once(f"leaving the worker processes of {name} alone, as {reason}.")
 
 
-class _StandIn:
-    """An object with some of its attributes replaced."""
-
-    def __init__(self, original: Any, **replaced: Any) -> None:
-        vars(self).update(replaced, _original=original)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["_original"], name)
-
-
 def _patch_pools(module: ModuleType, policy: GetPolicy) -> None:
     name = module.__name__
-    if isinstance(vars(module).get("multiprocessing"), _StandIn):
+    if isinstance(vars(module).get("multiprocessing"), StandIn):
         return
     if vars(module).get("multiprocessing") is not multiprocessing:
         _left_alone(name)
@@ -75,11 +65,11 @@ def _patch_pools(module: ModuleType, policy: GetPolicy) -> None:
     def get_context(method: str | None = None) -> Any:
         context = multiprocessing.get_context(method)
         if method == "spawn":
-            return _StandIn(context, Pool=functools.partial(start_workers, context))
+            return StandIn(context, Pool=functools.partial(start_workers, context))
         _left_alone(name)
         return context
 
-    vars(module)["multiprocessing"] = _StandIn(multiprocessing, get_context=get_context)
+    vars(module)["multiprocessing"] = StandIn(multiprocessing, get_context=get_context)
 
 
 def _patch_listing(module: ModuleType, policy: GetPolicy) -> None:

@@ -16,9 +16,8 @@ from sturdyloader.nnunet import source as sources
 from sturdyloader.nnunet.augmentation.acceleration import Acceleration
 from sturdyloader.nnunet.augmentation.crops import Crop
 from sturdyloader.nnunet.availability import Availability
-from sturdyloader.nnunet.source import CaseCatalog
+from sturdyloader.nnunet.source import CaseCatalog, Verdicts
 from sturdyloader.nnunet.substitution import Entries, Hooked, can_hook, substituted
-from sturdyloader.nnunet.verdicts import Verdicts
 from sturdyloader.protocol.samples import SampleRef, Skip
 from sturdyloader.protocol.status_page import Phase, StatusPage
 from sturdyloader.text import causes

@@ -1,12 +1,15 @@
-"""Recognising one of nnU-Net's data loaders, and what its cases should hold."""
+"""Recognising one of nnU-Net's data loaders, listing its cases, and checking what they hold."""
 
 import contextlib
+import functools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from sturdyloader.bad_samples import checking
 from sturdyloader.bad_samples.checking import Check
@@ -14,6 +17,7 @@ from sturdyloader.checks import Finite, Labels, SameShape
 from sturdyloader.errors import BadBatch
 from sturdyloader.nnunet import folder as folders
 from sturdyloader.nnunet.case_files import CaseFiles
+from sturdyloader.objects.walking import ARRAYS
 from sturdyloader.protocol.samples import SampleRef
 from sturdyloader.text.units import counted
 from sturdyloader.transport.exceptions import add_note
@@ -48,7 +52,7 @@ class CaseCatalog:
         checking.inspect(case | {"label": case["label"][:1]}, self.checks)
 
     def has_bad_files(self, position: int, *, with_label: bool = True) -> bool:
-        """If not, what failed a check was made by the user's code, and may be meant."""
+        """If the files are good, the user's code made what failed a check, and may mean it."""
         try:
             if (stored := self.files[position].stored()) is not None:
                 self.check_whole(stored[0], stored[1] if with_label else None, stored[2])
@@ -130,7 +134,7 @@ def with_ignore_label(labels: Iterable[Any], has_ignore: bool) -> list[int]:
 
 
 def check_shapes(channels: int | None, image: Any, *segmentations: Any) -> None:
-    """For a whole case, of which nothing is read."""
+    """Check the shapes of a whole case, without reading its values."""
     if channels and hasattr(image, "shape") and (found := image.shape[0]) != channels:
         # nnU-Net would broadcast it into the batch, or fail at the next, good case.
         problem = f"the image has {counted(found, 'channel')}, but dataset.json names {channels}"
@@ -172,3 +176,46 @@ def _labels(source: Any, trainer: Any) -> list[int]:
         return [] if classes is None else [0, *map(int, classes)]
     labels = getattr(source, "annotated_classes_key", ())
     return with_ignore_label(labels, getattr(source, "has_ignore", False))
+
+
+class Verdicts:
+    """Decides whether a crop that fails a check is certainly wrong.
+
+    A trainer may add labels or channels as it loads a case, or repair values in a transform. So a
+    fault counts only if it outlasts the transforms, and is a value that is not finite or that is in
+    the files.
+    """
+
+    def __init__(self, catalog: CaseCatalog) -> None:
+        self._checks = catalog.checks
+        self._has_bad_files = functools.cache(catalog.has_bad_files)
+
+    def faults_in(self, image: Any, channels: Any) -> list[BadBatch]:
+        """`channels` are the label and, in a cascade, the previous stage."""
+        channels = channels if isinstance(channels, ARRAYS) else np.empty(0)
+        crop = {"image": image, "label": channels[:1], "previous stage": channels[1:2]}
+        faults = []
+        for check in self._checks:
+            try:
+                checking.inspect(crop, [check])
+            except BadBatch as fault:
+                faults.append(fault)
+        return faults
+
+    def left_in(self, sample: Any, faults: list[BadBatch]) -> list[BadBatch]:
+        """Return the faults of a crop that the transformed sample is not known to be rid of."""
+        if not faults or not isinstance(sample, dict):
+            return faults
+        labels = sample.get("segmentation")
+        labels = labels[0] if isinstance(labels, list) and labels else labels
+        left = {fault.field for fault in self.faults_in(sample.get("image"), labels)}
+        # Regions, and the masks of a previous stage, show a wrong label as background.
+        left.add("previous stage")
+        if not isinstance(labels, torch.Tensor) or labels.dtype == torch.bool:
+            left.add("label")
+        return [fault for fault in faults if fault.field in left]
+
+    def is_certain(self, fault: BadBatch, position: int | None) -> bool:
+        if isinstance(fault.value, float) and not math.isfinite(fault.value):
+            return True
+        return position is not None and self._has_bad_files(position)

@@ -9,7 +9,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def substituted(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """For a short while only: without workers, the trainer's own objects are at stake."""
+    """Replace an attribute and put it back, since without workers `owner` is the trainer's own."""
     attributes = vars(owner)
     had, before = name in attributes, attributes.get(name)
     attributes[name] = value
@@ -21,6 +21,16 @@ def substituted(owner: Any, name: str, value: Any) -> Iterator[None]:
                 attributes[name] = before
             else:
                 del attributes[name]
+
+
+class StandIn:
+    """Like `inner`, except for the given attributes."""
+
+    def __init__(self, inner: Any, **attributes: Any) -> None:
+        vars(self).update(attributes, _inner=inner)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_inner"], name)
 
 
 def can_hook(inner: Any) -> bool:
@@ -70,7 +80,7 @@ class Entries(Mapping[Any, Any]):
 
 
 def rebind(stock: object, replacement: object) -> None:
-    """In every module, as some have imported it already, and pickle finds functions by name."""
+    """Replace it in every module: some have imported it, and pickle finds functions by name."""
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module

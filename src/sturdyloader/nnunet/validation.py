@@ -37,7 +37,8 @@ _METHOD = "perform_actual_validation"
 def guard_of(trainer: Any, policy: Callable[[], Policy]) -> "Guard":
     """Put a guard in front of this trainer's final validation, unless it has one.
 
-    By default that is nnU-Net's own only. An override may read no case, or run on one rank.
+    By default only nnU-Net's own method is guarded, because an override may read no case, or run on
+    one rank.
     """
     guard: Guard = hook_of(trainer, _METHOD) or Guard()
     guard.policy = policy
@@ -53,7 +54,7 @@ class Guard:
         self._skips: set[SkipBudget] = set()
 
     def learn(self, data: Any, catalog: CaseCatalog, skips: SkipBudget | None = None) -> None:
-        """From a loader, which also knows the cases that kill workers."""
+        """Note how to check these cases. A loader's `skips` name those that kill workers."""
         if hasattr(data, "load_case"):
             self._skips.update(filter(None, [skips]))
             for position, case in enumerate(catalog.cases):

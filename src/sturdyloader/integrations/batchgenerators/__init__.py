@@ -1,4 +1,5 @@
-"""The augmenters: public `classes`, their `methods`, `runs` of workers, and a worker's `job`.
+"""batchgenerators' augmenters.
 
-It imports `integrations.nnunet`, and `loading` and below.
+`augmenters` has the classes, `runs` starts workers and orders their batches, and `augmenter_job` is
+what a worker does.
 """

@@ -1,7 +1,7 @@
 """torchdata's `StatefulDataLoader`.
 
 Its own iterator keeps running in the trainer, so it alone makes and reads the states. Only the
-processes and queues under it are replaced: `iterator` hands it those of `workers`, which run `job`.
+processes and queues under it are replaced, in `supervised_iterator`.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 from sturdyloader.recovery import source_state
 
-_KNOWN_RELEASE = "0.11."  # `job` has to save and load at the same moments as its workers do
+_KNOWN_RELEASE = "0.11."  # `StreamJob` has to save and load at the same moments as its workers do
 
 
 def obstacle(loader: Any) -> str | None:

@@ -1,4 +1,5 @@
 """nnU-Net's augmentation, computed faster: the same draws in the same order, by other kernels.
 
-`acceleration` is the way in. Only `pipeline` and what it imports need numba.
+Start at `acceleration`. `pipeline`, `spatial` and `transforms` need numba, so it imports them only
+when a loader is accelerated.
 """

@@ -23,7 +23,7 @@ class Acceleration:
     loop: batches.Loop | None
 
     def substitutions(self, source: Any, arena: Arena) -> Iterator[tuple[Any, str, Any]]:
-        """For one batch. It has to see the source and its dataset without other stand-ins."""
+        """Yield the stand-ins for one batch. Call it first: other stand-ins would count as edits."""
         if not can_hook(source.transforms):  # the trainer has taken them away since
             return
         yield source, "transforms", Hooked(source.transforms, self.pipeline)
@@ -37,7 +37,7 @@ class Acceleration:
 
 
 def accelerate(source: Any) -> tuple[Acceleration | None, str]:
-    """In the trainer, so that a job compiles once. Also return the line for the log."""
+    """Also return the line for the log. This runs in the trainer, so that a job compiles once."""
     stock = getattr(source, "transforms", None)
     if not can_hook(stock):
         return None, f"{_OFF}, as this loader has no transforms of batchgeneratorsv2."

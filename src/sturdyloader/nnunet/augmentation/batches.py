@@ -20,13 +20,13 @@ from sturdyloader.nnunet.source import PADDING
 from sturdyloader.nnunet.substitution import substituted
 from sturdyloader.transport.arena import Arena
 
-_MOST_OPEN = 8  # cases. A 2d batch has hundreds
+_MOST_OPEN = 8  # cases that stay open at once. A 2d batch can draw from hundreds
 _LOADER = "nnunetv2.training.dataloading.data_loader", "nnUNetDataLoader"
 _STILL_RUN = "get_indices", "get_do_oversample", "get_bbox"
 
 
 class Order(enum.Enum):
-    """In which the loader draws its random numbers. That differs between releases."""
+    """The order in which the loader draws its random numbers, which differs between releases."""
 
     CASE_BY_CASE = enum.auto()
     CROPS_FIRST = enum.auto()
@@ -37,7 +37,7 @@ class Loop:
     """How the installed release's loop works, as the self-check has found."""
 
     order: Order
-    pads_unsigned: bool  # labels with -1, as it converts them first
+    pads_unsigned: bool  # whether it converts unsigned labels first, and so pads them with -1 too
 
 
 def obstacle(source: Any) -> str | None:
@@ -48,7 +48,7 @@ def obstacle(source: Any) -> str | None:
 
 
 def can_defer_properties(source: Any) -> bool:
-    """They list 10,000 places for each label, and nnU-Net's own code often needs none."""
+    """A case's properties are slow to load, and nnU-Net's own code often does not use them."""
     return not (edit_in(source._data, "load_case") or edit_in(source, "get_bbox"))
 
 

@@ -1,4 +1,4 @@
-"""A crop of a case that is read only when it is known which part is needed."""
+"""What transforms are given: a sample of tensors, or crops that are read only as far as needed."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +9,11 @@ import numpy.typing as npt
 import torch
 
 Point = npt.NDArray[np.int64]
+
+
+Sample = dict[str, Any]
+
+_KEYS = {"image", "segmentation", "nchannels_img", "nchannels_seg"}  # the last two during a 2d warp
 
 
 @dataclass(frozen=True)
@@ -95,3 +100,29 @@ def _padded(values: npt.NDArray[Any], offset: Point, size: Point, fill: float) -
         return np.full((len(values), *size), fill, values.dtype)
     widths = zip(offset, size - offset - values.shape[1:], strict=True)
     return np.pad(values, [(0, 0), *widths], constant_values=fill)
+
+
+def is_plain(sample: Sample, *label_types: torch.dtype) -> bool:
+    return (
+        _is_volume(sample.get("image"), torch.float32)
+        and _is_volume(sample.get("segmentation"), torch.int16, *label_types)
+        and sample.keys() <= _KEYS
+    )
+
+
+def array_of(sample: Sample, key: str) -> npt.NDArray[Any]:
+    """Return an array through which that part is changed."""
+    tensor: torch.Tensor = sample[key].contiguous()
+    sample[key] = tensor
+    return tensor.numpy()
+
+
+def _is_volume(tensor: Any, *dtypes: torch.dtype) -> bool:
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.dtype in dtypes
+        and tensor.is_cpu
+        and tensor.ndim in (3, 4)
+        and tensor.numel() > 0
+        and not tensor.requires_grad
+    )

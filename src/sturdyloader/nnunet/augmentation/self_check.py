@@ -15,10 +15,10 @@ import threadpoolctl
 import torch
 
 from sturdyloader.nnunet.augmentation import batches
-from sturdyloader.nnunet.augmentation.crops import with_tensors
-from sturdyloader.nnunet.augmentation.samples import Sample
+from sturdyloader.nnunet.augmentation.crops import Sample, with_tensors
 from sturdyloader.nnunet.recognition import edit_in
 from sturdyloader.nnunet.substitution import substituted
+from sturdyloader.objects import walking
 from sturdyloader.randomness import rng
 from sturdyloader.transport.arena import Arena
 
@@ -55,7 +55,7 @@ def small_sample(channels: int, shape: tuple[int, ...], labels: list[int]) -> Sa
 
 def transforms_agree(stock: Any, sample: Sample, wrap: Callable[[Any], Any], seeds: int) -> bool:
     def call(make: Callable[[Any], Any]) -> Callable[[], Any]:
-        return lambda: make(copy.deepcopy(stock))(**copy.deepcopy(sample))
+        return lambda: make(copy.deepcopy(stock))(**walking.snapshot(sample))
 
     return _agree(call(lambda same: same), call(wrap), seeds)
 
@@ -75,7 +75,7 @@ def loop_of(source: Any) -> batches.Loop | None:
     def stand_in() -> Any:
         """None of the user's code runs in it: that may count its calls, or know only real cases."""
         small, size = copy.copy(source), np.array([1 if source.patch_size_was_2d else 6, 8, 6])
-        small._data = SimpleNamespace(load_case=lambda key: copy.deepcopy(cases[key]))
+        small._data = SimpleNamespace(load_case=lambda key: walking.snapshot(cases[key]))
         small.batch_size, small.get_indices = 3, lambda: np.random.permutation(list(cases))
         small.get_do_oversample = lambda _: np.random.rand() < 0.5
         if has_own_boxes:
@@ -123,10 +123,9 @@ def _agree(stock: Callable[[], Any], ours: Callable[[], Any], seeds: int) -> boo
 def _is_close(stock: Any, ours: Any) -> bool:
     if type(stock) is not type(ours):
         return False
-    if isinstance(stock, dict):
-        return stock.keys() == ours.keys() and all(_is_close(stock[k], ours[k]) for k in stock)
-    if isinstance(stock, list | tuple):
-        return len(stock) == len(ours) and all(map(_is_close, stock, ours))
+    if (items := walking.items(stock)) is not None:
+        parts, others = dict(items), dict(walking.members(ours))
+        return parts.keys() == others.keys() and all(_is_close(parts[k], others[k]) for k in parts)
     if not isinstance(stock, torch.Tensor):
         return bool(np.all(stock == ours))
     if (stock.shape, stock.dtype) != (ours.shape, ours.dtype):

@@ -9,8 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from sturdyloader.nnunet.augmentation.crops import Crop, Point, with_tensors
-from sturdyloader.nnunet.augmentation.samples import is_plain
+from sturdyloader.nnunet.augmentation.crops import Crop, Point, is_plain, with_tensors
 from sturdyloader.nnunet.kernels import warping
 
 _SUPPORTED = {  # the first is what releases without that argument do

@@ -3,28 +3,89 @@
 import contextlib
 import contextvars
 import dataclasses
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from multiprocessing.context import BaseContext
+from pathlib import Path
 from types import TracebackType
 from typing import Any, cast
 
 from sturdyloader.engine.runtime import runtime_of, where_to_look_without_stats
 from sturdyloader.events.types import TaskFailed
-from sturdyloader.mp_pool.call_job import CallJob
+from sturdyloader.mp_pool.call_job import CallJob, call_text, function_name
 from sturdyloader.mp_pool.feeder import Submission
 from sturdyloader.mp_pool.pool import Pool
 from sturdyloader.mp_pool.results import Collector
 from sturdyloader.nnunet import resampling
-from sturdyloader.nnunet.pools.cases import Case, describe
 from sturdyloader.nnunet.pools.outputs import Outputs
 from sturdyloader.policy import Policy
 from sturdyloader.text.units import counted
 from sturdyloader.transport import exceptions
 
+# The names that nnU-Net gives the parameter which its output files begin with.
+_STEMS = "output_filename_truncated", "output_file_truncated", "output_file", "output_fname"
+_MOST_FILES_SHOWN = 4
+
+
 _MOST_LISTED = 50
 _SLOW_IMPORTS = "scipy.ndimage", "skimage.transform", "torch._dynamo"  # that nnU-Net makes
+
+
+class Case(tuple[Any, ...]):
+    """A task's arguments, with what is known of them."""
+
+    name: str | None = None
+    text: str = ""
+    outputs: Outputs | None = None
+
+
+def describe(function: Callable[..., Any], args: Iterable[Any]) -> Case:
+    case = Case(args)
+    try:
+        named = dict(inspect.signature(function).bind(*case).arguments)
+    except (TypeError, ValueError):  # the call will say so
+        named = {}
+    stem = next((named[name] for name in _STEMS if isinstance(named.get(name), str)), None)
+    files = [path for path in _paths(case) if path != stem][:_MOST_FILES_SHOWN]
+    packed = named.get("npz_file")
+    if start := packed.removesuffix(".npz") if isinstance(packed, str) else stem:
+        start = os.path.abspath(start)
+        is_in_place = _is_same_file(named.get("segmentation_file"), start)
+        with contextlib.suppress(OSError):  # without a temporary folder, no file is removed
+            case.outputs = Outputs(start, start if is_in_place else None)
+    if path := stem or next((each for each in case if _is_path(each)), None):
+        is_whole_name = path != stem or "output_fname" in named
+        case.name = without_ending(path) if is_whole_name else Path(path).name
+        case.text = f"{function_name(function)} for {case_text(case.name, files or [path])}"
+    else:
+        case.text = call_text(function, case, {})
+    return case
+
+
+def case_text(name: str, files: Iterable[str]) -> str:
+    return f"case {name!r} ({', '.join(files)})"
+
+
+def without_ending(path: str) -> str:
+    return Path(path.removesuffix(".gz")).stem
+
+
+def _paths(values: Iterable[Any]) -> Iterator[str]:
+    for value in values:
+        yield from filter(_is_path, value if isinstance(value, list) else [value])
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str) and bool(os.path.dirname(value))
+
+
+def _is_same_file(first: Any, second: str) -> bool:
+    try:
+        return isinstance(first, str) and os.path.samefile(first, second)
+    except OSError:
+        return False
 
 
 @dataclasses.dataclass
@@ -60,7 +121,7 @@ class CaseJob(CallJob):
 
 
 class CasePool(Pool):
-    """`module` has its tasks, and gives it its name in the run log."""
+    """`module` defines the tasks. The pool is named after it in the run log."""
 
     def __init__(
         self, *args: Any, module: str, is_in_training: bool = False, **options: Any
@@ -84,7 +145,9 @@ class CasePool(Pool):
         frames: TracebackType | None,
     ) -> None:
         try:
-            if isinstance(error, Exception):  # nnU-Net gives up at the first
+            if isinstance(
+                error, Exception
+            ):  # nnU-Net gives up at the first failure. Finish the rest
                 self.close()
                 self._feeder.wait()
                 self._list_failures(error)
@@ -117,7 +180,7 @@ class CasePool(Pool):
             "start_method": context.get_start_method(),
             "reuse_memory": False,
         }
-        changes["ring_memory"] = None  # which is meant for batches, as this one is in a training
+        changes["ring_memory"] = None  # the user's limit is meant for a training's batches
         changes["hang_timeout"] = None if self._is_in_training else policy.hang_timeout
         return dataclasses.replace(policy, **changes)
 

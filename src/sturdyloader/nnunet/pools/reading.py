@@ -9,8 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from sturdyloader.nnunet.pools.case_pool import CasePool
-from sturdyloader.nnunet.pools.cases import Case, case_text, without_ending
+from sturdyloader.nnunet.pools.case_pool import Case, CasePool, case_text, without_ending
 from sturdyloader.nnunet.recognition import edit_in
 from sturdyloader.policy import Policy
 
@@ -18,7 +17,8 @@ from sturdyloader.policy import Policy
 def obstacle(iterator: Callable[..., Any], configuration: Any) -> str | None:
     """Say why nnU-Net's own iterator must run.
 
-    That has one preprocessor for each process, and ours one for each case, so it may keep nothing.
+    nnU-Net makes a preprocessor for each process, and we make one for each case. An edited
+    preprocessor might keep something from one case to the next.
     """
     if edit := edit_in(iterator, still_run=("convert_labelmap_to_one_hot",)):
         return edit
@@ -64,7 +64,7 @@ def read_in_order(
 
 
 def read_case(worker: Callable[..., None], args: list[Any], verbose: bool) -> list[Any]:
-    """It is one item, unless `worker` is patched in this process."""
+    """Return what `worker` queues. That is one item, unless it is patched in this process."""
     outbox: queue.Queue[Any] = queue.Queue()
     worker(*args, outbox, threading.Event(), threading.Event(), verbose)
     return [outbox.get() for _ in range(outbox.qsize())]

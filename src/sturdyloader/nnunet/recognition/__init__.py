@@ -1,8 +1,8 @@
 """Whether code that we would replace is that of a release, unedited and unpatched.
 
 A trial on small inputs cannot show an edit that concerns only some cases. So each definition that
-the code reaches must be a release's (`sources`), and each live object must be the one that this
-definition makes. Libraries outside `sources.PACKAGES`, such as torch, are taken as they are.
+the code reaches must be a release's, and each live object must be the one that this
+definition makes. Libraries outside `PACKAGES`, such as torch, are taken as they are.
 """
 
 import ast
@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
-from sturdyloader.nnunet.recognition.sources import PACKAGES, Source
+from sturdyloader.nnunet.recognition.releases import PACKAGES, Source
 
 _ABSENT = object()
 
@@ -109,7 +109,7 @@ class _Inspection:
         if is_imported and not self._imports:
             return
         live = self._entry(vars(module), name)
-        if statement is not None or live is not _ABSENT:  # or else it is local, or a builtin
+        if statement is not None or live is not _ABSENT:  # otherwise it is a local or a builtin
             self._definition(module, name, live)
 
     def _definition(self, module: ModuleType, name: str, live: Any, kind: Any = None) -> None:

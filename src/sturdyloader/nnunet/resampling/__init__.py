@@ -33,7 +33,7 @@ def patch(module: ModuleType) -> None:
 def _wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        from sturdyloader.nnunet.resampling.calls import export
+        from sturdyloader.nnunet.resampling.export import export
 
         return export(stock, args, kwargs)
 

@@ -1,8 +1,5 @@
-"""The work behind `sturdyloader scan`. It is imported only when that command runs.
+"""Scanning a preprocessed data set. It is imported only when `sturdyloader scan` runs.
 
-`sweep` reads a `factory`'s dataset or `preprocessed` cases, and yields `findings`.
-
-For nnU-Net, a `survey` first checks the folder: its `description` (dataset.json), `plans`,
-`splits`, the `inventory` of cases and a `cascade`'s predictions. Workers then read the `cases`
-with their `properties`. `installed` is all that is asked of nnU-Net itself.
+`preprocessed` first checks the folder, with `json_files`, `plans` and `inventory`. Workers then
+read the `cases`. `installed` has the few questions that only nnU-Net itself can answer.
 """

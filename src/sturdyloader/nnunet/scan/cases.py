@@ -1,23 +1,35 @@
-"""Reading all files of one preprocessed case."""
+"""Reading and checking all files of one preprocessed case."""
 
 import functools
 import os
 import pickle
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from sturdyloader.bad_samples.findings import INVALID, SHAPE_MISMATCH, Finding, examine
 from sturdyloader.checks import Finite, Labels
 from sturdyloader.errors import BadBatch
-from sturdyloader.nnunet.scan import installed, properties
-from sturdyloader.nnunet.scan.description import Description
-from sturdyloader.nnunet.scan.findings import INVALID, SHAPE_MISMATCH, Finding, examine
+from sturdyloader.nnunet.scan import installed
+from sturdyloader.nnunet.scan.json_files import Description
 from sturdyloader.nnunet.scan.plans import Configuration
 from sturdyloader.nnunet.source import PADDING, check_shapes
+
+_CROPPED, _WHOLE, _BOX = (
+    "shape_after_cropping_and_before_resampling",
+    "shape_before_cropping",
+    "bbox_used_for_cropping",
+)
+_OF_READERS = {
+    "SimpleITKIO": ("sitk_stuff", "direction"),
+    "SimpleITKIOWithReorient": ("sitk_stuff", "original_orientation"),
+    "NibabelIO": ("nibabel_stuff", "original_affine"),
+    "NibabelIOWithReorient": ("nibabel_stuff", "reoriented_affine"),
+}
 
 
 def is_version_one(folder: Path) -> bool:
@@ -116,14 +128,14 @@ class Case:
         content = _read(file, lambda path: pickle.loads(Path(path).read_bytes()), findings)
         if len(findings) > before or is_version_one(self.folder):
             return None
-        problems = list(properties.training_problems(content, self.described, is_blosc=is_blosc))
+        problems = list(_training_problems(content, self.described, is_blosc=is_blosc))
         plans = self.configuration and self.configuration.plans
         if plans and not problems:
-            problems += properties.validation_problems(content, plans["image_reader_writer"])
+            problems += _validation_problems(content, plans["image_reader_writer"])
         findings += [Finding(INVALID, f"{each}. Preprocess again", file) for each in problems]
         if problems or not plans:
             return None
-        return properties.original_shape(content, plans["transpose_backward"])
+        return _original_shape(content, plans["transpose_backward"])
 
     def _examine_ground_truth(self, shape: tuple[int, ...] | None) -> list[Finding]:
         findings: list[Finding] = []
@@ -163,3 +175,38 @@ def _array(path: str, member: str) -> Any:
         return np.load(path)
     with np.load(path) as archive:
         return archive[member]
+
+
+def _training_problems(properties: Any, described: Description, *, is_blosc: bool) -> Iterator[str]:
+    locations = properties.get("class_locations") if isinstance(properties, Mapping) else None
+    if not isinstance(locations, Mapping):
+        yield 'it has no "class_locations", from which nnU-Net draws its patches'
+        return
+    if not all(_shape(each) == (0,) or _shape(each)[1:] == (4,) for each in locations.values()):
+        yield 'its "class_locations" are not rows of a channel and three coordinates'
+    if described.ignore is not None:
+        annotated = tuple(label for label in described.labels if label != described.ignore)
+        # The key has begun with -1 since nnU-Net 2.6, which also brought b2nd.
+        if (-1, *annotated) not in locations and (is_blosc or annotated not in locations):
+            yield "it was preprocessed with other labels than dataset.json has, or no ignore label"
+
+
+def _validation_problems(properties: Mapping[str, Any], reader: str) -> Iterator[str]:
+    shapes = {"spacing": (3,), _CROPPED: (3,), _WHOLE: (3,), _BOX: (3, 2)}
+    if wrong := [key for key, shape in shapes.items() if _shape(properties.get(key)) != shape]:
+        yield f"the validation after the training needs its {', '.join(wrong)} for three axes"
+    if reader in _OF_READERS:
+        group, key = _OF_READERS[reader]
+        if not (isinstance(properties.get(group), Mapping) and key in properties[group]):
+            yield f"it was not preprocessed with {reader}, with which the plans write predictions"
+
+
+def _original_shape(properties: Mapping[str, Any], axes: list[int]) -> tuple[int, ...]:
+    return tuple(int(properties[_WHOLE][axis]) for axis in axes)
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    try:
+        return np.asarray(value, dtype=np.float64).shape
+    except (TypeError, ValueError):
+        return ()

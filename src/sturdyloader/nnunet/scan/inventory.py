@@ -1,11 +1,13 @@
-"""Whether a configuration's folder holds every case, and nothing that nnU-Net refuses."""
+"""Whether the folders hold every case, ground truth and prediction that a training needs."""
 
+import glob
 import os
-from collections.abc import Set
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 
-from sturdyloader.nnunet.scan import splits
-from sturdyloader.nnunet.scan.findings import MISSING, Overview, listed
+from sturdyloader.bad_samples.findings import MISSING, Overview, listed
+from sturdyloader.nnunet.scan import json_files
+from sturdyloader.nnunet.scan.plans import Configuration
 from sturdyloader.text.units import counted
 
 PREPROCESS = "Run nnUNetv2_preprocess for this configuration"
@@ -42,10 +44,10 @@ def check_cases(
         overview.add(MISSING, folder, f"it holds no cases. {PREPROCESS}, or delete the folder")
         return
     if absent := split - found:
-        message = (
-            f"it lacks {counted(len(absent), 'case')} that {splits.FILE} names: {listed(absent)}"
+        message = f"it lacks {counted(len(absent), 'case')} that {json_files.FILE} names: {listed(absent)}"
+        overview.add(
+            MISSING, folder, f"{message}. {PREPROCESS}, or correct {json_files.FILE}", absent
         )
-        overview.add(MISSING, folder, f"{message}. {PREPROCESS}, or correct {splits.FILE}", absent)
         return
     if absent := elsewhere - found:
         message = (
@@ -70,11 +72,11 @@ def check_default_split(root: Path, cases: int, overview: Overview) -> None:
         message = f"nnU-Net cannot make its {_FOLDS} folds from {counted(cases, 'case')}"
         overview.add(
             MISSING,
-            root / splits.FILE,
+            root / json_files.FILE,
             f"{message}, so only the fold 'all' trains. Write this file",
         )
     elif not os.access(root, os.W_OK):
-        overview.note(f"nnU-Net will create {splits.FILE} in {root}, where you may not write.")
+        overview.note(f"nnU-Net will create {json_files.FILE} in {root}, where you may not write.")
 
 
 def check_ground_truth(folder: Path, cases: Set[str], ending: str, overview: Overview) -> Set[str]:
@@ -94,3 +96,63 @@ def files_in(folder: Path) -> set[str]:
         return set()
     with os.scandir(folder) as entries:
         return {entry.name for entry in entries if entry.is_file()}
+
+
+def check_next_stages(
+    first: Configuration, others: Sequence[Configuration], overview: Overview
+) -> None:
+    for other in others:
+        if other.file != first.file or other.name not in first.next_stages:
+            continue
+        check_files(other.folder, overview)
+        if not files_in(other.folder):
+            message = (
+                f"the validation after the training of {first.name} reads this folder, to predict "
+                f"for {other.name}. Run nnUNetv2_preprocess -c {other.name}"
+            )
+            overview.add(MISSING, other.folder, message)
+
+
+def predictions(
+    configuration: Configuration,
+    cases: Mapping[str, Sequence[str]],
+    needed: Set[str],
+    overview: Overview,
+    *,
+    required: bool,
+) -> dict[str, list[str]]:
+    """Return each case's files from the previous stage: one for each trainer that has run it."""
+    if (previous := configuration.settings.get("previous_stage")) is None:
+        return {}
+    name, plans = configuration.name, configuration.plans
+    home = os.environ.get("nnUNet_results")  # noqa: SIM112
+    results = Path(home or "$nnUNet_results", plans["dataset_name"])
+    pattern = "*" + glob.escape(f"__{plans['plans_name']}__{previous}/predicted_next_stage/{name}")
+    folders = sorted(results.glob(pattern)) if home else []
+    if not folders:
+        # The plans offer a cascade whether or not anyone means to train it.
+        cause = (
+            f"{previous} has predicted nothing for it yet" if home else "nnUNet_results is not set"
+        )
+        if required:
+            fix = f"Train all folds of {previous} first" if home else "Set it"
+            overview.add(MISSING, results, f"{name} cannot be trained: {cause}. {fix}")
+        else:
+            overview.note(f"The previous stage of {name} was not checked: {cause}.")
+    found: dict[str, list[str]] = {}
+    for folder in folders:
+        names, absent = files_in(folder), set()
+        for case, files in cases.items():
+            endings = (".b2nd",) if files[0].endswith(".b2nd") else (".npy", ".npz")
+            if file := next((case + end for end in endings if case + end in names), None):
+                found.setdefault(case, []).append(str(folder / file))
+            elif case in needed or not needed:
+                absent.add(case)
+        if absent:
+            message = (
+                f"{previous} has no prediction for {listed(absent)}, in the format of the cases. "
+                f"Train all its folds, or run them with --val. If you will not train {name}, "
+                "name the others with --configuration"
+            )
+            overview.add(MISSING, folder, message, absent)
+    return found

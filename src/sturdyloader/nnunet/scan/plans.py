@@ -2,14 +2,15 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sturdyloader.nnunet.scan import installed, json_files, location
-from sturdyloader.nnunet.scan.findings import INVALID, Overview
+from sturdyloader.bad_samples.findings import INVALID, Overview
+from sturdyloader.nnunet.scan import installed, json_files
 from sturdyloader.nnunet.scan.json_files import is_list_of
 
 FINGERPRINT = "dataset_fingerprint.json"
@@ -105,7 +106,7 @@ def read(path: Path, wanted: tuple[str, ...], overview: Overview) -> list[Config
 def check(configuration: Configuration, overview: Overview) -> None:
     path, plans = configuration.file, configuration.plans
     root, name = path.parent, plans["dataset_name"]
-    if re.match(r"Dataset\d+_", root.name) and not location.is_called(root, name):
+    if re.match(r"Dataset\d+_", root.name) and not _is_called(root, name):
         message = f'"dataset_name" is "{name}", so nnU-Net looks for the cases in that folder'
         overview.add(INVALID, path, f"{message}. Change it to {root.name}")
     if [plans["transpose_forward"][axis] for axis in plans["transpose_backward"]] != [0, 1, 2]:
@@ -185,3 +186,9 @@ def _stride_problems(patch: list[int], strides: Any) -> Iterator[str]:
     factors = [math.prod(axis) for axis in zip(*strides, strict=True)]
     if any(size % factor for size, factor in zip(patch, factors, strict=False)):
         yield f'"patch_size" is {patch}, but the network needs multiples of {factors}'
+
+
+def _is_called(root: Path, name: str) -> bool:
+    """Tell whether nnU-Net comes to `root` by this name, which may be that of a link."""
+    homes = root.parent, os.environ.get("nnUNet_preprocessed", root.parent)  # noqa: SIM112
+    return any(os.path.realpath(Path(home, name)) == str(root) for home in homes)

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, cast
 
+from sturdyloader.bad_samples.findings import MALFORMED, Finding, ScanUsageError
+from sturdyloader.cli.scanning.factory import Indexed, Streamed
 from sturdyloader.dataloader.loader import DataLoader
 from sturdyloader.errors import LoaderError, WorkerCrashed, WorkerHung
-from sturdyloader.nnunet.scan.factory import Indexed, Streamed
-from sturdyloader.nnunet.scan.findings import MALFORMED, Finding, ScanUsageError
 from sturdyloader.nnunet.scan.preprocessed import Preprocessed
 from sturdyloader.policy import Policy
 
@@ -29,7 +29,7 @@ def sweep(target: Target, workers: int, timeout: float) -> Iterator[list[Finding
         malformed.append(findings)
         if len(malformed) == 20:
             break
-    if malformed:  # so the fault is in the call
+    if malformed:  # no sample has the fields that were asked for, so the options are wrong
         raise ScanUsageError(f"{malformed[0][0].message}.")
 
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from sturdyloader.bad_samples.findings import MALFORMED, Finding, Overview, ScanUsageError, examine
 from sturdyloader.bad_samples.skipping import cannot_continue
 from sturdyloader.checks import Finite, Labels, SameShape
 from sturdyloader.errors import LoaderError
-from sturdyloader.nnunet.scan.findings import MALFORMED, Finding, Overview, ScanUsageError, examine
-from sturdyloader.objects import batch_fields
+from sturdyloader.objects import batch_fields, walking
 from sturdyloader.protocol.sample_files import files_of
 from sturdyloader.protocol.samples import MOST_IN_A_ROW, SampleRef
 
@@ -55,7 +55,7 @@ def _parts(sample: Any, field: batch_fields.Field) -> list[Any]:
     step = field[0] if isinstance(field, tuple) else field
     if not (isinstance(step, str) and isinstance(sample, list) and sample):
         return [sample]
-    crops = [crop for each in sample for crop in _parts(each, field)]
+    crops = [crop for _, each in walking.members(sample) for crop in _parts(each, field)]
     return crops if all(isinstance(crop, Mapping) for crop in crops) else [sample]
 
 

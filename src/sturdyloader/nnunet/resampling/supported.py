@@ -32,7 +32,7 @@ def is_stock_manager(manager: Any) -> bool:
 
 
 def is_stock_resampling(resample: Any) -> bool:
-    """That with torch is not among them: its rounding depends on the number of classes."""
+    """Resampling with torch does not count, as its rounding depends on the number of classes."""
     if type(resample) is not functools.partial or resample.args:
         return False
     return _name(resample.func) in (_DEFAULT, _NONE) and not resample.keywords.get("is_seg")
@@ -41,7 +41,7 @@ def is_stock_resampling(resample: Any) -> bool:
 def edit_in_export(
     export: Callable[..., Any], resample: "functools.partial[Any]", manager: Any
 ) -> str | None:
-    """What the export function imports gets only the finished segmentation, and may be edited."""
+    """The export's imported helpers may be edited: they see only the finished segmentation."""
     return (
         edit_in(export, imports=False)
         or edit_in(resample.func)

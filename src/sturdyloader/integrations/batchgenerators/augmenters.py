@@ -1,20 +1,23 @@
-"""The methods that put a batchgenerators augmenter on supervised workers.
+"""batchgenerators' augmenters on supervised workers.
 
-They are plain functions, so that both our subclasses and `install()` can use them.
+Their methods are plain functions, so that both the public subclasses and `install()` can use them.
 """
 
 import contextlib
+import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, cast
 
 from batchgenerators.dataloading import multi_threaded_augmenter as ordered_module
+from batchgenerators.dataloading import nondet_multi_threaded_augmenter as unordered_module
 from batchgenerators.dataloading.data_loader import DataLoader
 
 from sturdyloader import policy as policies
+from sturdyloader.bad_samples import checking
 from sturdyloader.bad_samples.checking import Check
 from sturdyloader.engine.loop import GRACE, SHORT_GRACE
-from sturdyloader.engine.runtime import runtime_of
+from sturdyloader.engine.runtime import Supervised, runtime_of, settings_of
 from sturdyloader.integrations.batchgenerators.runs import InlineRun, OrderedRun, Run
 from sturdyloader.nnunet.source import is_nnunet
 from sturdyloader.platform import locks
@@ -23,6 +26,78 @@ from sturdyloader.policy import Policy
 _RUN = "_sturdyloader_run"
 _FINALIZER_GRACE = 2.0  # as in later releases of batchgenerators
 _starting = locks.RLock()
+
+
+class _Augmenter(Supervised):
+    _is_finalizing = staticmethod(sys.is_finalizing)
+
+    def __next__(self) -> Any:
+        return next_batch(self, cast(Any, super()).__next__)
+
+    def _start(self) -> None:
+        start(self, *settings_of(self))
+
+    def _finish(self, timeout: float = 10, force: bool = False) -> None:
+        finish(self, timeout, force)
+
+    def _close(self, grace: float) -> None:
+        finish(self, grace)
+
+    def __del__(self) -> None:
+        if not self._is_finalizing():  # at exit the workers are gone, and modules may be too
+            abandon(self)
+            cast(Any, super()).__del__()
+
+
+class NonDetMultiThreadedAugmenter(_Augmenter, unordered_module.NonDetMultiThreadedAugmenter):  # type: ignore[misc]
+    """batchgenerators' class of this name, with supervised workers and a shared-memory ring."""
+
+    __module__ = "sturdyloader"
+
+    def __init__(
+        self,
+        data_loader: Any,
+        transform: Any,
+        num_processes: int,
+        num_cached: int = 2,
+        seeds: Any = None,
+        pin_memory: bool = False,
+        wait_time: float = 0.02,
+        *,
+        policy: Policy | None = None,
+        checks: Iterable[Check] | None = None,
+    ) -> None:
+        self.policy = policies.resolve(policy)
+        self.checks = checking.resolve(checks)
+        super().__init__(
+            data_loader, transform, num_processes, num_cached, seeds, pin_memory, wait_time
+        )
+
+
+class MultiThreadedAugmenter(_Augmenter, ordered_module.MultiThreadedAugmenter):  # type: ignore[misc]
+    """batchgenerators' class of this name, with supervised workers and a shared-memory ring."""
+
+    __module__ = "sturdyloader"
+
+    def __init__(
+        self,
+        data_loader: Any,
+        transform: Any,
+        num_processes: int,
+        num_cached_per_queue: int = 2,
+        seeds: Any = None,
+        pin_memory: bool = False,
+        timeout: float = 10,
+        wait_time: float = 0.02,
+        *,
+        policy: Policy | None = None,
+        checks: Iterable[Check] | None = None,
+    ) -> None:
+        self.policy = policies.resolve(policy)
+        self.checks = checking.resolve(checks)
+        arguments = num_processes, num_cached_per_queue, seeds, pin_memory, timeout, wait_time
+        with without_semaphores():
+            super().__init__(data_loader, transform, *arguments)
 
 
 @contextlib.contextmanager

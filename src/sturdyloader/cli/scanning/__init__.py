@@ -1,0 +1,1 @@
+"""The work behind `sturdyloader scan`, imported only when that command runs."""
