@@ -15,8 +15,8 @@ from sturdyloader.bad_samples import checking
 from sturdyloader.bad_samples.checking import Check
 from sturdyloader.checks import Finite, Labels, SameShape
 from sturdyloader.errors import BadBatch
-from sturdyloader.nnunet import folder as folders
-from sturdyloader.nnunet.case_files import CaseFiles
+from sturdyloader.nnunet.case_files import CaseFiles, cases_in
+from sturdyloader.nnunet.dataset_files import DatasetFiles
 from sturdyloader.objects.walking import ARRAYS
 from sturdyloader.protocol.samples import SampleRef
 from sturdyloader.text.units import counted
@@ -33,6 +33,8 @@ class CaseCatalog:
     checks: tuple[Check, ...]
     channels: int | None
     files: tuple[CaseFiles, ...]
+    shortfall: str | None
+    """A warning that the folder has too few cases. nnU-Net would train on those that it has."""
 
     def blame(self, position: int, error: Exception) -> SampleRef:
         """Name the case with the very file that is at fault, if that can be told."""
@@ -105,9 +107,10 @@ def catalog_of(
     distinct = list(dict.fromkeys(map(str, keys)))
     folder, previous = _locate(data, distinct[0])
     previous = previous if has_previous else None
-    names: dict[str, list[str]] = {}
+    dataset, names, shortfall = DatasetFiles(folder.parent), {}, None
     with contextlib.suppress(OSError):
-        names = folders.case_files(folder)
+        names = {key: case.names for key, case in cases_in(folder).items()}
+        shortfall = _shortfall(folder, len(names), dataset.described.cases)
     files = tuple(
         CaseFiles(
             key,
@@ -119,13 +122,13 @@ def catalog_of(
     )
     cases = tuple(each.ref for each in files)
     if not checked:
-        return CaseCatalog(cases, (), None, files)
-    checks: list[Check] = [Finite("image", folders.bound_for(folder))]
+        return CaseCatalog(cases, (), None, files, shortfall)
+    checks: list[Check] = [Finite("image", dataset.bound_for(folder))]
     if labels:
-        declared = folders.labels_for(folder)  # a trainer may merge some, and then knows fewer
+        declared = dataset.labels_for_loader()  # a trainer may merge some, and then knows fewer
         fields = ("label", "previous stage")[: 1 + bool(previous)]
         checks += [Labels(field, [PADDING, *labels, *declared]) for field in fields]
-    return CaseCatalog(cases, tuple(checks), folders.channels_for(folder), files)
+    return CaseCatalog(cases, tuple(checks), dataset.channels_for(folder), files, shortfall)
 
 
 def with_ignore_label(labels: Iterable[Any], has_ignore: bool) -> list[int]:
@@ -144,6 +147,15 @@ def check_shapes(channels: int | None, image: Any, *segmentations: Any) -> None:
             outlines = (np.broadcast_to(0, each.shape) for each in (image, segmentation))
             case = dict(zip(("image", field), outlines, strict=True))
             SameShape("image", field, max(len(image.shape) - 1, 1))(case)
+
+
+def _shortfall(folder: Path, found: int, declared: int | None) -> str | None:
+    if declared is None or found >= declared:
+        return None
+    return (
+        f"{folder} has {found} of the {declared} cases that dataset.json declares, so "
+        "preprocessing may not have finished. `sturdyloader scan` lists the missing ones."
+    )
 
 
 def _comes_from(source: Any, package: str) -> bool:

@@ -17,7 +17,6 @@ from sturdyloader.engine.worker_group import WorkerView
 from sturdyloader.integrations.batchgenerators.augmenter_job import AugmenterJob, is_endless
 from sturdyloader.nnunet import source as nnunet_sources
 from sturdyloader.nnunet.augmentation.acceleration import accelerate
-from sturdyloader.nnunet.folder import shortfall
 from sturdyloader.nnunet.source import CaseCatalog
 from sturdyloader.nnunet.trainer import ErrorsLogged, calling_trainer, log_writer, results_folder
 from sturdyloader.nnunet.validation import guard_of
@@ -184,7 +183,7 @@ def _tell_trainer(
 ) -> None:
     if not nnunet_sources.is_v1(source):
         guard_of(trainer, lambda: policy).learn(source._data, catalog, skips)
-    if text := shortfall(catalog.files[0].folder):
+    if text := catalog.shortfall:
         log.warn_once(text)
         if write := log_writer(trainer):
             write(text)

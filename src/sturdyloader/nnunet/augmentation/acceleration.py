@@ -37,7 +37,7 @@ class Acceleration:
 
 
 def accelerate(source: Any) -> tuple[Acceleration | None, str]:
-    """Also return the line for the log. This runs in the trainer, so that a job compiles once."""
+    """Also return the line for the log. Call it in the trainer, so a job compiles once."""
     stock = getattr(source, "transforms", None)
     if not can_hook(stock):
         return None, f"{_OFF}, as this loader has no transforms of batchgeneratorsv2."

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from sturdyloader.nnunet.case_files import read_array
 from sturdyloader.nnunet.resampling import supported
 from sturdyloader.nnunet.resampling.by_class import with_stand_ins
 from sturdyloader.nnunet.substitution import StandIn
@@ -152,9 +153,7 @@ def _outcome(stock: Callable[..., Any], arguments: dict[str, Any]) -> Any:
 def _read(path: Path) -> Any:
     """Equal arrays can make different files, as threads write their blocks in any order."""
     if path.suffix == ".b2nd":
-        import blosc2
-
-        return _content(blosc2.open(str(path), mode="r")[...])
+        return _content(read_array(path, "seg"))
     if path.suffix == ".npz":
         with np.load(path) as arrays:
             return {name: _content(array) for name, array in arrays.items()}

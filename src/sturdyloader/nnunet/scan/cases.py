@@ -2,7 +2,6 @@
 
 import functools
 import os
-import pickle
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,9 +13,15 @@ import numpy as np
 from sturdyloader.bad_samples.findings import INVALID, SHAPE_MISMATCH, Finding, examine
 from sturdyloader.checks import Finite, Labels
 from sturdyloader.errors import BadBatch
+from sturdyloader.nnunet import case_files
+from sturdyloader.nnunet.case_files import CaseFiles
+from sturdyloader.nnunet.dataset_files import (
+    GROUND_TRUTH,
+    Configuration,
+    Description,
+    names_own_preprocessor,
+)
 from sturdyloader.nnunet.scan import installed
-from sturdyloader.nnunet.scan.json_files import Description
-from sturdyloader.nnunet.scan.plans import Configuration
 from sturdyloader.nnunet.source import PADDING, check_shapes
 
 _CROPPED, _WHOLE, _BOX = (
@@ -38,101 +43,100 @@ def is_version_one(folder: Path) -> bool:
 
 @dataclass(frozen=True)
 class Case:
-    folder: Path
-    name: str
-    files: list[str]
+    files: CaseFiles
     bound: float
     described: Description
     configuration: Configuration | None = None
-    previous_stages: Sequence[str] = ()
+    previous_stages: Sequence[Path] = ()
     reader: Any = None
     """The class that reads its ground truth, if there is one to read."""
 
+    @property
+    def name(self) -> str:
+        return self.files.key
+
     def examine(self) -> list[Finding]:
-        stem, findings = str(self.folder / self.name), []
-        endings = {name.removeprefix(self.name) for name in self.files}
-        is_blosc = bool(endings & {".b2nd", "_seg.b2nd"}) or endings == {".pkl"}
+        """Read it in every form that it has, since releases of nnU-Net choose different ones."""
+        files, findings = self.files, []
+        has_only_properties = files.names == [f"{self.name}.pkl"]
+        is_blosc = files.is_blosc or has_only_properties
         if is_blosc:
-            findings += self._examine_arrays(f"{stem}.b2nd", f"{stem}_seg.b2nd")
-        if ".npz" in endings:
-            findings += self._examine_arrays(f"{stem}.npz", f"{stem}.npz")
-        if endings & {".npy", "_seg.npy"}:  # training reads these in place of the npz
+            findings += self._examine_arrays(files.path(".b2nd"), files.path("_seg.b2nd"))
+        if files.has(".npz"):
+            findings += self._examine_arrays(files.path(".npz"), files.path(".npz"))
+        if files.has(".npy") or files.has("_seg.npy"):  # training reads these in place of the npz
             image, label = (
-                stem + (ending if ending in endings or ".npz" not in endings else ".npz")
+                files.path(ending if files.has(ending) or not files.has(".npz") else ".npz")
                 for ending in (".npy", "_seg.npy")
             )
             known = {(each.kind, each.message) for each in findings}
             unpacked = self._examine_arrays(image, label)
             findings += [each for each in unpacked if (each.kind, each.message) not in known]
-        shape = self._examine_properties(f"{stem}.pkl", is_blosc, findings)
+        shape = self._examine_properties(files.path(".pkl"), is_blosc, findings)
         return findings + self._examine_ground_truth(shape)
 
-    def _examine_arrays(self, image_file: str, label_file: str) -> list[Finding]:
+    def _examine_arrays(self, image_file: Path, label_file: Path) -> list[Finding]:
         findings: list[Finding] = []
-        image = _read(image_file, lambda path: _array(path, "data"), findings)
-        label = None
-        if is_version_one(self.folder):
-            if image is not None:  # v1 keeps the label as the last channel
-                image, label, label_file = image[:-1], image[-1:], image_file
+        image, label = _read(image_file, _read_image, findings), None
+        if is_version_one(self.files.folder):
+            if image is not None:
+                (image, label), label_file = case_files.split_version_one(image), image_file
         elif image is not None or label_file != image_file:
-            label = _read(label_file, lambda path: _array(path, "seg"), findings)
+            label = _read(label_file, _read_labels, findings)
         if image is not None:
-            findings += examine({"image": image}, [Finite("image", self.bound)], image_file)
+            findings += examine({"image": image}, [Finite("image", self.bound)], str(image_file))
         if label is not None:
             findings += self._examine_labels("label", label, label_file)
         if image is None:
             return findings
         findings += self._examine_shapes(image, image_file, label, label_file)
         for file in self.previous_stages:
-            if (previous := _read(file, lambda path: _array(path, "seg"), findings)) is not None:
+            if (previous := _read(file, _read_labels, findings)) is not None:
                 findings += self._examine_labels("previous stage", previous, file)
                 if previous.shape != image.shape[1:]:
                     message = (
                         f"the previous stage has the shape {previous.shape}, but the image has "
                         f"{image.shape[1:]}. Run that stage again with --val"
                     )
-                    findings.append(Finding(SHAPE_MISMATCH, message, file, previous.shape, 1))
+                    findings.append(Finding(SHAPE_MISMATCH, message, str(file), previous.shape, 1))
         return findings
 
-    def _examine_labels(self, field: str, array: Any, file: str) -> list[Finding]:
+    def _examine_labels(self, field: str, array: Any, file: Path) -> list[Finding]:
         labels = self.described.labels
-        return examine({field: array}, [Labels(field, [PADDING, *labels])] if labels else [], file)
+        return examine(
+            {field: array}, [Labels(field, [PADDING, *labels])] if labels else [], str(file)
+        )
 
     def _examine_shapes(
-        self, image: Any, image_file: str, label: Any, label_file: str
+        self, image: Any, image_file: Path, label: Any, label_file: Path
     ) -> list[Finding]:
         if image.ndim != 4 or image.size == 0:
             message = f"the image has the shape {image.shape}, not channels and three axes"
-            return [Finding(SHAPE_MISMATCH, message, image_file, image.shape, 1)]
+            return [Finding(SHAPE_MISMATCH, message, str(image_file), image.shape, 1)]
         try:
             check_shapes(self.described.channels, image, label)
         except BadBatch as error:
             file = image_file if error.field == "image" else label_file
-            return [Finding(SHAPE_MISMATCH, error.problem, file, error.value, error.count)]
-        # Another preprocessor may add channels, for a trainer of its own.
-        maker = self.configuration and self.configuration.settings.get("preprocessor_name")
-        if (
-            label is not None
-            and maker in (None, "DefaultPreprocessor")
-            and label.shape[:-3] != (1,)
-        ):
+            return [Finding(SHAPE_MISMATCH, error.problem, str(file), error.value, error.count)]
+        is_own = self.configuration and names_own_preprocessor(self.configuration.settings)
+        if label is not None and not is_own and label.shape[:-3] != (1,):
             message = f"the label has the shape {label.shape}, not one channel and three axes"
-            return [Finding(SHAPE_MISMATCH, message, label_file, label.shape, 1)]
+            return [Finding(SHAPE_MISMATCH, message, str(label_file), label.shape, 1)]
         return []
 
     def _examine_properties(
-        self, file: str, is_blosc: bool, findings: list[Finding]
+        self, file: Path, is_blosc: bool, findings: list[Finding]
     ) -> tuple[int, ...] | None:
         """Return the shape of the raw image, if it is known."""
         before = len(findings)
-        content = _read(file, lambda path: pickle.loads(Path(path).read_bytes()), findings)
-        if len(findings) > before or is_version_one(self.folder):
+        content = _read(file, case_files.read_properties, findings)
+        if len(findings) > before or is_version_one(self.files.folder):
             return None
         problems = list(_training_problems(content, self.described, is_blosc=is_blosc))
         plans = self.configuration and self.configuration.plans
         if plans and not problems:
             problems += _validation_problems(content, plans["image_reader_writer"])
-        findings += [Finding(INVALID, f"{each}. Preprocess again", file) for each in problems]
+        findings += [Finding(INVALID, f"{each}. Preprocess again", str(file)) for each in problems]
         if problems or not plans:
             return None
         return _original_shape(content, plans["transpose_backward"])
@@ -141,40 +145,34 @@ class Case:
         findings: list[Finding] = []
         if self.reader is None:
             return findings
-        file = str(
-            self.folder.parent / "gt_segmentations" / f"{self.name}{self.described.file_ending}"
-        )
+        file = self.files.folder.parent / GROUND_TRUTH / f"{self.name}{self.described.file_ending}"
         truth = _read(file, functools.partial(installed.read_segmentation, self.reader), findings)
         if truth is not None and shape is not None and truth.shape[1:] != shape:
             message = (
                 f"the ground truth has the shape {truth.shape[1:]}, but the prediction will have "
                 f"{shape}. Copy it from the raw labelsTr, or preprocess again"
             )
-            findings.append(Finding(SHAPE_MISMATCH, message, file, truth.shape[1:], 1))
+            findings.append(Finding(SHAPE_MISMATCH, message, str(file), truth.shape[1:], 1))
         return findings
 
 
-def _read(path: str, read: Callable[[str], Any], findings: list[Finding]) -> Any:
+def _read(path: Path, read: Callable[[Path], Any], findings: list[Finding]) -> Any:
     try:
         os.stat(path)
         return read(path)
     except Exception as error:
-        finding = Finding.unreadable(error, path)
+        finding = Finding.unreadable(error, str(path))
         is_missing = isinstance(error, FileNotFoundError)
         findings.append(replace(finding, message="the file is missing") if is_missing else finding)
         return None
 
 
-def _array(path: str, member: str) -> Any:
-    if path.endswith(".b2nd"):
-        import blosc2
+def _read_image(path: Path) -> Any:
+    return case_files.read_array(path, "data")
 
-        blosc2.set_nthreads(1)
-        return blosc2.open(path, mode="r")[...]
-    if path.endswith(".npy"):
-        return np.load(path)
-    with np.load(path) as archive:
-        return archive[member]
+
+def _read_labels(path: Path) -> Any:
+    return case_files.read_array(path, "seg")
 
 
 def _training_problems(properties: Any, described: Description, *, is_blosc: bool) -> Iterator[str]:

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import io
 import pkgutil
+from pathlib import Path
 from typing import Any
 
 
@@ -28,9 +29,9 @@ def reader(name: str | None, file_ending: str) -> Any:
     return _find(registry, "recursive_find_reader_writer_by_name", name)
 
 
-def read_segmentation(reader: Any, path: str) -> Any:
+def read_segmentation(reader: Any, path: Path) -> Any:
     with contextlib.redirect_stdout(io.StringIO()):  # some print the file's name
-        return reader().read_seg(path)[0]
+        return reader().read_seg(str(path))[0]
 
 
 def _find(module: str, function: str, name: str) -> Any:

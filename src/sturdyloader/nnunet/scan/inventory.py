@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 
 from sturdyloader.bad_samples.findings import MISSING, Overview, listed
-from sturdyloader.nnunet.scan import json_files
-from sturdyloader.nnunet.scan.plans import Configuration
+from sturdyloader.nnunet.case_files import CaseFiles
+from sturdyloader.nnunet.dataset_files import SPLITS, Configuration
 from sturdyloader.text.units import counted
 
 PREPROCESS = "Run nnUNetv2_preprocess for this configuration"
@@ -44,10 +44,8 @@ def check_cases(
         overview.add(MISSING, folder, f"it holds no cases. {PREPROCESS}, or delete the folder")
         return
     if absent := split - found:
-        message = f"it lacks {counted(len(absent), 'case')} that {json_files.FILE} names: {listed(absent)}"
-        overview.add(
-            MISSING, folder, f"{message}. {PREPROCESS}, or correct {json_files.FILE}", absent
-        )
+        message = f"it lacks {counted(len(absent), 'case')} that {SPLITS} names: {listed(absent)}"
+        overview.add(MISSING, folder, f"{message}. {PREPROCESS}, or correct {SPLITS}", absent)
         return
     if absent := elsewhere - found:
         message = (
@@ -72,11 +70,11 @@ def check_default_split(root: Path, cases: int, overview: Overview) -> None:
         message = f"nnU-Net cannot make its {_FOLDS} folds from {counted(cases, 'case')}"
         overview.add(
             MISSING,
-            root / json_files.FILE,
+            root / SPLITS,
             f"{message}, so only the fold 'all' trains. Write this file",
         )
     elif not os.access(root, os.W_OK):
-        overview.note(f"nnU-Net will create {json_files.FILE} in {root}, where you may not write.")
+        overview.note(f"nnU-Net will create {SPLITS} in {root}, where you may not write.")
 
 
 def check_ground_truth(folder: Path, cases: Set[str], ending: str, overview: Overview) -> Set[str]:
@@ -115,12 +113,12 @@ def check_next_stages(
 
 def predictions(
     configuration: Configuration,
-    cases: Mapping[str, Sequence[str]],
+    cases: Mapping[str, CaseFiles],
     needed: Set[str],
     overview: Overview,
     *,
     required: bool,
-) -> dict[str, list[str]]:
+) -> dict[str, list[Path]]:
     """Return each case's files from the previous stage: one for each trainer that has run it."""
     if (previous := configuration.settings.get("previous_stage")) is None:
         return {}
@@ -139,13 +137,13 @@ def predictions(
             overview.add(MISSING, results, f"{name} cannot be trained: {cause}. {fix}")
         else:
             overview.note(f"The previous stage of {name} was not checked: {cause}.")
-    found: dict[str, list[str]] = {}
+    found: dict[str, list[Path]] = {}
     for folder in folders:
         names, absent = files_in(folder), set()
         for case, files in cases.items():
-            endings = (".b2nd",) if files[0].endswith(".b2nd") else (".npy", ".npz")
+            endings = (".b2nd",) if files.is_blosc else (".npy", ".npz")
             if file := next((case + end for end in endings if case + end in names), None):
-                found.setdefault(case, []).append(str(folder / file))
+                found.setdefault(case, []).append(folder / file)
             elif case in needed or not needed:
                 absent.add(case)
         if absent:

@@ -2,35 +2,29 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from batchgenerators.utilities.file_and_folder_operations import load_json
-
 from sturdyloader.bad_samples.findings import INVALID, Overview, ScanUsageError
+from sturdyloader.nnunet.dataset_files import DatasetFiles, JsonFile, is_in_old_order, label_numbers
 
 _EXAMPLE = '{"background": 0, "liver": 1}'
+_FIX_SPLITS = (
+    'Write it as [{"train": ["a", "b"], "val": ["c"]}], or delete it to get nnU-Net\'s own split'
+)
 
 
-FILE = "splits_final.json"
-
-_FIX = 'Write it as [{"train": ["a", "b"], "val": ["c"]}], or delete it to get nnU-Net\'s own split'
-
-
-def load(path: Path, overview: Overview) -> Any:
-    """Read it with the function that nnU-Net uses. None means that this has failed."""
-    try:
-        content = load_json(str(path))
-    except (OSError, ValueError, RecursionError) as error:
-        overview.add("unreadable", path, f"nnU-Net cannot read it: {explain(error)}")
+def content_of(file: JsonFile, overview: Overview) -> Any:
+    """Return what nnU-Net gets from it. None means that it gets nothing, which is reported."""
+    if file.nnunet_error is not None:
+        message = f"nnU-Net cannot read it: {_explain(file.nnunet_error)}"
+        overview.add("unreadable", file.path, message)
         return None
-    if content is None:
-        overview.add(INVALID, path, "it holds only null. Restore the file")
-    return content
+    if file.content is None:
+        overview.add(INVALID, file.path, "it holds only null. Restore the file")
+    return file.content
 
 
-def explain(error: Exception) -> str:
+def _explain(error: Exception) -> str:
     if isinstance(error, UnicodeDecodeError):
         return f"it is not {error.encoding} text. Save it as UTF-8 without a byte order mark (BOM)"
     if not isinstance(error, json.JSONDecodeError):
@@ -47,48 +41,20 @@ def is_list_of(value: Any, *types: type) -> bool:
     return isinstance(value, list) and all(type(each) in types for each in value)
 
 
-@dataclass(frozen=True)
-class Description:
-    labels: tuple[int, ...] = ()
-    ignore: int | None = None
-    channels: int | None = None
-    file_ending: str | None = None
-    cases: int | None = None
-
-
-def read(path: Path) -> Description:
-    """Return what it declares, even where nnU-Net would refuse it, so that cases can be checked."""
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise ScanUsageError(f"cannot read {path}: {explain(error)}.") from None
-    try:
-        labels = content["labels"]
-        # v1 maps numbers to names. v2 maps names to a number, or for a region to several.
-        values = labels.keys() if _is_in_old_order(labels) else labels.values()
-        numbers = {0, *(number for value in values for number in _numbers(value))}
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+def require_labels(dataset: DatasetFiles) -> None:
+    """Raise if dataset.json gives no labels, since no case can be checked without them."""
+    file = dataset.description
+    if file.error is not None:
+        raise ScanUsageError(f"cannot read {file.path}: {_explain(file.error)}.")
+    if cause := dataset.described.label_error:
         raise ScanUsageError(
-            f'cannot read the "labels" of {path} ({type(error).__name__}: {error}). They should '
-            f"look like {_EXAMPLE}."
-        ) from None
-    channels = content.get("modality", content.get("channel_names"))
-    ignore, ending, cases = (
-        labels.get("ignore"),
-        content.get("file_ending"),
-        content.get("numTraining"),
-    )
-    return Description(
-        labels=tuple(sorted(numbers)),
-        ignore=ignore if isinstance(ignore, int) else None,
-        channels=len(channels) or None if isinstance(channels, dict | list) else None,
-        file_ending=ending or None if isinstance(ending, str) else None,
-        cases=int(cases) if str(cases).isdecimal() else None,
-    )
+            f'cannot read the "labels" of {file.path} ({cause}). They should look like {_EXAMPLE}.'
+        )
 
 
-def check(path: Path, described: Description, overview: Overview, *, labels: bool) -> None:
-    if (content := load(path, overview)) is None:
+def check_description(dataset: DatasetFiles, overview: Overview, *, labels: bool) -> None:
+    path, described = dataset.description.path, dataset.described
+    if (content := content_of(dataset.description, overview)) is None:
         return
     if described.channels is None:
         overview.add(
@@ -104,7 +70,7 @@ def check(path: Path, described: Description, overview: Overview, *, labels: boo
 
 
 def _label_problems(labels: dict[str, Any], order: Any) -> Iterator[str]:
-    if labels and _is_in_old_order(labels):
+    if labels and is_in_old_order(labels):
         yield f"the labels map numbers to names, as in nnU-Net 1. Write them as {_EXAMPLE}"
         return
     background = labels.get("background")
@@ -112,7 +78,7 @@ def _label_problems(labels: dict[str, Any], order: Any) -> Iterator[str]:
         yield 'the labels lack "background": 0. Add it, spelt just so'
         return
     classes = [value for name, value in labels.items() if name != "ignore"]
-    numbers = sorted({number for value in classes for number in _numbers(value)})
+    numbers = sorted({number for value in classes for number in label_numbers(value)})
     if numbers == [0]:
         yield f"the labels name only the background. Add the others, as in {_EXAMPLE}"
     ignore, following = labels.get("ignore"), numbers[-1] + 1
@@ -131,7 +97,7 @@ def _label_problems(labels: dict[str, Any], order: Any) -> Iterator[str]:
 
 
 def _region_problems(classes: list[Any], order: Any) -> Iterator[str]:
-    regions = sum(set(_numbers(value)) != {0} for value in classes)
+    regions = sum(set(label_numbers(value)) != {0} for value in classes)
     members = [value if isinstance(value, list) else [value] for value in classes]
     if not all(is_list_of(each, int, float) for each in members):
         yield "with regions, the labels must be numbers. Remove the quotes around them"
@@ -142,19 +108,11 @@ def _region_problems(classes: list[Any], order: Any) -> Iterator[str]:
         )
 
 
-def _is_in_old_order(labels: dict[str, Any]) -> bool:
-    return all(key.isdecimal() for key in labels)
-
-
-def _numbers(value: Any) -> list[int]:
-    return [int(each) for each in (value if isinstance(value, list) else [value])]
-
-
-def names_in(path: Path, overview: Overview) -> set[str]:
-    if (folds := load(path, overview)) is None:
+def names_in_splits(file: JsonFile, overview: Overview) -> set[str]:
+    if (folds := content_of(file, overview)) is None:
         return set()
     if not is_list_of(folds, dict):
-        overview.add(INVALID, path, f"it is not a list of folds. {_FIX}")
+        overview.add(INVALID, file.path, f"it is not a list of folds. {_FIX_SPLITS}")
         return set()
     names: set[str] = set()
     for number, fold in enumerate(folds):
@@ -163,5 +121,5 @@ def names_in(path: Path, overview: Overview) -> set[str]:
                 names.update(fold[part])
             else:
                 message = f'fold {number} has no "{part}" with one or more names in quotes'
-                overview.add(INVALID, path, f"{message}. {_FIX}")
+                overview.add(INVALID, file.path, f"{message}. {_FIX_SPLITS}")
     return names

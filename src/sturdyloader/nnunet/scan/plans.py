@@ -5,17 +5,14 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from sturdyloader.bad_samples.findings import INVALID, Overview
+from sturdyloader.nnunet.dataset_files import Configuration, JsonFile
 from sturdyloader.nnunet.scan import installed, json_files
 from sturdyloader.nnunet.scan.json_files import is_list_of
 
-FINGERPRINT = "dataset_fingerprint.json"
-
-_NOT_PLANS = {"dataset.json", "splits_final.json", FINGERPRINT}
 _FIX = "Correct it, or run nnUNetv2_plan_experiment again"
 
 _Rule = tuple[str, Callable[[Any], bool]]
@@ -61,45 +58,22 @@ _PER_STAGE = (
 )
 
 
-@dataclass(frozen=True)
-class Configuration:
-    file: Path
-    plans: dict[str, Any]
-    name: str
-    settings: dict[str, Any]
-    """With those that it inherits."""
-
-    @property
-    def folder(self) -> Path:
-        return self.file.parent / str(self.settings["data_identifier"])
-
-    @property
-    def next_stages(self) -> list[Any]:
-        stages = self.settings.get("next_stage")
-        return [] if stages is None else stages if isinstance(stages, list) else [stages]
-
-
-def files_in(root: Path) -> list[Path]:
-    """Plans may have any name, and other JSON files may lie beside them."""
-    others = (path for path in root.glob("*.json") if path.name not in _NOT_PLANS)
-    return sorted(path for path in others if path.name[0] != "." and _holds_plans(path))
-
-
-def read(path: Path, wanted: tuple[str, ...], overview: Overview) -> list[Configuration]:
-    if (plans := json_files.load(path, overview)) is None:
+def configurations_in(
+    file: JsonFile, wanted: tuple[str, ...], overview: Overview
+) -> list[Configuration]:
+    """Return those that are sound enough to be checked further, and report the others."""
+    if (plans := json_files.content_of(file, overview)) is None:
         return []
     problems = list(_breaches(plans if isinstance(plans, dict) else {}, _OF_PLANS))
     for problem in problems:
-        overview.add(INVALID, path, f"{problem}. {_FIX}")
+        overview.add(INVALID, file.path, f"{problem}. {_FIX}")
     configurations = []
     for name in () if problems else plans["configurations"]:
         try:
-            settings = _resolve(plans["configurations"], name)
+            configurations.append(_with_folder(Configuration.of(file, name)))
         except ValueError as error:
             if name in wanted or not wanted:
-                overview.add(INVALID, path, f"in the configuration {name}, {error}. {_FIX}")
-        else:
-            configurations.append(Configuration(path, plans, name, settings))
+                overview.add(INVALID, file.path, f"in the configuration {name}, {error}. {_FIX}")
     return configurations
 
 
@@ -117,30 +91,10 @@ def check(configuration: Configuration, overview: Overview) -> None:
         overview.add(INVALID, path, f"in the configuration {configuration.name}, {problem}. {_FIX}")
 
 
-def _holds_plans(path: Path) -> bool:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        content = None
-    if isinstance(content, dict):
-        return isinstance(content.get("configurations"), dict) or "plans_name" in content
-    return "plans" in path.name.lower()
-
-
-def _resolve(configurations: dict[str, Any], name: Any) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    seen = []
-    while name not in seen:
-        seen.append(name)
-        if not isinstance(name, str) or not isinstance(own := configurations.get(name), dict):
-            raise ValueError(f"{json.dumps(name)} is not a configuration of these plans")
-        settings = own | settings
-        if "inherits_from" not in own:
-            if problem := next(_breaches(settings, {"data_identifier": _NAME}), None):
-                raise ValueError(problem)
-            return settings
-        name = own["inherits_from"]
-    raise ValueError(f'"inherits_from" leads back to {name}')
+def _with_folder(configuration: Configuration) -> Configuration:
+    if problem := next(_breaches(configuration.settings, {"data_identifier": _NAME}), None):
+        raise ValueError(problem)
+    return configuration
 
 
 def _breaches(values: dict[str, Any], rules: dict[str, _Rule]) -> Iterator[str]:

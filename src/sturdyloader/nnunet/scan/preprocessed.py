@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from sturdyloader.bad_samples.findings import INVALID, MISSING, Finding, Overview, ScanUsageError
-from sturdyloader.nnunet import folder as folders
+from sturdyloader.nnunet.case_files import CaseFiles, cases_in
+from sturdyloader.nnunet.dataset_files import (
+    DESCRIPTION,
+    FINGERPRINT,
+    GROUND_TRUTH,
+    SPLITS,
+    Configuration,
+    DatasetFiles,
+)
 from sturdyloader.nnunet.scan import installed, inventory, json_files, plans
 from sturdyloader.nnunet.scan.cases import Case, is_version_one
 
@@ -19,7 +27,7 @@ class Preprocessed:
     def __init__(self, target: str, bound: float | None, wanted: tuple[str, ...] = ()) -> None:
         self.overview = Overview()
         self._cases = Survey(locate(target), bound, wanted, self.overview).cases()
-        has_blosc = any(case.files[0].endswith(".b2nd") for case in self._cases)
+        has_blosc = any(case.files.is_blosc for case in self._cases)
         if has_blosc and importlib.util.find_spec("blosc2") is None:
             raise ScanUsageError("reading b2nd files needs blosc2. Install it, as nnU-Net does.")
 
@@ -30,8 +38,8 @@ class Preprocessed:
         return self._cases[index].name
 
     def file(self, index: int) -> str:
-        case = self._cases[index]
-        return str(case.folder / case.files[0])
+        files = self._cases[index].files
+        return str(files.folder / files.names[0])
 
     def __getitem__(self, index: int) -> list[Finding]:
         return self._cases[index].examine()
@@ -44,7 +52,7 @@ class Survey:
         self.bound, self.wanted, self.overview = bound, wanted, overview
         own = _cases_in(target)
         self.root = root = target.parent if own else target
-        path = root / "dataset.json"
+        self.dataset, path = DatasetFiles(root), root / DESCRIPTION
         # Without that file, the parent of a folder of cases may be anything.
         beside = (
             [target] if own and not path.exists() else sorted(filter(Path.is_dir, root.iterdir()))
@@ -56,14 +64,17 @@ class Survey:
                 f"{target} holds no preprocessed cases (b2nd, npz or npy). Run nnUNetv2_preprocess "
                 "first. For raw images, use nnU-Net's --verify_dataset_integrity."
             )
-        self.described = json_files.read(path) if path.exists() else json_files.Description()
-        if not path.exists():
+        self.described = self.dataset.described
+        if path.exists():
+            json_files.require_labels(self.dataset)
+        else:
             overview.note("Labels were not checked: there is no dataset.json.")
-        self.plans_files = plans.files_in(root)
-        # With neither, it is cases that were copied out, and what is absent is only noted.
-        self.is_whole = bool(self.plans_files) or (root / plans.FINGERPRINT).exists()
+        # With neither, the cases were probably copied out, so what is absent is only noted.
+        self.is_whole = bool(self.dataset.plans) or (root / FINGERPRINT).exists()
         self.configurations = [
-            each for file in self.plans_files for each in plans.read(file, wanted, overview)
+            each
+            for file in self.dataset.plans
+            for each in plans.configurations_in(file, wanted, overview)
         ]
 
     def cases(self) -> list[Case]:
@@ -77,8 +88,12 @@ class Survey:
             return [case for folder in self.folders for case in self._plain_cases(folder)]
         chosen = self._choose()
         self._check_files_of_the_data_set(chosen)
-        path = self.root / json_files.FILE
-        split = json_files.names_in(path, self.overview) if path.exists() else set()
+        path = self.root / SPLITS
+        split = (
+            json_files.names_in_splits(self.dataset.splits, self.overview)
+            if path.exists()
+            else set()
+        )
         anywhere = {
             name
             for each, found in self.contents.items()
@@ -100,7 +115,7 @@ class Survey:
             cases += self._planned_cases(folder, configurations, split)
         return self._with_ground_truth(cases)
 
-    def _choose(self) -> dict[Path, list[plans.Configuration]]:
+    def _choose(self) -> dict[Path, list[Configuration]]:
         """Return the folders to check, each with the configurations that train on it."""
         known = [each.name for each in self.configurations]
         if (unknown := set(self.wanted) - set(known)) and not self.overview.findings:
@@ -108,7 +123,7 @@ class Survey:
                 f"no plans in {self.root} have the configuration {min(unknown)}. Choose from: "
                 f"{', '.join(dict.fromkeys(known)) or 'nothing'}."
             )
-        chosen: dict[Path, list[plans.Configuration]] = {
+        chosen: dict[Path, list[Configuration]] = {
             folder: []
             for folder in self.folders
             if not self.wanted and (self.contents[folder] or self._is_planned(folder))
@@ -131,14 +146,14 @@ class Survey:
             return any(each.folder == folder for each in self.configurations)
         return re.search(r"_(2d|3d_\w+)$", folder.name) is not None
 
-    def _check_files_of_the_data_set(self, chosen: dict[Path, list[plans.Configuration]]) -> None:
+    def _check_files_of_the_data_set(self, chosen: dict[Path, list[Configuration]]) -> None:
         root, overview = self.root, self.overview
-        if (root / "dataset.json").exists():
+        if (root / DESCRIPTION).exists():
             managers = [
                 each.plans.get("label_manager") for group in chosen.values() for each in group
             ]
             is_usual = not managers or any(each in (None, "LabelManager") for each in managers)
-            json_files.check(root / "dataset.json", self.described, overview, labels=is_usual)
+            json_files.check_description(self.dataset, overview, labels=is_usual)
             if not is_usual:
                 overview.note(
                     "The rules for labels were not checked: the plans name another manager."
@@ -147,12 +162,12 @@ class Survey:
             overview.note("There are no plans and no fingerprint to check. Training needs both.")
             return
         for name, fix in (
-            ("dataset.json", "Copy it from the raw data set"),
-            (plans.FINGERPRINT, "Run nnUNetv2_extract_fingerprint"),
+            (DESCRIPTION, "Copy it from the raw data set"),
+            (FINGERPRINT, "Run nnUNetv2_extract_fingerprint"),
         ):
             if not (root / name).is_file():
                 overview.add(MISSING, root / name, f"training needs this file. {fix}")
-        if not self.plans_files:
+        if not self.dataset.plans:
             overview.add(
                 MISSING,
                 root,
@@ -160,23 +175,20 @@ class Survey:
             )
 
     def _plain_cases(self, folder: Path) -> list[Case]:
-        bound = self.bound or folders.bound_for(folder)
-        return [
-            Case(folder, name, files, bound, self.described)
-            for name, files in self.contents[folder].items()
-        ]
+        bound = self.bound or self.dataset.bound_for(folder)
+        return [Case(files, bound, self.described) for files in self.contents[folder].values()]
 
     def _planned_cases(
-        self, folder: Path, configurations: list[plans.Configuration], split: set[str]
+        self, folder: Path, configurations: list[Configuration], split: set[str]
     ) -> list[Case]:
         contents, overview = self.contents[folder], self.overview
-        is_blosc = any(files[0].endswith(".b2nd") for files in contents.values())
+        is_blosc = any(files.is_blosc for files in contents.values())
         if contents and not is_blosc and self.described.ignore is not None:
             overview.note(
                 f"With an ignore label, the npz cases in {folder.name} train only with the release "
                 "that wrote them. For nnU-Net 2.6 and later, preprocess again."
             )
-        previous: dict[str, list[str]] = {name: [] for name in contents}
+        previous: dict[str, list[Path]] = {name: [] for name in contents}
         for each in configurations:
             plans.check(each, overview)
             if is_blosc:  # earlier releases only log that the next stage is absent
@@ -193,7 +205,7 @@ class Survey:
         ]
 
     def _with_ground_truth(self, cases: list[Case]) -> list[Case]:
-        folder, ending = self.root / "gt_segmentations", self.described.file_ending
+        folder, ending = self.root / GROUND_TRUTH, self.described.file_ending
         if ending is None or not (self.is_whole or folder.is_dir()):
             cause = "there is no gt_segmentations" if ending else "its file ending is not known"
             self.overview.note(f"The ground truth was not checked: {cause}.")
@@ -221,9 +233,11 @@ class Survey:
         return reader
 
 
-def _cases_in(folder: Path) -> dict[str, list[str]]:
-    cases = folders.case_files(folder)
-    return {} if all(name.endswith(".pkl") for files in cases.values() for name in files) else cases
+def _cases_in(folder: Path) -> dict[str, CaseFiles]:
+    """A folder that has only pkl files holds something else."""
+    cases = cases_in(folder)
+    names = (name for files in cases.values() for name in files.names)
+    return {} if all(name.endswith(".pkl") for name in names) else cases
 
 
 def locate(target: str) -> Path:
