@@ -1,6 +1,14 @@
+import functools
+import os
 import shutil
+import sys
 
 import pytest
+import threadpoolctl
+import torch
+
+# nnU-Net reads this when it is imported. Each of its pools would fork eight workers.
+os.environ["nnUNet_def_n_proc"] = "1"  # noqa: SIM112
 
 
 def pytest_collection_modifyitems(items):
@@ -8,6 +16,31 @@ def pytest_collection_modifyitems(items):
         if "frameworks" in item.path.parts:  # their own warnings are not ours to fix
             item.add_marker(pytest.mark.filterwarnings("ignore"))
             item.add_marker(pytest.mark.timeout(900))
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """OpenMP hangs in the forks of a process that has used its threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@functools.lru_cache(1)
+def _thread_pools(modules_imported, search=threadpoolctl.ThreadpoolController.__init__):
+    search(controller := object.__new__(threadpoolctl.ThreadpoolController))
+    return controller.lib_controllers
+
+
+@pytest.fixture(autouse=True)
+def _thread_pools_are_searched_only_after_imports(monkeypatch):
+    """nnU-Net searches for them before each batch, which takes longer than a small batch does."""
+
+    def __init__(self):
+        self.lib_controllers = list(_thread_pools(len(sys.modules)))
+
+    monkeypatch.setattr(threadpoolctl.ThreadpoolController, "__init__", __init__)
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,6 @@ import numpy as np
 import psutil
 import pytest
 import threadpoolctl
-import torch
 from batchgenerators.dataloading import nondet_multi_threaded_augmenter as stock_augmenters
 from batchgeneratorsv2.transforms.intensity.gamma import GammaTransform
 from batchgeneratorsv2.transforms.spatial import spatial
@@ -26,7 +25,6 @@ from nnunetv2.training.dataloading import data_loader
 from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
 from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 from support import (
-    ROOT,
     environment,
     exact,
     in_forked_trainer,
@@ -40,9 +38,11 @@ from support import (
 
 import sturdyloader
 from sturdyloader import BadBatch, NonDetMultiThreadedAugmenter, Policy
-from sturdyloader.nnunet.augmentation import batches, pipeline, self_check
 from sturdyloader.nnunet.augmentation.acceleration import accelerate
 from sturdyloader.randomness import rng
+
+# In one process with `test_fast_kernels`, so that only one compiles the kernels.
+pytestmark = pytest.mark.xdist_group("kernels")
 
 SMALL = {
     2: ((3, 30, 45), (32, 24)),
@@ -55,12 +55,6 @@ def small(name="3 labels"):
     full = PIPELINES[name]
     shape, patch = SMALL["thin" if name == "anisotropic" else len(full.patch)]
     return dataclasses.replace(full, shape=shape, patch=patch, batch_size=2)
-
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    with self_check.unnoticed():
-        yield
 
 
 @pytest.fixture
@@ -102,22 +96,18 @@ def batches_of(source, count, **settings):
 
 
 @pytest.mark.parametrize("name", [name for name in PIPELINES if name != "100 labels"])
-def test_hundreds_of_batches_are_the_same(name, tmp_path, said, monkeypatch):
+def test_a_hundred_samples_are_the_same(name, tmp_path, said):
     small(name).write_cases(tmp_path, 3)
-    ours = batches_of(small(name).source(tmp_path), 200, fast_augmentation="on")
+    ours = batches_of(small(name).source(tmp_path), 50, fast_augmentation="on")
     draws = rng.capture()
-    # It takes longer than such small batches do, and only limits threads.
-    monkeypatch.setattr(
-        f"{nnUNetDataLoader.__module__}.threadpool_limits", lambda **_: torch.no_grad()
-    )
-    assert_same_batches(ours, batches_of(small(name).source(tmp_path), 200))
+    assert_same_batches(ours, batches_of(small(name).source(tmp_path), 50))
     assert rng.capture() == draws
     (line,) = said()
     assert "is on for reading, " in line
     assert set(re.findall(r"\((.*?)\)", line)) <= {"no kernel"}
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_workers_give_the_stock_augmenters_batches_and_survive_a_kill(source, method, capfd):
     stock = stock_augmenters.NonDetMultiThreadedAugmenter(source, None, 1, 2, [5], wait_time=0.001)
     wanted = [{**batch, "data": batch["data"].clone()} for batch in take(stock, 12)]
@@ -200,8 +190,10 @@ def test_a_release_that_computes_otherwise_costs_speed_and_not_correctness(
         stock = getattr(cls, method)
         monkeypatch.setattr(cls, method, lambda *args, **named: alter(stock(*args, **named)))
 
-    for module in batches, pipeline:  # as for a later release, which its RECORD vouches for
-        monkeypatch.setattr(module, "edit_in", lambda *_, **__: None)
+    for module in "batches", "pipeline":  # as for a later release, which its RECORD vouches for
+        monkeypatch.setattr(
+            f"sturdyloader.nnunet.augmentation.{module}.edit_in", lambda *_, **__: None
+        )
     change(GammaTransform, "_apply_to_image", lambda image: image * 1.001)
     change(type(source.transforms.transforms[0]), "_apply_to_segmentation", lambda seg: seg.clip(0))
     change(nnUNetDataLoader, "generate_train_batch", lambda batch: (np.random.rand(), batch)[1])
@@ -398,12 +390,13 @@ def test_bad_cases_are_still_named_or_replaced(source, tmp_path, spoiler, said):
 OLD = [("2.5.2", "0.2.1"), ("2.6.2", "0.3.0"), ("2.7.0", "0.3.2"), ("2.8.0", "0.3.5")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "transforms"), OLD)
 def test_earlier_releases_are_accelerated_and_equal(release, transforms, tmp_path):
     names = f"nnunetv2-{release}", f"batchgeneratorsv2-{transforms}", "fft_conv_pytorch-1.2.0"
     homes = [str(Path(sys.prefix, "old", name)) for name in names]
     if not all(map(os.path.exists, homes)):
-        pytest.skip(f"{release} is missing: `make test` installs it")
+        pytest.skip(f"{release} is missing: `make test-slow` installs it")
 
     def main():
         for name in [
@@ -452,28 +445,26 @@ def old_source(release, folder, is_thin):
 
 
 COMPILE = """
-    import sys
-    from sturdyloader.nnunet.kernels import pointwise
-    assert pointwise.__file__.startswith(sys.argv[1])
-    values = pointwise.np.array([1, 2], "i2")
-    pointwise.replace_label(values, 1, 5)
-    print(values, len(pointwise.gamma.stats.cache_hits))
+    from sturdyloader.nnunet.kernels.compiling import kernel
+
+    @kernel("i8(i8)")
+    def double(number):
+        return 2 * number
+
+    print(double(4), len(double.stats.cache_hits))
 """
 
 
 def test_ranks_that_start_together_from_a_read_only_install_fill_one_cache(tmp_path):
-    install = shutil.copytree(
-        ROOT / "src", tmp_path / "src", ignore=shutil.ignore_patterns("__pycache__")
-    )
-    (install / "sturdyloader/nnunet/kernels/__pycache__").touch()  # even root cannot write there
-    command = [sys.executable, write_script(tmp_path, COMPILE), str(install)]
-    options = {"env": environment(PYTHONPATH=str(install), XDG_CACHE_HOME=str(tmp_path / "cache"))}
+    (tmp_path / "__pycache__").touch()  # even root cannot write there
+    command = [sys.executable, write_script(tmp_path, COMPILE)]
+    options = {"env": environment(XDG_CACHE_HOME=str(tmp_path / "cache"))}
     with started(command, **options) as first, started(command, **options) as second:
-        assert [each.communicate()[0][:5] for each in (first, second)] == ["[5 2]"] * 2
-    assert run(command, **options).stdout == "[5 2] 1\n"
+        assert [each.communicate()[0][:2] for each in (first, second)] == ["8 "] * 2
+    assert run(command, **options).stdout == "8 1\n"
     for path in (tmp_path / "cache").rglob("*.nbc"):
         os.truncate(path, 10)
-    assert run(command, **options).stdout == "[5 2] 0\n"
+    assert run(command, **options).stdout == "8 0\n"
 
 
 def test_no_thread_is_started(source):

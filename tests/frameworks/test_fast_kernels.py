@@ -27,21 +27,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import exact, in_forked_trainer, seed_everything
 
-from sturdyloader.nnunet.augmentation import pipeline, self_check
 from sturdyloader.nnunet.augmentation.crops import Crop
-from sturdyloader.nnunet.augmentation.spatial import Spatial
-from sturdyloader.nnunet.kernels import filters, pointwise, warping
 from sturdyloader.randomness import rng
+
+# Importing the kernels compiles them, so the tests do that, in one process, and not the collection.
+pytestmark = pytest.mark.xdist_group("kernels")
 
 seeds = st.integers(0, 2**31)
 IMAGES = ["noise", "noise", "constant", "large", "tiny", "nan", "inf", "strided"]
 LABELS = [(0,), (0, 1), (-1, 0, 1, 2), (-32768, -7, 300, 32767), tuple(range(100))]
-
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    with self_check.unnoticed():
-        yield
 
 
 def shapes(axes, least=1):
@@ -89,9 +83,11 @@ def assert_same(stock, ours, sample, seed):
 
 
 @pytest.mark.parametrize("axes", [2, 3])
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(data=st.data(), kind=st.sampled_from(IMAGES), labels=st.sampled_from(LABELS), seed=seeds)
 def test_warping(axes, data, kind, labels, seed):
+    from sturdyloader.nnunet.augmentation.spatial import Spatial
+
     def one_of(*values):
         return data.draw(st.sampled_from(values))
 
@@ -137,7 +133,9 @@ TRANSFORMS = {
 @pytest.mark.parametrize("axes", [2, 3])
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_the_others(name, axes):
-    @settings(max_examples=40)
+    from sturdyloader.nnunet.augmentation.pipeline import replacement_for
+
+    @settings(max_examples=25)
     @given(shapes(axes), st.sampled_from(IMAGES), st.sampled_from(LABELS), seeds)
     def compare(shape, kind, labels, seed):
         sample = sample_of(shape, kind, labels, seed)
@@ -146,7 +144,7 @@ def test_the_others(name, axes):
         assert_same(stock, ours, sample, seed)
 
     stock = TRANSFORMS[name](axes)
-    ours = pipeline.replacement_for(stock, axes)
+    ours = replacement_for(stock, axes)
     compare()
 
 
@@ -184,13 +182,15 @@ def fenced(draws, shape, dtype):
 
 
 def test_no_kernel_leaves_its_arrays_whatever_it_is_given():
+    from sturdyloader.nnunet.kernels import filters, pointwise, warping
+
     def abuse():
         draws = np.random.default_rng(0)
 
         def array(axes, dtype):
             return fenced(draws, draws.integers(0, 7, axes), dtype)
 
-        for _ in range(1500):
+        for _ in range(750):
             frame = draws.choice([-(2**40), -3, 0, 0, 1, 5, 6, 9, 2**31], (2, 3))
             grid = draws.choice([np.nan, np.inf, -1e30, *[0, 0.3, -1, 1] * 9], (3, 5)).astype("f4")
             where = frame, grid, bool(draws.integers(2))

@@ -1,6 +1,10 @@
 """The manual's example for each framework, with the real package and a worker killed on the way."""
 
 import json
+import multiprocessing
+import os
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -26,9 +30,36 @@ def on_two_ranks(folder, *arguments):
     done = run(
         on_loopback([*torchrun, SABOTEUR, *arguments]), cwd=folder, env=variables, seconds=400
     )
-    served = [json.loads(line[7:]) for line in done.stdout.splitlines() if line[:7] == "served "]
+    return served_in(done.stdout), done.stderr
+
+
+def on_two_forked_ranks(folder, script):
+    """Without torchrun, whose three interpreters take twenty seconds to import their packages."""
+
+    def rank(number):
+        ranks = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+        os.environ.update({name: str(value) for name, value in ranks.items()})
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+        store = (folder / "store").as_uri()
+        torch.distributed.init_process_group("gloo", store, rank=number, world_size=2)
+        sys.argv = [SABOTEUR, script]
+        runpy.run_path(SABOTEUR)
+
+    def main():
+        ranks = [multiprocessing.Process(target=rank, args=(number,)) for number in range(2)]
+        for each in ranks:
+            each.start()
+        for each in ranks:
+            each.join()
+        return [each.exitcode for each in ranks]
+
+    assert in_forked_trainer(main) == [0, 0]
+
+
+def served_in(output):
+    served = [json.loads(line[7:]) for line in output.splitlines() if line[:7] == "served "]
     assert len(served) == 2
-    return served, done.stderr
+    return served
 
 
 def counts(served):
@@ -60,8 +91,11 @@ def test_lightning_keeps_policy_and_checks_when_it_rebuilds_the_loader(tmp_path)
     assert "leaving out sample 17" in errors
 
 
-def test_accelerate_is_reached_by_install(tmp_path):
-    served, _ = on_two_ranks(tmp_path, write_script(tmp_path, example("libraries.md", number=3)))
+def test_accelerate_is_reached_by_install(tmp_path, capfd):
+    import accelerate  # noqa: F401  # once for both ranks
+
+    on_two_forked_ranks(tmp_path, write_script(tmp_path, example("libraries.md", number=3)))
+    served = served_in(capfd.readouterr().out)
     assert counts(served) == [(50, 1)] * 2
     assert all(rank["policy"]["on_error"] == "replace" for rank in served)
 
@@ -74,10 +108,11 @@ def test_a_monai_bundle_under_torchrun(tmp_path):
     assert all((rank["checks"], rank["policy"]["hang_timeout"]) == (1, 300) for rank in served)
 
 
+@pytest.mark.xdist_group("datasets")
 def test_monais_batches_are_its_own_and_their_noise_does_not_repeat_after_a_death():
-    def main():
-        import monai
+    import monai
 
+    def main():
         page = {"__name__": "__main__"}
         exec(example("libraries.md", number=2), page)
         loader = page["loader"]

@@ -431,7 +431,7 @@ def test_a_function_from_another_package_is_not_wrapped(load):
 def test_earlier_releases_give_the_same_voxels_class_by_class(release, tmp_path):
     home = Path(sys.prefix, "old", f"nnunetv2-{release}")
     if not home.exists():
-        pytest.skip(f"{home.name} is missing: `make test` installs it")
+        pytest.skip(f"{home.name} is missing: `make test-slow` installs it")
     importlib.import_module(MODULE)  # so that the libraries below it are imported only once
 
     def main():

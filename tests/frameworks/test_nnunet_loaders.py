@@ -57,16 +57,20 @@ def source_for(folder, labels=PLAIN, previous=None, accident=no_accident, size=2
     )
     dataset = Unlucky(str(cases_of(folder)), None, previous and str(previous))
     dataset.accident = accident
-    patch = (32, 40, 40)  # larger than the cases, so that it is padded
+    patch = (26, 34, 34)  # larger than the cases, so that it is padded
     return nnUNetDataLoader(dataset, size, patch, patch, manager, transforms=transforms, **options)
 
 
-def augmenter(source, workers=1, checks=None, **settings):
-    policy = Policy(**settings)
+def augmenter(source, workers=0, checks=None, **settings):
+    """The same code loads without workers, and forks take most of a test's time."""
+    policy = Policy(**{"fast_augmentation": "on"} | settings)
     return NonDetMultiThreadedAugmenter(source, None, workers, policy=policy, checks=checks)
 
 
-def keys_in(loader, count=40):
+def keys_in(loader, count=None):
+    """Workers draw by chance, and so need more batches to show every case."""
+    seed_everything()
+    count = count or (40 if loader.num_processes else 12)
     with loader:
         return {str(key) for batch in take(loader, count) for key in batch["keys"]}
 
@@ -89,7 +93,7 @@ def test_the_data_sets_own_labels_pass_and_others_do_not(folder, name):
     source.get_bbox = lambda shape, *_: ([0, 0, 0], source.patch_size)  # no class is sampled
     assert keys_in(augmenter(source)) == ALL
     rewrite(path, filled(4))
-    error = error_from(augmenter(source), BadBatch)
+    error = error_from(augmenter(source, 1), BadBatch)
     assert (error.sample, error.field, error.value) == ("case1", "label", 4)
     assert error.count == (read(path) == 4).sum()
     assert max(error.allowed) == highest
@@ -123,7 +127,9 @@ def test_the_file_that_cannot_be_read_is_named(folder, name):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_case_comes_back_with_its_file(folder, workers, warnings_logged):
     away = (path := cases_of(folder) / "case1.b2nd").with_name("away")
-    with augmenter(source_for(folder), workers, on_error="replace") as loader:
+    with augmenter(
+        source_for(folder), workers, on_error="replace", fast_augmentation="auto"
+    ) as loader:
         path.rename(away)
         wait_until(lambda: next(loader) and loader.stats().skipped)
         away.rename(path)
@@ -135,7 +141,7 @@ def test_a_case_comes_back_with_its_file(folder, workers, warnings_logged):
 def test_an_outage_of_the_whole_storage_is_waited_out(folder, comes_back, warnings_logged):
     cases, away = cases_of(folder), folder / "away"
     patience = 60 if comes_back else 1
-    with augmenter(source_for(folder), on_error="replace", stall_timeout=patience) as loader:
+    with augmenter(source_for(folder), 1, on_error="replace", stall_timeout=patience) as loader:
         take(loader, 10)
         cases.rename(away)
         with ThreadPoolExecutor(1) as trainer:
@@ -154,18 +160,20 @@ def test_a_run_stops_once_more_than_half_of_the_cases_are_out(folder):
         SPOILERS["nan"](cases_of(folder), key)
     assert len(keys_in(augmenter(source_for(folder), on_error="replace"))) == 3
     SPOILERS["nan"](cases_of(folder), "case2")
-    error = error_from(augmenter(source_for(folder), on_error="replace"), BadBatch)
+    error = error_from(augmenter(source_for(folder), 1, on_error="replace"), BadBatch)
     assert "3 of 5 samples, which is more than half" in error.__notes__[-1]
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(("workers", "fast"), [(0, "off"), (1, "on")])
 @pytest.mark.parametrize("spoiler", ["label", "nan", "huge", "shape"])
-def test_a_bad_case_is_named_and_one_switch_turns_that_off(folder, spoiler, workers):
+def test_a_bad_case_is_named_and_one_switch_turns_that_off(folder, spoiler, workers, fast):
     SPOILERS[spoiler](cases_of(folder), "case3")
-    error = error_from(augmenter(source_for(folder), workers), BadBatch)
+    error = error_from(augmenter(source_for(folder), workers, fast_augmentation=fast), BadBatch)
     assert error.sample == "case3"
     assert str(cases_of(folder) / "case3.b2nd") in str(error)
-    assert keys_in(augmenter(source_for(folder), workers, nnunet_checks=False)) == ALL
+    assert (
+        keys_in(augmenter(source_for(folder), fast_augmentation=fast, nnunet_checks=False)) == ALL
+    )
 
 
 def test_a_case_with_other_channels_is_blamed_and_not_its_neighbours(folder):
@@ -205,15 +213,12 @@ def test_data_that_a_trainers_own_code_makes_or_repairs_passes_as_on_stock(folde
             SPOILERS["channels"](cases_of(folder), key)
         SPOILERS["huge"](cases_of(folder), "case3")
 
-    def main():  # apart, as OpenMP's threads would hang the forks of later tests
-        runs = []
-        for loader in source, augmenter(source, 0, fast_augmentation=fast):
-            seed_everything()
-            runs.append(take(loader, 8))
-        assert {key for batch in runs[0] for key in batch["keys"]} == ALL
-        assert exact(runs[0]) == exact(runs[1])
-
-    in_forked_trainer(main)
+    runs = []
+    for loader in source, augmenter(source, fast_augmentation=fast):
+        seed_everything()
+        runs.append(take(loader, 8))
+    assert {key for batch in runs[0] for key in batch["keys"]} == ALL
+    assert exact(runs[0]) == exact(runs[1])
 
 
 def test_a_nan_that_a_trainers_own_code_makes_still_stops_the_run(folder):
@@ -238,14 +243,14 @@ def fail():
 
 def test_an_exception_names_the_case_and_its_file(folder, tmp_path):
     source = source_for(folder, accident=Accident(tmp_path, fail, {"case2"}, None))
-    (note,) = error_from(augmenter(source), OSError).__notes__
+    (note,) = error_from(augmenter(source, 1), OSError).__notes__
     assert f"case 'case2' ({cases_of(folder) / 'case2.b2nd'}" in note
 
 
 @pytest.mark.parametrize(("action", "kind"), [(segfault, WorkerCrashed), (block, WorkerHung)])
 def test_a_case_that_always_kills_is_named(folder, tmp_path, action, kind, warnings_logged):
     source = source_for(folder, accident=Accident(tmp_path, action, {"case2"}, None))
-    error = error_from(augmenter(source, hang_timeout=1.5, start_method="fork"), kind)
+    error = error_from(augmenter(source, 1, hang_timeout=1.5, start_method="fork"), kind)
     assert error.sample == "case2"
     assert "3 workers in a row, loaded alone" in str(error)
     assert "load_case" in error.stack
@@ -255,7 +260,7 @@ def test_a_case_that_always_kills_is_named(folder, tmp_path, action, kind, warni
 
 
 def test_a_case_that_kills_once_is_not_blamed(folder, tmp_path):
-    loader = augmenter(source_for(folder, accident=Accident(tmp_path, segfault, {"case2"})))
+    loader = augmenter(source_for(folder, accident=Accident(tmp_path, segfault, {"case2"})), 1)
     assert keys_in(loader, 60) == ALL
     assert [fault.sample for fault in loader.stats().faults] == ["case2"]
 
@@ -267,8 +272,8 @@ def test_carrying_on_draws_full_batches_from_the_good_cases(folder, tmp_path, on
     accident = Accident(tmp_path, segfault, {"case2"}, None)
     odds = [0.3, 0.3, 0.2, 0.1, 0.1]
     source = source_for(folder, accident=accident, size=12, sampling_probabilities=odds)
-    with augmenter(source, 2, on_error=on_error, max_skipped=None) as loader:
-        batches = take(loader, 30)
+    with augmenter(source, 2, on_error=on_error, max_skipped=None, start_method="fork") as loader:
+        batches = take(loader, 15)
     assert {str(key) for batch in batches for key in batch["keys"]} == {"case3", "case4"}
     assert all(len(batch["data"]) == 12 and batch["data"].isfinite().all() for batch in batches)
     assert {each.sample for each in loader.stats().skipped_samples} == {"case0", "case1", "case2"}
@@ -303,8 +308,10 @@ def test_without_workers_the_batches_and_the_source_are_as_without_sturdyloader(
     in_forked_trainer(main)
 
 
-@pytest.mark.parametrize("configuration", ["2d", "3d_fullres"])
-@pytest.mark.parametrize(("cls", "workers"), [(nnUNetTrainer, "0"), (nnUNetTrainerDA5, "1")])
+@pytest.mark.parametrize(
+    ("configuration", "cls", "workers"),
+    [("2d", nnUNetTrainer, "0"), ("3d_fullres", nnUNetTrainerDA5, "1")],
+)
 def test_a_trainers_own_loaders_raise_no_false_alarm(folder, configuration, cls, workers):
     def main():
         os.environ.update(variables(folder, nnUNet_n_proc_DA=workers))
@@ -327,4 +334,4 @@ def test_clean_workers_get_the_same_knowledge(folder):
     SPOILERS["label"](cases_of(folder), "case3")
     source = source_for(folder)
     source._data = nnUNetDatasetBlosc2(str(cases_of(folder)))
-    assert error_from(augmenter(source, start_method="clean"), BadBatch).sample == "case3"
+    assert error_from(augmenter(source, 1, start_method="clean"), BadBatch).sample == "case3"

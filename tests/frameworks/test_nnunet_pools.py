@@ -10,10 +10,12 @@ import types
 from functools import partial
 from pathlib import Path
 
+import blosc2
 import numpy as np
 import pytest
+import SimpleITK
 import torch
-from nnunet_data import SPOILERS, cases_of, demo, truncate, variables
+from nnunet_data import SPOILERS, cases_of, demo, in_nnunet, trainer_for, truncate, variables
 from support import in_forked_trainer, run, wait_until, with_small_dev_shm
 from test_mp_pool import crash, is_first
 
@@ -66,19 +68,11 @@ def test_the_whole_life_cycle_with_a_kill_in_each_pool_leaves_the_stock_files(pr
 
 
 @pytest.fixture
-def nnunet(folder, monkeypatch):
-    """Runs a function under `install()`. Its pools fork, which spares their imports."""
-    for name, value in variables(folder).items():
-        monkeypatch.setenv(name, value)
+def nnunet(folder):
+    """Runs a function under `install()`."""
 
     def call(function, **settings):
-        def main():
-            get_context = multiprocessing.get_context
-            multiprocessing.get_context = lambda method=None: get_context("fork")
-            install(Policy(**settings))
-            return function()
-
-        return in_forked_trainer(main)
+        return in_nnunet(folder, lambda: install(Policy(**settings)) or function())
 
     return call
 
@@ -155,9 +149,6 @@ def test_an_interrupt_removes_half_files_but_not_those_of_cases_that_had_not_beg
 
 def write_a_part(output_file, then):
     """It does not write the .pkl, which another job does meanwhile."""
-    import blosc2
-    import SimpleITK
-
     Path(output_file + ".npz").write_text("half")
     blosc2.asarray(np.zeros(3), urlpath=output_file + ".b2nd", mode="w", cparams={"nthreads": 1})
     SimpleITK.WriteImage(SimpleITK.Image(2, 2, SimpleITK.sitkUInt8), output_file + ".nii.gz")
@@ -168,8 +159,6 @@ def write_a_part(output_file, then):
 
 @pytest.mark.parametrize("then", [crash, sys.intern, signal.pause], ids=["death", "error", "end"])
 def test_only_the_files_that_a_task_has_opened_are_removed(tmp_path, then):
-    import SimpleITK  # noqa: F401  # as nnU-Net has before any task
-
     with CasePool(1, module=__name__, context=multiprocessing.get_context("fork")) as pool:
         result = pool.apply_async(write_a_part, (str(tmp_path / "a"), then))
         wait_until((tmp_path / "begun").exists)
@@ -208,10 +197,8 @@ def test_postprocessing_in_place_writes_through_a_link_and_survives_a_death(fold
     assert (tmp_path / "ours").read_bytes() == (tmp_path / "stock").read_bytes()
 
 
-def trainer_for(fold):
-    from nnunetv2.run.run_training import get_trainer_from_args
-
-    trainer = get_trainer_from_args("1", "3d_fullres", fold, device=torch.device("cpu"))
+def initialized(fold):
+    trainer = trainer_for(fold)
     trainer.initialize()
     trainer.inference_allowed_mirroring_axes = None
     return trainer
@@ -237,7 +224,7 @@ def test_a_prediction_goes_on_past_an_unreadable_image_and_arrays_give_the_stock
     (images / "case1_0000.nii.gz").write_bytes(b"")
 
     def main():
-        predictor = predictor_for(trainer_for(0))
+        predictor = predictor_for(initialized(0))
         reader = predictor.plans_manager.image_reader_writer_class()
         cases = [reader.read_images([str(images / f"case{n}_0000.nii.gz")]) for n in (0, 2, 4)]
         arrays, properties = map(list, zip(*cases, strict=True))
@@ -265,7 +252,7 @@ def test_an_edited_reading_runs_in_nnunets_own_processes(folder, nnunet, edit):
                 image, *rest = super().run_case_npy(*args)
                 return image + self.count, *rest
 
-        trainer = trainer_for(0)
+        trainer = initialized(0)
         managers = trainer.plans_manager, trainer.dataset_json, trainer.configuration_manager
         if edit == "preprocessor":
             type(managers[2]).preprocessor_class = Numbering
@@ -309,7 +296,7 @@ def set_aside_in(results):
 
 
 def validate():
-    trainer_for("all").perform_actual_validation()
+    initialized("all").perform_actual_validation()
 
 
 def test_a_validation_alone_gets_the_checks_and_lists_what_it_leaves_out(folder, nnunet):
@@ -340,7 +327,7 @@ def test_a_validation_alone_gets_the_checks_and_lists_what_it_leaves_out(folder,
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 def test_a_validation_that_fails_leaves_the_files_that_stock_leaves(folder, nnunet, on_error):
     def fail():
-        trainer = trainer_for("all")
+        trainer = initialized("all")
         trainer.network.forward = None
         with pytest.raises((RuntimeError, TypeError)):
             trainer.perform_actual_validation()
@@ -348,14 +335,14 @@ def test_a_validation_that_fails_leaves_the_files_that_stock_leaves(folder, nnun
     results = results_of(folder)
     earlier = contents(results)
     truncate(cases_of(folder) / "case1.b2nd")
-    for call in in_forked_trainer, partial(nnunet, on_error=on_error):
+    for call in partial(in_nnunet, folder), partial(nnunet, on_error=on_error):
         call(fail)
         assert contents(results) == earlier
 
 
 def test_a_trainers_own_validation_is_not_stopped_for_cases_that_it_does_not_read(folder, nnunet):
     def main():
-        stock = trainer_for("all")
+        stock = initialized("all")
 
         class Own(type(stock)):
             def perform_actual_validation(self):
@@ -372,7 +359,7 @@ def test_a_trainers_own_validation_is_not_stopped_for_cases_that_it_does_not_rea
 
 def test_whatever_ends_a_training_is_in_its_log(nnunet):
     def main():
-        trainer = trainer_for(0)
+        trainer = initialized(0)
         trainer.on_train_start = lambda: 1 / 0
         with pytest.raises(ZeroDivisionError):
             trainer.run_training()
@@ -399,7 +386,7 @@ def test_ranks_agree_on_what_is_left_out_and_wait_no_longer_than_on_stock(folder
             return stock(*args, **kwargs)
 
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        trainer, store, steps = trainer_for("all"), (tmp_path / "store").as_uri(), []
+        trainer, store, steps = initialized("all"), (tmp_path / "store").as_uri(), []
         torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
         trainer.set_deep_supervision_enabled(False)
         trainer.is_ddp, trainer.local_rank = True, rank
@@ -434,7 +421,8 @@ def test_a_training_on_a_half_preprocessed_folder_says_so(folder, nnunet):
         path.unlink()
 
     def main():
-        trainer = trainer_for("all")
+        os.environ["nnUNet_n_proc_DA"] = "0"  # noqa: SIM112
+        trainer = initialized("all")
         trainer.get_dataloaders()
         return Path(trainer.log_file).read_text()
 

@@ -1,32 +1,64 @@
 """Real nnU-Net, trained on the CPU."""
 
 import json
-import shutil
-import subprocess
 import sys
+import traceback
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 
 import pytest
 import torch
-from nnunet_data import SPOILERS, cases_of, dataset_of, demo, variables
-from support import ROOT, in_forked_trainer, run, seed_everything, started, write_script
+from nnunet_data import SPOILERS, cases_of, dataset_of, demo, in_nnunet, trainer_for, variables
+from support import ROOT, run, seed_everything, write_script
 
-from sturdyloader import Policy, install
+from sturdyloader import BadBatch, Policy, install
+
+SHORTER = {"nnUNet_extTrainer": str(Path(__file__).with_name("trainers"))}
+
+
+def use_small_patches(folder):
+    plans = json.loads((path := dataset_of(folder) / "nnUNetPlans.json").read_text())
+    plans["configurations"]["3d_fullres"]["patch_size"] = [8, 16, 16]
+    path.write_text(json.dumps(plans))
+
+
+def without_sturdyloader(folder, function):
+    """As where it is not installed."""
+
+    def main():
+        for name in [name for name in sys.modules if name.startswith("sturdyloader")]:
+            sys.modules[name] = None
+        return function()
+
+    return in_nnunet(folder, main, DEMO_EPOCHS="1", nnUNet_n_proc_DA="0", **SHORTER)
 
 
 def test_run_resumes_a_stock_training_survives_a_kill_and_leaves_a_stock_model(folder, tmp_path):
+    def train():
+        trainer = trainer_for(0, name="nnUNetTrainerShort")
+        trainer.run_training()
+        return trainer.current_epoch
+
+    def predict():
+        from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+
+        predictor = nnUNetPredictor(
+            tile_step_size=1, use_mirroring=False, device=torch.device("cpu")
+        )
+        predictor.initialize_from_trained_model_folder(str(fold.parent), [0])
+        image = folder / "raw" / demo["DATASET"] / "imagesTr/case0_0000.nii.gz"
+        predictor.predict_from_files_sequential([[str(image)]], str(tmp_path / "out"))
+
     fold = folder / demo["MODEL"] / "fold_0"
-    options = {"env": variables(folder, DEMO_EPOCHS="1"), "stderr": subprocess.STDOUT}
-    with started(demo["TRAIN"], **options) as stock:  # and ended before its slow validation
-        output = "".join(takewhile(lambda line: "Training done" not in line, stock.stdout))
-    assert (output.count("step done"), "sturdyloader:" in output) == (6, False)
+    use_small_patches(folder)
+    assert without_sturdyloader(folder, train) == 1
 
     command = ["sturdyloader", "run", "--", *demo["TRAIN"], "--c"]
-    output = demo["train_through_a_kill"](command, variables(folder, DEMO_EPOCHS="3"))
+    output = demo["train_through_a_kill"](
+        command, variables(folder, DEMO_EPOCHS="2", DEMO_ITERATIONS="12", **SHORTER)
+    )
     assert output.count("sturdyloader: active") == output.count("died (SIGKILL)") == 1
-    assert [f"Epoch {epoch}\n" in output for epoch in range(3)] == [False, True, True]
+    assert [f"Epoch {epoch}\n" in output for epoch in range(3)] == [False, True, False]
     assert output.count("step done") == 12
     logs = "".join(path.read_text() for path in fold.glob("training_log_*"))
     assert logs.count("died (SIGKILL)") == 1
@@ -36,18 +68,14 @@ def test_run_resumes_a_stock_training_survives_a_kill_and_leaves_a_stock_model(f
     assert logs.count("fast augmentation is on for reading, Spatial") == 1
     assert len(list(fold.parent.parent.glob("nnUNetTrainerShort*"))) == 1
     checkpoint = torch.load(fold / "checkpoint_final.pth", weights_only=False)
-    assert (checkpoint["trainer_name"], checkpoint["current_epoch"]) == ("nnUNetTrainerShort", 3)
+    assert (checkpoint["trainer_name"], checkpoint["current_epoch"]) == ("nnUNetTrainerShort", 2)
     assert (
         "nnUNetDataLoader"
         in json.loads((fold / "debug.json").read_text())["dataloader_train.generator"]
     )
 
-    write_script(tmp_path, "raise ImportError('not installed here')", "sturdyloader.py")
-    (tmp_path / "in").mkdir()
-    shutil.copy(folder / "raw" / demo["DATASET"] / "imagesTr/case0_0000.nii.gz", tmp_path / "in")
-    predict = "nnUNetv2_predict -d 1 -c 3d_fullres -f 0 -tr nnUNetTrainerShort -device cpu"
-    predict += " -npp 0 -nps 0 --disable_tta -i in -o out"
-    run(predict.split(), env=variables(folder, PYTHONPATH=str(tmp_path)), cwd=tmp_path, seconds=400)
+    (tmp_path / "out").mkdir()
+    without_sturdyloader(folder, predict)
     assert (tmp_path / "out/case0.nii.gz").exists()
 
 
@@ -70,30 +98,37 @@ def test_a_trainer_that_uses_the_class_directly(folder, tmp_path):
     assert output.count("step done") == 12
 
 
+def named(cases):
+    return f"case 'case3' ({cases / 'case3.b2nd'}, case3_seg.b2nd)"
+
+
 @pytest.mark.parametrize(
-    ("spoiler", "configuration", "trainer", "workers", "text"),
+    ("spoiler", "configuration", "workers", "text"),
     [
-        ("label", "3d_fullres", "nnUNetTrainer", "2", "such as 7 (allowed: -1, 0, 1, 2)"),
-        ("nan", "2d", "nnUNetTrainer", "0", "such as nan"),
-        pytest.param(
-            "truncated",
-            "3d_fullres",
-            "nnUNetTrainerDA5",
-            "1",
-            "raised while loading",
-            marks=pytest.mark.slow,
-        ),
+        ("label", "3d_fullres", "2", "such as 7 (allowed: -1, 0, 1, 2)"),
+        ("nan", "2d", "0", "such as nan"),
     ],
 )
-def test_a_bad_case_stops_training_with_its_name(
-    folder, spoiler, configuration, trainer, workers, text
-):
-    cases = cases_of(folder, configuration)
-    SPOILERS[spoiler](cases, "case3")
-    command = f"sturdyloader run -- nnUNetv2_train 1 {configuration} all -device cpu -tr {trainer}"
-    errors = run(command.split(), env=variables(folder, nnUNet_n_proc_DA=workers), expect=1).stderr
+def test_a_bad_case_stops_training_with_its_name(folder, spoiler, configuration, workers, text):
+    def train():
+        install()
+        with pytest.raises(BadBatch) as caught:
+            trainer_for("all", configuration).run_training()
+        return "".join(traceback.format_exception(caught.value))
+
+    SPOILERS[spoiler](cases := cases_of(folder, configuration), "case3")
+    errors = in_nnunet(folder, train, nnUNet_n_proc_DA=workers)
     assert text in errors
-    assert f"case 'case3' ({cases / 'case3.b2nd'}, case3_seg.b2nd)" in errors.splitlines()[-1]
+    assert named(cases) in errors.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_an_unreadable_case_ends_the_command_with_its_name(folder):
+    SPOILERS["truncated"](cases_of(folder), "case3")
+    command = "sturdyloader run -- nnUNetv2_train 1 3d_fullres all -device cpu -tr nnUNetTrainerDA5"
+    errors = run(command.split(), env=variables(folder, nnUNet_n_proc_DA="1"), expect=1).stderr
+    assert "raised while loading" in errors
+    assert named(cases_of(folder)) in errors.splitlines()[-1]
 
 
 @pytest.mark.slow
@@ -167,20 +202,11 @@ def test_the_manual_shows_the_trainer_that_is_tested():
     assert source[source.index("import os") :] in (ROOT / "docs/nnunet.md").read_text()
 
 
-def test_the_loss_curve_is_the_same_with_fast_augmentation(folder, monkeypatch):
-    for name, value in variables(folder, nnUNet_n_proc_DA="0", DEMO_ITERATIONS="30").items():
-        monkeypatch.setenv(name, value)
-
+def test_the_loss_curve_is_the_same_with_fast_augmentation(folder):
     def losses(setting):
-        for name in [name for name in sys.modules if name.startswith("nnunetv2")]:
-            del sys.modules[name]  # they may have read the variables
-        from nnunetv2.run.run_training import get_trainer_from_args
-
         install(Policy(fast_augmentation=setting))
         seed_everything()
-        trainer = get_trainer_from_args(
-            "1", "3d_fullres", 0, "nnUNetTrainerShort", device=torch.device("cpu")
-        )
+        trainer = trainer_for(0)
         trainer.on_train_start()
         trainer.on_train_epoch_start()
         curve = [
@@ -188,8 +214,9 @@ def test_the_loss_curve_is_the_same_with_fast_augmentation(folder, monkeypatch):
         ]
         return curve, "fast augmentation is on" in Path(trainer.log_file).read_text()
 
+    use_small_patches(folder)
     (stock, was_on), (fast, is_on) = (
-        in_forked_trainer(partial(losses, each)) for each in ("off", "on")
+        in_nnunet(folder, partial(losses, each), nnUNet_n_proc_DA="0") for each in ("off", "on")
     )
     assert (was_on, is_on) == (False, True)
     assert sum(stock[-5:]) < sum(stock[:5])

@@ -13,6 +13,8 @@ from support import in_forked_trainer, take
 
 import sturdyloader
 
+pytestmark = pytest.mark.slow
+
 RELEASES = ["nnunet-1.7.1", "nnunetv2-2.2.1", "nnunetv2-2.4.2", "nnunetv2-2.5.2", "nnunetv2-2.6.2"]
 KEYS = ["a", "b", "c"]
 PATCH = np.array([8, 12, 12])
@@ -92,7 +94,7 @@ def draw(trainer, count=60):
 def test_cases_are_named_checked_replaced_and_restarts_logged(release, tmp_path):
     home = Path(sys.prefix, "old", release)
     if not home.exists():
-        pytest.skip(f"{release} is missing: `make test` installs it")
+        pytest.skip(f"{release} is missing: `make test-slow` installs it")
 
     def main():
         for name in [name for name in sys.modules if name.startswith("nnunet")]:

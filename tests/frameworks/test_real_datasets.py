@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader as Stock
 from sturdyloader import DataLoader, Policy, StatefulDataLoader
 
 os.environ.update(HF_HUB_OFFLINE="1", NO_ALBUMENTATIONS_UPDATE="1")  # they would go online
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.xdist_group("datasets")  # so that only one process imports them
 EXACT = Policy(on_replay_failure="raise")
 
 
@@ -133,8 +133,12 @@ def test_a_shuffled_hugging_face_stream_is_exact(tmp_path):
     assert list(DataLoader(stream, None, num_workers=2, policy=EXACT)) == wanted
 
 
-def test_one_that_is_too_long_to_replay_goes_on_and_says_what_is_lost(tmp_path):
-    order = [row["id"] for row in Stock(hugging_face_stream(no_accident), None, num_workers=1)]
+@pytest.fixture(scope="module")
+def order():
+    return [row["id"] for row in Stock(hugging_face_stream(no_accident), None, num_workers=1)]
+
+
+def test_one_that_is_too_long_to_replay_goes_on_and_says_what_is_lost(tmp_path, order):
     stream = hugging_face_stream(Accident(tmp_path, kill, {order[150]}))
     stream = stream.map(lambda row: time.sleep(0.01) or row)
     with DataLoader(stream, None, num_workers=1, policy=Policy(replay_timeout=1)) as loader:
@@ -144,10 +148,9 @@ def test_one_that_is_too_long_to_replay_goes_on_and_says_what_is_lost(tmp_path):
     assert "shuffle buffer, may be lost" in loader.stats().inexact_recoveries[0].consequence
 
 
-def test_with_other_ranks_its_buffer_is_not_lost(tmp_path, monkeypatch):
+def test_with_other_ranks_its_buffer_is_not_lost(tmp_path, monkeypatch, order):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setattr("sturdyloader.recovery.replay._STATE_SHARE", 0.5)
-    order = [row["id"] for row in Stock(hugging_face_stream(no_accident), None, num_workers=1)]
     stream = hugging_face_stream(Accident(tmp_path, kill, {order[150]}))
     stream = stream.map(lambda row: {"noise": os.urandom(4)})
     batches = DataLoader(stream, 4, num_workers=1)

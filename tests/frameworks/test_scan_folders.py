@@ -9,7 +9,6 @@ import nibabel
 import numpy as np
 import pytest
 from nnunet_data import dataset_of, read, rewrite
-from support import in_forked_trainer
 
 from sturdyloader.bad_samples.findings import ScanUsageError
 from sturdyloader.nnunet.scan import installed
@@ -25,24 +24,15 @@ REGIONS = {"background": 0, "all": [1, 2], "bright": 2}
 @pytest.fixture
 def root(folder, monkeypatch):
     monkeypatch.setenv("nnUNet_results", str(folder / "results"))
-    # So that each fork does not import nnU-Net again.
-    installed.reader("SimpleITKIO", ".nii.gz")
-    installed.lacks_resampling("resample_data_or_seg_to_shape")
     return dataset_of(folder)
 
 
 def scan(root, *configurations):
     """Return a line for each finding, and the notes."""
-
-    def call():
-        target = Preprocessed(str(root), None, configurations)
-        findings = target.overview.findings + [each for case in target for each in case]
-        lines = [
-            f"{each.file.rpartition('/')[2]}: {each.kind}: {each.message}" for each in findings
-        ]
-        return lines, target.overview.notes
-
-    return in_forked_trainer(call)
+    target = Preprocessed(str(root), None, configurations)
+    findings = target.overview.findings + [each for case in target for each in case]
+    lines = [f"{each.file.rpartition('/')[2]}: {each.kind}: {each.message}" for each in findings]
+    return lines, target.overview.notes
 
 
 def assert_found(root, *beginnings, configurations=()):

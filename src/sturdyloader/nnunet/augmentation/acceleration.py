@@ -23,7 +23,7 @@ class Acceleration:
     loop: batches.Loop | None
 
     def substitutions(self, source: Any, arena: Arena) -> Iterator[tuple[Any, str, Any]]:
-        """Yield the stand-ins for one batch. Call it first: other stand-ins would count as edits."""
+        """Yield one batch's stand-ins. Call it first, as other stand-ins would count as edits."""
         if not can_hook(source.transforms):  # the trainer has taken them away since
             return
         yield source, "transforms", Hooked(source.transforms, self.pipeline)
