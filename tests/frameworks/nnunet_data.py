@@ -10,6 +10,7 @@ import blosc2
 import numpy as np
 import SimpleITK
 import torch
+from nnunetv2.utilities.utils import create_lists_from_splitted_dataset_folder
 from support import ROOT, in_forked_trainer
 
 # Their thread pools do not survive a fork.
@@ -33,6 +34,7 @@ def in_nnunet(folder, function, **extra):
         os.environ.update(variables(folder, **extra))
         get_context = multiprocessing.get_context
         multiprocessing.get_context = lambda method=None: get_context("fork")
+        create_lists_from_splitted_dataset_folder.__defaults__ = None, 1  # processes, of twelve
         return function()
 
     return in_forked_trainer(main)

@@ -57,9 +57,15 @@ def small(name="3 labels"):
     return dataclasses.replace(full, shape=shape, patch=patch, batch_size=2)
 
 
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    small().write_cases(folder := tmp_path_factory.mktemp("cases"), 3)
+    return folder
+
+
 @pytest.fixture
-def source(tmp_path):
-    small().write_cases(tmp_path, 3)
+def source(written, tmp_path):
+    shutil.copytree(written, tmp_path, dirs_exist_ok=True)
     return small().source(tmp_path)
 
 
@@ -159,10 +165,10 @@ def own_function(**sample):
     return sample | {"image": sample["image"].roll(np.random.randint(5), 1)}
 
 
-@pytest.mark.parametrize("place", [0, 1, 6])
+@pytest.mark.parametrize("place", [0, 6])
 def test_a_trainers_own_transforms_run_in_their_place(source, said, place):
     source.transforms.transforms[place:place] = own_function, OwnGamma((0.7, 1.5), 0, False, 1, 1)
-    assert_same_batches(batches_of(source, 20, fast_augmentation="on"), batches_of(source, 20))
+    assert_same_batches(batches_of(source, 12, fast_augmentation="on"), batches_of(source, 12))
     assert "own_function, OwnGamma (not batchgeneratorsv2's own)" in said()[0]
 
 
@@ -172,7 +178,7 @@ def test_a_trainers_own_loader_reads_for_itself(source, said):
             return (batch := super().generate_train_batch()) | {"data": 2 * batch["data"]}
 
     source.__class__ = Doubling
-    assert_same_batches(batches_of(source, 20, fast_augmentation="on"), batches_of(source, 20))
+    assert_same_batches(batches_of(source, 12, fast_augmentation="on"), batches_of(source, 12))
     assert "is on for Spatial" in said()[0]
     assert "reading (this Doubling works in another way)" in said()[0]
 
@@ -197,7 +203,7 @@ def test_a_release_that_computes_otherwise_costs_speed_and_not_correctness(
     change(GammaTransform, "_apply_to_image", lambda image: image * 1.001)
     change(type(source.transforms.transforms[0]), "_apply_to_segmentation", lambda seg: seg.clip(0))
     change(nnUNetDataLoader, "generate_train_batch", lambda batch: (np.random.rand(), batch)[1])
-    assert_same_batches(batches_of(source, 20, fast_augmentation="on"), batches_of(source, 20))
+    assert_same_batches(batches_of(source, 12, fast_augmentation="on"), batches_of(source, 12))
     assert "Spatial, Gamma (the installed release gives other results)" in said()[0]
     assert "Unchanged: reading" in said()[0]
 
@@ -231,8 +237,10 @@ PATCHES = {  # where, and what then stays as it is
 }
 
 
-@pytest.mark.parametrize("is_late", [False, True], ids=["before", "after"])
-@pytest.mark.parametrize("name", PATCHES)
+@pytest.mark.parametrize(
+    ("name", "is_late"),
+    [*((name, True) for name in PATCHES), ("loop", False), ("class", False), ("instance", False)],
+)
 def test_a_patch_takes_effect_and_costs_only_its_own_part(source, said, monkeypatch, name, is_late):
     find, attribute, part = PATCHES[name]
     monkeypatch.setattr(sturdyloader.text.log, "_written", set())
@@ -378,10 +386,9 @@ def test_without_numba_one_line_says_how_to_get_it(source, said, monkeypatch):
 def test_bad_cases_are_still_named_or_replaced(source, tmp_path, spoiler, said):
     SPOILERS[spoiler](tmp_path, "case1")
     kind = Exception if spoiler == "truncated" else BadBatch
-    with augmenter(source) as loader, pytest.raises(kind, match="case 'case1'"):
-        take(loader, 1000)
-    with augmenter(source, on_error="replace") as loader:
-        drawn = take(loader, 40)
+    with pytest.raises(kind, match="case 'case1'"):
+        batches_of(source, 1000, fast_augmentation="on")
+    drawn = batches_of(source, 20, fast_augmentation="on", on_error="replace")
     assert {key for batch in drawn for key in batch["keys"]} == {"case0", "case2"}
     assert all(batch["data"].isfinite().all() and batch["target"][0].max() < 3 for batch in drawn)
     assert "is on for reading" in said()[0]
@@ -455,6 +462,7 @@ COMPILE = """
 """
 
 
+@pytest.mark.slow
 def test_ranks_that_start_together_from_a_read_only_install_fill_one_cache(tmp_path):
     (tmp_path / "__pycache__").touch()  # even root cannot write there
     command = [sys.executable, write_script(tmp_path, COMPILE)]

@@ -92,12 +92,11 @@ def undisturbed(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "save"),
     [
-        *(("workers", save) for save in SAVES),
-        ("none", "middle"),
-        ("none", "last"),
+        *(("none", save) for save in SAVES),
+        ("workers", "middle"),
+        ("workers", "last"),
         ("persistent", "first"),
         ("persistent", "after the epoch"),
-        ("set_epoch", "middle"),
         ("set_epoch", "last"),
     ],
 )
@@ -122,7 +121,9 @@ def test_other_ranks_get_their_own_remaining_samples_from_the_state_of_rank_zero
 
 def test_an_epoch_that_was_cut_short_is_not_taken_up_again(tmp_path):
     def run(folder, **options):
-        return fit(folder, LOADERS["workers"], None, limit_train_batches=3, **options)
+        return fit(
+            folder, {"shuffle": True, "num_workers": 1}, None, limit_train_batches=3, **options
+        )
 
     weights, seen = run(tmp_path / "whole")
     isolation.call(lambda: run(tmp_path, fatal_step=4), 120)

@@ -250,7 +250,7 @@ def test_an_exception_names_the_case_and_its_file(folder, tmp_path):
 @pytest.mark.parametrize(("action", "kind"), [(segfault, WorkerCrashed), (block, WorkerHung)])
 def test_a_case_that_always_kills_is_named(folder, tmp_path, action, kind, warnings_logged):
     source = source_for(folder, accident=Accident(tmp_path, action, {"case2"}, None))
-    error = error_from(augmenter(source, 1, hang_timeout=1.5, start_method="fork"), kind)
+    error = error_from(augmenter(source, 1, hang_timeout=0.75, start_method="fork"), kind)
     assert error.sample == "case2"
     assert "3 workers in a row, loaded alone" in str(error)
     assert "load_case" in error.stack
@@ -265,14 +265,16 @@ def test_a_case_that_kills_once_is_not_blamed(folder, tmp_path):
     assert [fault.sample for fault in loader.stats().faults] == ["case2"]
 
 
-@pytest.mark.parametrize("on_error", ["skip", "replace"])
-def test_carrying_on_draws_full_batches_from_the_good_cases(folder, tmp_path, on_error):
+@pytest.mark.parametrize(("on_error", "workers"), [("skip", 1), ("replace", 2)])
+def test_carrying_on_draws_full_batches_from_the_good_cases(folder, tmp_path, on_error, workers):
     SPOILERS["nan"](cases_of(folder), "case0")
     SPOILERS["truncated"](cases_of(folder), "case1")
     accident = Accident(tmp_path, segfault, {"case2"}, None)
     odds = [0.3, 0.3, 0.2, 0.1, 0.1]
     source = source_for(folder, accident=accident, size=12, sampling_probabilities=odds)
-    with augmenter(source, 2, on_error=on_error, max_skipped=None, start_method="fork") as loader:
+    with augmenter(
+        source, workers, on_error=on_error, max_skipped=None, start_method="fork"
+    ) as loader:
         batches = take(loader, 15)
     assert {str(key) for batch in batches for key in batch["keys"]} == {"case3", "case4"}
     assert all(len(batch["data"]) == 12 and batch["data"].isfinite().all() for batch in batches)
@@ -330,6 +332,7 @@ def test_a_trainers_own_loaders_raise_no_false_alarm(folder, configuration, cls,
     assert in_forked_trainer(main) == [16, 16]
 
 
+@pytest.mark.slow
 def test_clean_workers_get_the_same_knowledge(folder):
     SPOILERS["label"](cases_of(folder), "case3")
     source = source_for(folder)

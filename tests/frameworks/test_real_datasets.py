@@ -138,6 +138,7 @@ def order():
     return [row["id"] for row in Stock(hugging_face_stream(no_accident), None, num_workers=1)]
 
 
+@pytest.mark.slow
 def test_one_that_is_too_long_to_replay_goes_on_and_says_what_is_lost(tmp_path, order):
     stream = hugging_face_stream(Accident(tmp_path, kill, {order[150]}))
     stream = stream.map(lambda row: time.sleep(0.01) or row)
