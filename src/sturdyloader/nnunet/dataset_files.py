@@ -157,9 +157,9 @@ class DatasetFiles:
 
     def channels_for(self, folder: Path) -> int | None:
         """Return the number of channels that the loader can demand of this folder's images."""
-        is_declared = self.description.get("channel_names") is not None  # not in nnU-Net 1
-        is_certain = is_declared and not self._has_own_preprocessor(folder)
-        return self.described.channels if is_certain else None
+        names = self.description.get("channel_names")  # nnU-Net 1 has "modality", and is unchecked
+        is_certain = isinstance(names, dict | list) and not self._has_own_preprocessor(folder)
+        return len(names) if is_certain else None
 
     def bound_for(self, folder: Path) -> float:
         """Return the magnitude that no valid value in this folder's images exceeds."""
