@@ -91,6 +91,7 @@ def test_lightning_keeps_policy_and_checks_when_it_rebuilds_the_loader(tmp_path)
     assert "leaving out sample 17" in errors
 
 
+@pytest.mark.slow
 def test_accelerate_is_reached_by_install(tmp_path, capfd):
     import accelerate  # noqa: F401  # once for both ranks
 
