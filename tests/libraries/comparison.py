@@ -29,7 +29,7 @@ def with_kills(program, after=(3, 6), policy=EXACT):
         def remove(pool, result):
             stock_remove(pool, result)
             if not result.is_empty and (number := next(counter)) in after:
-                restarts = pool._metrics.restarts
+                restarts = pool._totals.restarts
                 before = restarts.total()
                 os.kill(pool.pid_of(result.worker), signal.SIGKILL)
                 wait_until(lambda: restarts.total() > before)
