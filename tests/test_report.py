@@ -1,20 +1,22 @@
 """`sturdyloader report`."""
 
 import json
+import multiprocessing
 import re
 import shutil
 import socket
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 from click.testing import CliRunner
 from report import write_month
-from support import TESTS, run, started, wait_until, write_script
+from support import TESTS, kill_worker, run, wait_until
 
+from sturdyloader import DataLoader, Policy
 from sturdyloader.cli.main import main
-from sturdyloader.cli.reporting import finding
 from sturdyloader.events.records import FORMAT
 
 FIXTURE = TESTS / "fixtures" / "run-log-1"
@@ -80,27 +82,27 @@ def test_a_log_of_version_1_opens_whole(report):
     assert not re.search(r"<script|<link|src=|href=|url\(", page)
 
 
-TRAINER = """
-    import os, sys, time
-    from sturdyloader import DataLoader, Policy
-    if __name__ == "__main__":
-        loader = DataLoader(range(99), num_workers=1, policy=Policy(log_dir=sys.argv[1]))
+def test_a_real_run_while_it_runs_and_after_kill_9(tmp_path, report):
+    context = multiprocessing.get_context("fork")
+    is_ready = context.Event()
+
+    def train():
+        loader = DataLoader(range(99), num_workers=1, policy=Policy(log_dir=tmp_path / "logs"))
         for index, _ in enumerate(loader):
             if index == 3:
-                os.kill(loader.stats().workers[0].pid, 9)
+                kill_worker(loader, 0)
             if index == 30:
-                print("ready", flush=True)
+                is_ready.set()
                 time.sleep(120)
-"""
 
-
-def test_a_real_run_while_it_runs_and_after_kill_9(tmp_path, report):
-    with started([sys.executable, write_script(tmp_path, TRAINER), tmp_path / "logs"]) as trainer:
-        assert trainer.stdout.readline() == "ready\n"
+    (trainer := context.Process(target=train)).start()
+    try:
+        assert is_ready.wait(60)
         wait_until(lambda: report(tmp_path)[1]["runs"][0]["deaths"]["all"])
         assert "logs: The run is still running." in report(tmp_path)[0]
+    finally:
         trainer.kill()
-        trainer.wait()
+        trainer.join()
     text, document, _ = report(tmp_path / "logs")
     assert "stopped without saying why" in text and "Memory in use was" in text
     assert [each["worker"] for each in document["runs"][0]["deaths"]["all"]] == [0]
@@ -200,12 +202,15 @@ def test_an_output_that_cannot_be_written(tmp_path):
     assert result.exit_code == 1 and "cannot write" in result.output
 
 
-def test_the_search_of_subfolders_ends_in_time(tmp_path, report, monkeypatch):
-    write_log(tmp_path)
-    write_log(tmp_path / "deep", pid=6)
-    monkeypatch.setattr(finding, "SEARCH_SECONDS", 0)
-    text, document, _ = report(tmp_path)
-    assert len(document["runs"]) == 1 and "too large to search" in text
+def test_subfolders_are_searched_as_deep_as_nnunets_folds(tmp_path, report):
+    fold = Path("Dataset001_Liver", "nnUNetTrainer__nnUNetPlans__3d_fullres", "fold_0")
+    for pid, folder in enumerate([fold, fold / "validation", ".hidden"]):
+        write_log(tmp_path / folder, pid=pid)
+    (tmp_path / "loop").symlink_to(tmp_path)
+    (tmp_path / "dangling").symlink_to("nowhere")
+    _, document, _ = report(tmp_path)
+    assert ([each["name"] for each in document["runs"]], document["notes"]) == ([str(fold)], [])
+    assert len(report(tmp_path / fold)[1]["runs"]) == 2
 
 
 def test_samples_recoveries_and_memory(tmp_path, report):

@@ -8,10 +8,9 @@ import pytest
 from support import TESTS
 from test_doctor import HEALTHY
 
-from sturdyloader_stress import report
+from sturdyloader_stress import report, views
 from sturdyloader_stress.doctor.findings import judge
-from sturdyloader_stress.output import page, terminal
-from sturdyloader_stress.ranks import Place, first_host
+from sturdyloader_stress.exchange import Place
 
 
 def record(host, rate=100, status="passed", detail="", finished=True, **changes):
@@ -38,7 +37,7 @@ def remarks(result):
 def test_each_kind_of_odd_node_is_pointed_out_and_no_other():
     result = merged(
         record("a", tmpdir="/scratch/a"),
-        record("b", rate=90),
+        record("b", rate=90, local_ranks=2),
         record("slow", rate=40),
         record("old", versions={"torch": "2.3.0", "numpy": "2.0.0"}),
         record("limited", open_files=1024),
@@ -54,7 +53,7 @@ def test_each_kind_of_odd_node_is_pointed_out_and_no_other():
     assert (
         report.headline(result) == "FAIL: broken (rank 5), silent (rank 6), rank 7, 3 of 8 ranks."
     )
-    assert "no result" in page.render(result)
+    assert "no result" in views.render(result)
 
 
 def test_of_two_nodes_the_one_with_a_finding_is_odd_and_otherwise_both():
@@ -73,12 +72,12 @@ def test_other_peoples_text_stays_text(is_terminal, capsys, monkeypatch):
     tags = []
     parser = html.parser.HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.extend([tag, *dict(attributes)])
-    parser.feed(page.render(result))
+    parser.feed(views.render(result))
     assert not {"script", "link", "img", "src", "href", "x"} & set(tags)
     assert tags.index("h1") < tags.index("h2")
     if is_terminal:
         monkeypatch.setenv("FORCE_COLOR", "1")
-    terminal.show(result)
+    views.show(result)
     shown = capsys.readouterr().out
     assert "[/red][link=y]\\x1b[2J\\nPASS" in shown
     assert "\x1b[2J" not in shown
@@ -88,15 +87,7 @@ def test_other_peoples_text_stays_text(is_terminal, capsys, monkeypatch):
 def test_a_stored_report_of_version_one_still_shows():
     stored = json.loads((TESTS / "fixtures/stress-report-1.json").read_text())
     assert report.headline(stored) == "FAIL: node2 (rank 1), 1 of 2 ranks."
-    assert "throughput-images" in page.render(stored)
-
-
-@pytest.mark.parametrize(
-    ("nodes", "first"),
-    [("a", "a"), ("gpu[03-08,11],big1", "gpu03"), ("x1,y[2-3]", "x1"), ("r[1-2]n[7,9]", "r1n7")],
-)
-def test_the_first_host_of_a_slurm_list(nodes, first):
-    assert first_host(nodes) == first
+    assert "throughput-images" in views.render(stored)
 
 
 def test_a_batch_script_without_srun_is_one_rank(monkeypatch):

@@ -23,11 +23,12 @@ from sturdyloader.events.records import (
     seconds_between_figures,
 )
 from sturdyloader.platform import exiting
+from sturdyloader.platform.cgroups import MemoryCgroup
 from sturdyloader.platform.handles import on_fork
 from sturdyloader.platform.job_memory import JobMemory
-from sturdyloader.platform.oom import MemoryCgroup
-from sturdyloader.platform.procinfo import resident_memory, usable_cpus
+from sturdyloader.platform.procinfo import resident_memory
 from sturdyloader.platform.ranks import ranks_on_node, this_process
+from sturdyloader.platform.scheduling import usable_cpus
 from sturdyloader.policy import Policy
 from sturdyloader.stats import Stats
 from sturdyloader.text import causes
@@ -57,13 +58,13 @@ class ProcessLog:
             "program": os.path.basename(sys.argv[0]) if sys.argv else "",
         }
         name = f"sturdyloader_{stamp}_{host}_{me.pid}.jsonl"
-        self.file = LogFile(Path(folder, name).absolute(), header)  # the program may move on
+        self.file = LogFile(Path(folder, name).absolute(), header)  # the program may change folder
         self.loaders: weakref.WeakSet[RunLog] = weakref.WeakSet()
         limit = policy.memory_limit if isinstance(policy.memory_limit, int) else None
         self._memory, self._ranks = JobMemory(limit, MemoryCgroup.find()), ranks_on_node()
         self._extras, self._extras_at = float(_MOST_EXTRAS), self.began
         exiting.watch_for_exception()
-        exiting.call_at_exit(self._at_exit, priority=99)  # once the workers have stopped
+        exiting.call_at_exit(self._at_exit, priority=99)  # after the workers have stopped
 
     def memory(self, pids: list[int]) -> Record:
         room = self._memory.room(pids, self._ranks, precisely=True)
@@ -122,7 +123,7 @@ class RunLog:
             self._pool_size = event.workers
         if isinstance(event, _ROUTINE) or os.getpid() != self._owner:
             return False
-        if isinstance(event, events.WorkersStopped):  # the loader may be gone when that is written
+        if isinstance(event, events.WorkersStopped):  # the loader may be gone before `write`
             self._at_close = self._stats()
         return True
 

@@ -1,17 +1,81 @@
-"""From the lines of log files to what each process recorded. Only this distrusts the input."""
+"""Finding the log files, and reading what each process recorded.
 
+Every value is checked here, so the other modules can trust what they get.
+"""
+
+import fnmatch
 import json
 import math
 import operator
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sturdyloader.events.records import FORMAT, VERSION, Record
+from sturdyloader.events.records import FORMAT, PATTERN, VERSION, Record
 from sturdyloader.text.units import counted
 
+DEPTH = 3
+"""Levels of subfolders. From the root of nnU-Net's results they are data set, model and fold."""
+
+HOW_TO_RECORD = (
+    "A run writes one with `sturdyloader run --log-dir FOLDER` or Policy(log_dir=FOLDER). "
+    "nnU-Net's is in the results folder of the fold."
+)
+
+
 _LATEST_TIME = 2**34  # later ones cannot be shown as dates everywhere
+
+
+class NoLogs(Exception):
+    """There is nothing to report on."""
+
+
+def find(target: Path, notes: list[str]) -> list[Path]:
+    """Search `target` and its subfolders. Add to `notes` what could not be searched."""
+    try:
+        if target.is_file():
+            return _with_other_part(target)
+        files, folders = _list(target)
+    except OSError as error:
+        raise NoLogs(
+            f"cannot read {target} ({error.strerror}). Give the folder of a run log. "
+            + HOW_TO_RECORD
+        ) from None
+    seen = {os.path.realpath(target)}  # links may lead to a folder twice
+    for _ in range(DEPTH):
+        level, folders = sorted(folders), []
+        for folder in level:
+            if (real := os.path.realpath(folder)) in seen or not os.path.isdir(real):
+                continue
+            seen.add(real)
+            try:
+                logs, subfolders = _list(folder)
+            except OSError as error:
+                notes.append(f"{folder} cannot be searched ({error.strerror}).")
+            else:
+                files += logs
+                folders += subfolders
+    return sorted(files)
+
+
+def _list(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Return its logs, and the entries that may be folders."""
+    logs, others = [], []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if fnmatch.fnmatch(entry.name, PATTERN):
+                logs.append(Path(entry.path))
+            elif not entry.name.startswith(".") and not entry.is_file(follow_symlinks=False):
+                others.append(Path(entry.path))
+    return logs, others
+
+
+def _with_other_part(file: Path) -> list[Path]:
+    stem = file.name.removesuffix(".jsonl").removesuffix(".earlier")
+    parts = (file.with_name(stem + ending) for ending in (".earlier.jsonl", ".jsonl"))
+    return sorted({file, *filter(Path.is_file, parts)})
 
 
 class Figures(NamedTuple):
