@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import nibabel
@@ -71,11 +71,6 @@ def write_raw_dataset(folder: Path) -> Path:
     }
     (raw / "dataset.json").write_text(json.dumps(description))
     return raw
-
-
-def build_dataset(folder: Path, configurations: Sequence[str]) -> None:
-    write_raw_dataset(folder)
-    subprocess.run([*PREPROCESS, "-c", *configurations], env=environment(folder), check=True)
 
 
 def age_order(process: psutil.Process) -> tuple[float, int]:
