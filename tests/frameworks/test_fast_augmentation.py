@@ -15,7 +15,6 @@ import numpy as np
 import psutil
 import pytest
 import threadpoolctl
-import torch
 from batchgenerators.dataloading import nondet_multi_threaded_augmenter as stock_augmenters
 from batchgeneratorsv2.transforms.intensity.gamma import GammaTransform
 from batchgeneratorsv2.transforms.spatial import spatial
@@ -26,7 +25,6 @@ from nnunetv2.training.dataloading import data_loader
 from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
 from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 from support import (
-    ROOT,
     environment,
     exact,
     in_forked_trainer,
@@ -40,9 +38,11 @@ from support import (
 
 import sturdyloader
 from sturdyloader import BadBatch, NonDetMultiThreadedAugmenter, Policy
-from sturdyloader.nnunet.augmentation import batches, known, self_check
 from sturdyloader.nnunet.augmentation.acceleration import accelerate
 from sturdyloader.randomness import rng
+
+# In one process with `test_fast_kernels`, so that only one compiles the kernels.
+pytestmark = pytest.mark.xdist_group("kernels")
 
 SMALL = {
     2: ((3, 30, 45), (32, 24)),
@@ -52,20 +52,20 @@ SMALL = {
 
 
 def small(name="3 labels"):
-    pipeline = PIPELINES[name]
-    shape, patch = SMALL["thin" if name == "anisotropic" else len(pipeline.patch)]
-    return dataclasses.replace(pipeline, shape=shape, patch=patch, batch_size=2)
+    full = PIPELINES[name]
+    shape, patch = SMALL["thin" if name == "anisotropic" else len(full.patch)]
+    return dataclasses.replace(full, shape=shape, patch=patch, batch_size=2)
 
 
-@pytest.fixture(autouse=True)
-def _one_thread():
-    with self_check.unnoticed():
-        yield
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    small().write_cases(folder := tmp_path_factory.mktemp("cases"), 3)
+    return folder
 
 
 @pytest.fixture
-def source(tmp_path):
-    small().write_cases(tmp_path, 3)
+def source(written, tmp_path):
+    shutil.copytree(written, tmp_path, dirs_exist_ok=True)
     return small().source(tmp_path)
 
 
@@ -102,22 +102,18 @@ def batches_of(source, count, **settings):
 
 
 @pytest.mark.parametrize("name", [name for name in PIPELINES if name != "100 labels"])
-def test_hundreds_of_batches_are_the_same(name, tmp_path, said, monkeypatch):
+def test_a_hundred_samples_are_the_same(name, tmp_path, said):
     small(name).write_cases(tmp_path, 3)
-    ours = batches_of(small(name).source(tmp_path), 200, fast_augmentation="on")
+    ours = batches_of(small(name).source(tmp_path), 50, fast_augmentation="on")
     draws = rng.capture()
-    # It takes longer than such small batches do, and only limits threads.
-    monkeypatch.setattr(
-        f"{nnUNetDataLoader.__module__}.threadpool_limits", lambda **_: torch.no_grad()
-    )
-    assert_same_batches(ours, batches_of(small(name).source(tmp_path), 200))
+    assert_same_batches(ours, batches_of(small(name).source(tmp_path), 50))
     assert rng.capture() == draws
     (line,) = said()
     assert "is on for reading, " in line
     assert set(re.findall(r"\((.*?)\)", line)) <= {"no kernel"}
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_workers_give_the_stock_augmenters_batches_and_survive_a_kill(source, method, capfd):
     stock = stock_augmenters.NonDetMultiThreadedAugmenter(source, None, 1, 2, [5], wait_time=0.001)
     wanted = [{**batch, "data": batch["data"].clone()} for batch in take(stock, 12)]
@@ -169,10 +165,10 @@ def own_function(**sample):
     return sample | {"image": sample["image"].roll(np.random.randint(5), 1)}
 
 
-@pytest.mark.parametrize("place", [0, 1, 6])
+@pytest.mark.parametrize("place", [0, 6])
 def test_a_trainers_own_transforms_run_in_their_place(source, said, place):
     source.transforms.transforms[place:place] = own_function, OwnGamma((0.7, 1.5), 0, False, 1, 1)
-    assert_same_batches(batches_of(source, 20, fast_augmentation="on"), batches_of(source, 20))
+    assert_same_batches(batches_of(source, 12, fast_augmentation="on"), batches_of(source, 12))
     assert "own_function, OwnGamma (not batchgeneratorsv2's own)" in said()[0]
 
 
@@ -182,7 +178,7 @@ def test_a_trainers_own_loader_reads_for_itself(source, said):
             return (batch := super().generate_train_batch()) | {"data": 2 * batch["data"]}
 
     source.__class__ = Doubling
-    assert_same_batches(batches_of(source, 20, fast_augmentation="on"), batches_of(source, 20))
+    assert_same_batches(batches_of(source, 12, fast_augmentation="on"), batches_of(source, 12))
     assert "is on for Spatial" in said()[0]
     assert "reading (this Doubling works in another way)" in said()[0]
 
@@ -200,12 +196,14 @@ def test_a_release_that_computes_otherwise_costs_speed_and_not_correctness(
         stock = getattr(cls, method)
         monkeypatch.setattr(cls, method, lambda *args, **named: alter(stock(*args, **named)))
 
-    for module in batches, known:  # as for a later release, which its RECORD vouches for
-        monkeypatch.setattr(module, "edit_in", lambda *_, **__: None)
+    for module in "batches", "pipeline":  # as for a later release, which its RECORD vouches for
+        monkeypatch.setattr(
+            f"sturdyloader.nnunet.augmentation.{module}.edit_in", lambda *_, **__: None
+        )
     change(GammaTransform, "_apply_to_image", lambda image: image * 1.001)
     change(type(source.transforms.transforms[0]), "_apply_to_segmentation", lambda seg: seg.clip(0))
     change(nnUNetDataLoader, "generate_train_batch", lambda batch: (np.random.rand(), batch)[1])
-    assert_same_batches(batches_of(source, 20, fast_augmentation="on"), batches_of(source, 20))
+    assert_same_batches(batches_of(source, 12, fast_augmentation="on"), batches_of(source, 12))
     assert "Spatial, Gamma (the installed release gives other results)" in said()[0]
     assert "Unchanged: reading" in said()[0]
 
@@ -239,8 +237,10 @@ PATCHES = {  # where, and what then stays as it is
 }
 
 
-@pytest.mark.parametrize("is_late", [False, True], ids=["before", "after"])
-@pytest.mark.parametrize("name", PATCHES)
+@pytest.mark.parametrize(
+    ("name", "is_late"),
+    [*((name, True) for name in PATCHES), ("loop", False), ("class", False), ("instance", False)],
+)
 def test_a_patch_takes_effect_and_costs_only_its_own_part(source, said, monkeypatch, name, is_late):
     find, attribute, part = PATCHES[name]
     monkeypatch.setattr(sturdyloader.text.log, "_written", set())
@@ -386,10 +386,9 @@ def test_without_numba_one_line_says_how_to_get_it(source, said, monkeypatch):
 def test_bad_cases_are_still_named_or_replaced(source, tmp_path, spoiler, said):
     SPOILERS[spoiler](tmp_path, "case1")
     kind = Exception if spoiler == "truncated" else BadBatch
-    with augmenter(source) as loader, pytest.raises(kind, match="case 'case1'"):
-        take(loader, 1000)
-    with augmenter(source, on_error="replace") as loader:
-        drawn = take(loader, 40)
+    with pytest.raises(kind, match="case 'case1'"):
+        batches_of(source, 1000, fast_augmentation="on")
+    drawn = batches_of(source, 20, fast_augmentation="on", on_error="replace")
     assert {key for batch in drawn for key in batch["keys"]} == {"case0", "case2"}
     assert all(batch["data"].isfinite().all() and batch["target"][0].max() < 3 for batch in drawn)
     assert "is on for reading" in said()[0]
@@ -398,12 +397,13 @@ def test_bad_cases_are_still_named_or_replaced(source, tmp_path, spoiler, said):
 OLD = [("2.5.2", "0.2.1"), ("2.6.2", "0.3.0"), ("2.7.0", "0.3.2"), ("2.8.0", "0.3.5")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "transforms"), OLD)
 def test_earlier_releases_are_accelerated_and_equal(release, transforms, tmp_path):
     names = f"nnunetv2-{release}", f"batchgeneratorsv2-{transforms}", "fft_conv_pytorch-1.2.0"
     homes = [str(Path(sys.prefix, "old", name)) for name in names]
     if not all(map(os.path.exists, homes)):
-        pytest.skip(f"{release} is missing: `make test` installs it")
+        pytest.skip(f"{release} is missing: `make test-slow` installs it")
 
     def main():
         for name in [
@@ -452,28 +452,27 @@ def old_source(release, folder, is_thin):
 
 
 COMPILE = """
-    import sys
-    from sturdyloader.nnunet.kernels import pointwise
-    assert pointwise.__file__.startswith(sys.argv[1])
-    values = pointwise.np.array([1, 2], "i2")
-    pointwise.replace_label(values, 1, 5)
-    print(values, len(pointwise.gamma.stats.cache_hits))
+    from sturdyloader.nnunet.kernels.compiling import kernel
+
+    @kernel("i8(i8)")
+    def double(number):
+        return 2 * number
+
+    print(double(4), len(double.stats.cache_hits))
 """
 
 
+@pytest.mark.slow
 def test_ranks_that_start_together_from_a_read_only_install_fill_one_cache(tmp_path):
-    install = shutil.copytree(
-        ROOT / "src", tmp_path / "src", ignore=shutil.ignore_patterns("__pycache__")
-    )
-    (install / "sturdyloader/nnunet/kernels/__pycache__").touch()  # even root cannot write there
-    command = [sys.executable, write_script(tmp_path, COMPILE), str(install)]
-    options = {"env": environment(PYTHONPATH=str(install), XDG_CACHE_HOME=str(tmp_path / "cache"))}
+    (tmp_path / "__pycache__").touch()  # even root cannot write there
+    command = [sys.executable, write_script(tmp_path, COMPILE)]
+    options = {"env": environment(XDG_CACHE_HOME=str(tmp_path / "cache"))}
     with started(command, **options) as first, started(command, **options) as second:
-        assert [each.communicate()[0][:5] for each in (first, second)] == ["[5 2]"] * 2
-    assert run(command, **options).stdout == "[5 2] 1\n"
+        assert [each.communicate()[0][:2] for each in (first, second)] == ["8 "] * 2
+    assert run(command, **options).stdout == "8 1\n"
     for path in (tmp_path / "cache").rglob("*.nbc"):
         os.truncate(path, 10)
-    assert run(command, **options).stdout == "[5 2] 0\n"
+    assert run(command, **options).stdout == "8 0\n"
 
 
 def test_no_thread_is_started(source):

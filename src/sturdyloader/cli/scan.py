@@ -19,8 +19,8 @@ from sturdyloader.text.causes import printable
 from sturdyloader.text.units import counted
 
 if TYPE_CHECKING:
-    from sturdyloader.nnunet.scan.findings import Finding
-    from sturdyloader.nnunet.scan.sweep import Target
+    from sturdyloader.bad_samples.findings import Finding
+    from sturdyloader.cli.scanning.sweep import Target
 
 REPORT_VERSION = 1
 
@@ -89,7 +89,7 @@ def scan(
     """
     allowed = [(_field(field), _numbers(values)) for field, values in labels]
     pair = (_field(same_shape[0]), _field(same_shape[1])) if same_shape else None
-    from sturdyloader.nnunet.scan.findings import ScanUsageError
+    from sturdyloader.bad_samples.findings import ScanUsageError
 
     try:
         opened = _open(target, bound, allowed, pair, configuration)
@@ -132,7 +132,8 @@ def _open(
     configurations: tuple[str, ...],
 ) -> Target:
     from sturdyloader.checks import Finite, Labels
-    from sturdyloader.nnunet.scan import factory, preprocessed
+    from sturdyloader.cli.scanning import factory
+    from sturdyloader.nnunet.scan import preprocessed
 
     if ":" in target and not os.path.exists(target):
         if configurations:
@@ -147,7 +148,7 @@ def _open(
 
 def _read_all(target: Target, workers: int, timeout: float) -> tuple[int, int, list[Finding], bool]:
     """Return how many samples were read and were bad, the findings, and whether that was all."""
-    from sturdyloader.nnunet.scan.sweep import sweep
+    from sturdyloader.cli.scanning.sweep import sweep
 
     samples = bad = 0
     findings: list[Finding] = []
