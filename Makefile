@@ -8,7 +8,8 @@ VERSIONS = test-oldest test-py312 test-py313 test-newest
 OLD_NNUNETS = $(addprefix .venv-dev/old/,nnunet-1.7.1 nnunetv2-2.2.1 nnunetv2-2.4.2 nnunetv2-2.5.2 nnunetv2-2.6.2 \
 	nnunetv2-2.7.0 nnunetv2-2.8.0 fft_conv_pytorch-1.2.0 $(addprefix batchgeneratorsv2-,0.2.1 0.3.0 0.3.2 0.3.5))
 
-CORE = -m pytest -n 2 --ignore tests/frameworks --ignore tests/libraries $(ARGS)
+# Three on two cores, as many of these tests wait.
+CORE = -m pytest -n 3 --ignore tests/frameworks --ignore tests/libraries $(ARGS)
 QUICK = tests/unit tests/released $(addprefix tests/test_,$(addsuffix .py, \
 	augmenters bad_samples deaths events exceptions layers public_names replay scan))
 # The lower bounds in pyproject.toml.
