@@ -3,7 +3,7 @@ PYTHON ?= python3
 VERSIONS = test-oldest test-py312 test-py313 test-newest
 
 .PHONY: test test-slow test-quick test-versions $(VERSIONS) test-posix test-windows test-package test-slurm
-.PHONY: test-libraries lint lint-style lint-types lint-windows-types lint-workflow demo benchmark soak
+.PHONY: test-core test-frameworks test-libraries lint lint-style lint-types lint-windows-types lint-workflow demo benchmark soak
 
 OLD_NNUNETS = $(addprefix .venv-dev/old/,nnunet-1.7.1 nnunetv2-2.2.1 nnunetv2-2.4.2 nnunetv2-2.5.2 nnunetv2-2.6.2 \
 	nnunetv2-2.7.0 nnunetv2-2.8.0 fft_conv_pytorch-1.2.0 $(addprefix batchgeneratorsv2-,0.2.1 0.3.0 0.3.2 0.3.5))
@@ -21,14 +21,19 @@ PACKAGES = import sysconfig; print(sysconfig.get_path("purelib"))
 # Bytecode is written on first use: most installed modules are never imported, and ours very often.
 unexport PYTHONDONTWRITEBYTECODE
 
-# Apart, because a process that has imported the frameworks is slow to fork.
-test: MARKED = not slow
-test-slow: MARKED = slow
+# The frameworks run apart, because a process that has imported them is slow to fork.
 test: .venv-dev/ready
+	$(MAKE) --jobs 2 --output-sync test-core test-frameworks
+
+test-core: .venv-dev/ready
+	.venv-dev/bin/python $(CORE) -m 'not slow'
+
+test-frameworks: .venv-dev/ready
+	.venv-dev/bin/python -m pytest tests/frameworks -m 'not slow' $(ARGS)
+
 test-slow: .venv-dev/ready $(OLD_NNUNETS)
-test test-slow:
-	.venv-dev/bin/python $(CORE) -m '$(MARKED)'
-	.venv-dev/bin/python -m pytest -n 2 tests/frameworks -m '$(MARKED)' $(ARGS)
+	.venv-dev/bin/python $(CORE) -m slow
+	.venv-dev/bin/python -m pytest -n 2 tests/frameworks -m slow $(ARGS)
 
 test-quick: .venv-dev/ready
 	.venv-dev/bin/python -m pytest -n 2 $(QUICK) $(ARGS)

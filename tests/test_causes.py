@@ -131,6 +131,7 @@ def test_a_long_chain_arrives_too():
     assert loader.stats().restarts == 0
 
 
+@pytest.mark.slow
 def test_no_summary_follows_the_trainers_traceback(tmp_path):
     source = """
         import sys, threading, time

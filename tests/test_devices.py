@@ -13,6 +13,7 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUD
 
 @linux_only
 @pytest.mark.skipif(not torch.version.cuda, reason="only a CUDA build of torch bars forks")
+@pytest.mark.slow
 def test_spawned_workers_may_use_cuda_after_the_script_has_looked_for_it(tmp_path):
     source = """
         import torch, sturdyloader

@@ -60,6 +60,7 @@ def test_files_are_closed_when_a_loop_ends(opener, leaves_early, tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["break", "persistent"])
+@pytest.mark.slow
 def test_finalizers_get_their_time_at_exit(ending, tmp_path):
     source = """
         import multiprocessing.util, sys, time, sturdyloader
@@ -149,6 +150,7 @@ def test_workers_have_identities_of_their_own():
     assert len(set(DataLoader(Calling(identity, 3), None, num_workers=3))) == 3
 
 
+@pytest.mark.slow
 def test_a_clean_start_keeps_the_scripts_plain_settings(tmp_path):
     source = """
         import csv, json, numpy as np, torch, sturdyloader
@@ -197,6 +199,7 @@ def test_quitting_a_debugger_is_neither_retried_nor_skipped(workers, warnings_lo
     assert not warnings_logged()
 
 
+@pytest.mark.slow
 def test_a_profile_shows_only_the_users_calls():
     def trainer():
         sturdyloader.torch_private.base_iterators.require_known_behaviour.cache_clear()

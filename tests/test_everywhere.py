@@ -257,6 +257,7 @@ OUTLASTING = """
 """
 
 
+@pytest.mark.slow
 def test_loaders_and_batches_that_outlast_the_modules_end_in_silence(tmp_path):
     (line,) = run_script(tmp_path, OUTLASTING).stderr.splitlines()
     assert line.startswith("sturdyloader: active")

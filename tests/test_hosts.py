@@ -124,6 +124,7 @@ def test_a_bad_tmpdir_has_no_effect(front, folder, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("folder", ["long", slow("missing")])
+@pytest.mark.slow
 def test_a_bad_tmpdir_under_forkserver_which_needs_a_socket_there(folder, tmp_path):
     path = tmp_path / ("x" * 200)
     if folder == "long":
@@ -160,11 +161,11 @@ def test_an_address_space_limit(front):
         # Workers may go higher here, so that it is the trainer which cannot map the batch.
         lift = lambda worker: limit(resource.RLIMIT_AS, resource.RLIM_INFINITY)  # noqa: E731
         limit(resource.RLIMIT_AS, psutil.Process().memory_info().vms + (48 << 20))
-        loader = front.make(samples=Filled(1, 16 << 20), workers=1, init=lift)
+        loader = front.make(samples=Filled(1, 64 << 20), workers=1, init=lift)
         return str(front.error_from(loader, LoaderError))
 
     message = in_forked_trainer(trainer)
-    assert "cannot map a batch of 64 MiB" in message
+    assert "cannot map a batch of 256 MiB" in message
     assert "Raise it with `ulimit -v`" in message
 
 

@@ -286,6 +286,7 @@ def test_tasks_have_the_threads_of_the_standard_pool():
 
 
 @pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_workers_that_are_not_forks_draw_their_own_numbers_and_keep_their_threads(method, tmp_path):
     source = """
         import multiprocessing, os, sys, numpy as np, torch, sturdyloader

@@ -55,6 +55,7 @@ def test_small_tasks_all_run_at_once_close_to_the_limit():
     assert most_at_once(spans) == 4
 
 
+@pytest.mark.slow
 def test_tasks_that_turn_out_larger_make_room_for_each_other():
     spans, restarts = run_limited(700, lambda pool: pool.map(fill, [0, 400, 400, 400], 1), 3)
     assert restarts > 0 and most_at_once(spans[1:]) == 1

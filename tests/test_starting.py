@@ -75,6 +75,7 @@ def test_same_bytes_as_torch_through_kills_with_lambdas_and_local_classes(method
 
 
 @pytest.mark.parametrize("method", ["spawn", slow("clean")])
+@pytest.mark.slow
 def test_a_worker_that_imported_for_itself_shows_its_stack(method, tmp_path):
     accident = Accident(tmp_path, block, {3})
     loader = MAP.make(accident, workers=1, start_method=method, hang_timeout=2, max_restarts=0)
@@ -82,6 +83,7 @@ def test_a_worker_that_imported_for_itself_shows_its_stack(method, tmp_path):
 
 
 @pytest.mark.parametrize("front", [slow(ITERABLE), ORDERED, slow(ENDLESS)], ids=repr)
+@pytest.mark.slow
 def test_the_other_front_ends_under_spawn(front, tmp_path):
     loader = front.make(Accident(tmp_path, kill, {7}), start_method="spawn")
     assert front.check(loader).restarts == 1
@@ -326,6 +328,7 @@ class Observer:
         return SETTING, os.environ["OBSERVED"], self.epoch, self.private[0].item(), os.getppid()
 
 
+@pytest.mark.slow
 def test_a_clean_start_keeps_its_imports_between_epochs_but_sees_each_epochs_dataset(monkeypatch):
     monkeypatch.setattr(sys.modules[__name__], "SETTING", "changed")
     dataset, launchers = Observer(), set()
@@ -376,6 +379,7 @@ def project(module, tmp_path, monkeypatch):
     del sys.modules["late_settings"]
 
 
+@pytest.mark.slow
 def test_no_clean_start_changes_what_was_set_at_run_time(project, monkeypatch):
     def scaled(values):
         return 2 * values
@@ -399,6 +403,7 @@ def test_no_clean_start_changes_what_was_set_at_run_time(project, monkeypatch):
         assert 'Policy(start_method="clean")' in str(error)
 
 
+@pytest.mark.slow
 def test_a_clean_worker_does_not_run_the_trainers_exit_hooks(module, tmp_path):
     (cache := tmp_path / "cache").touch()
     source = f"import atexit, os\natexit.register(os.remove, {str(cache)!r})\n"
@@ -410,6 +415,7 @@ def test_a_clean_worker_does_not_run_the_trainers_exit_hooks(module, tmp_path):
     assert cache.exists()
 
 
+@pytest.mark.slow
 def test_asking_for_a_pid_does_not_hold_up_a_clean_start(monkeypatch):
     monkeypatch.setattr("sturdyloader.platform.posix.lifetime.become_launcher", kill)
     with MAP.make(workers=1) as loader:
@@ -547,6 +553,7 @@ MAIN = """
 """
 
 
+@pytest.mark.slow
 def test_under_spawn_main_is_imported_as_by_torch_and_its_other_classes_travel(tmp_path):
     assert run_forked_script(tmp_path, MAIN).stdout == "as imported\n" * 2
 

@@ -97,6 +97,7 @@ def test_an_iterator_logs_them_after_its_loader_is_gone(workers, caplog):
     assert "3 delivered" in caplog.text
 
 
+@pytest.mark.slow
 def test_run_logs_them_at_an_interval_and_keeps_a_run_log(tmp_path):
     script = """
         import multiprocessing, time, torch
