@@ -36,7 +36,7 @@ test-slow: .venv-dev/ready $(OLD_NNUNETS)
 	.venv-dev/bin/python -m pytest -n 2 tests/frameworks -m slow $(ARGS)
 
 test-quick: .venv-dev/ready
-	.venv-dev/bin/python -m pytest -n 2 $(QUICK) $(ARGS)
+	.venv-dev/bin/python -m pytest -n 3 $(QUICK) -m 'not slow' $(ARGS)
 
 # fastai apart, because importing it changes torch's tensors for the other libraries.
 test-libraries: FASTAI = tests/libraries/test_fastai.py
