@@ -221,6 +221,7 @@ IMPORTING = """
             [0, 0], num_workers=2, collate_fn=look, multiprocessing_context=multiprocessing
         )
         print(first[0], second[0], [a != b for a, b in zip(first[1], second[1])])
+        atexit.unregister(LOG.write)  # only the workers' ending is the subject
 """
 
 
@@ -228,7 +229,7 @@ def test_each_worker_imports_the_users_code_for_itself(tmp_path):
     done = run_forked_script(tmp_path, IMPORTING, "spawn", "ours")
     facts = (True, True, b"\nimport a", 1)
     assert done.stdout == f"{facts} {facts} [True, True, True]\n"
-    assert (tmp_path / "train.py.ours").read_text() == "loaded ended loaded ended ended "
+    assert (tmp_path / "train.py.ours").read_text() == "loaded ended loaded ended "
     assert "sturdyloader" not in done.stderr
 
 

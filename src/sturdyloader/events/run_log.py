@@ -32,6 +32,7 @@ from sturdyloader.platform.scheduling import usable_cpus
 from sturdyloader.policy import Policy
 from sturdyloader.stats import Stats
 from sturdyloader.text import causes
+from sturdyloader.transport.exceptions import NOTE_FILE
 
 # Figures out of turn: how many in a burst, and how often in the long run.
 _MOST_EXTRAS, _EXTRA_SECONDS = 200, 60.0
@@ -86,7 +87,9 @@ class ProcessLog:
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
             how = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
             text = causes.public_text(error)
-            frames = traceback.extract_tb(error.__traceback__)[-12:]
+            # In Python 3.10 notes are shown as frames, and they may name the user's data.
+            frames = [*traceback.extract_tb(error.__traceback__)]
+            frames = [each for each in frames if each.filename != NOTE_FILE][-12:]
             stack = "\n".join(f'File "{f.filename}", line {f.lineno}, in {f.name}' for f in frames)
             record |= {"how": how, "error": type(error).__name__, "text": text, "stack": stack}
         bus.call(lambda: self._end(record))

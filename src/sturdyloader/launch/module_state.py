@@ -42,9 +42,9 @@ State = dict[str, tuple[Scope, dict[str, int]]]
 _DEEPEST = 20
 _CONSTANTS = (*graph.CONSTANTS, re.Pattern)
 _UNREAD = (logging.Logger, logging.Handler, types.ModuleType, type(os.environ))
-# These change by merely being used. `script_settings` carries their usual settings over.
+# These change by merely being used. `main_script` carries their usual settings over.
 _BUSY = {*sys.stdlib_module_names, "__main__", "__mp_main__", "sturdyloader", "torch", "numpy"}
-_BUSY |= {"pytest", "_pytest"}
+_BUSY |= {"pytest", "_pytest", "cython_runtime", "psutil"}
 _REGISTRIES = ("torch.utils.data._utils.collate",)
 
 

@@ -17,6 +17,9 @@ from sturdyloader.transport.codec import dumps
 
 _MOST_LINKS = 50  # of a chain that are sent whole. Its root always is
 
+NOTE_FILE = "<note>"
+"""The file name of a frame that only shows a note."""
+
 
 @dataclass(frozen=True)
 class _Piece:
@@ -138,7 +141,7 @@ def with_notes_shown(error: BaseException) -> BaseException:
     """Python 3.10 prints no notes, so there each becomes the name of a frame in the traceback."""
     if not hasattr(BaseException, "add_note"):
         for note in reversed(getattr(error, "__notes__", ())):
-            code = {"co_filename": "<note>", "co_name": str(note)}
+            code = {"co_filename": NOTE_FILE, "co_name": str(note)}
             frame = {"f_globals": {}, "f_code": code, "f_lineno": 1}
             entry = {"tb_frame": frame, "tb_lineno": 1, "tb_next": None}
             first = _real_frames(tblib.Traceback.from_dict(entry))
