@@ -60,12 +60,12 @@ def test_a_crash_or_hang_names_its_sample_and_no_other(action, kind, tmp_path):
         accident(index)
         return index
 
-    loader = loader_of(load, hang_timeout=0.6, start_method="fork")
+    loader = loader_of(load, hang_timeout=0.6)
     with pytest.raises(kind) as caught:
         numbers(loader)
     assert caught.value.sample == 11 and "in load" in caught.value.stack
     assert {fault.sample for fault in loader.stats().faults} <= {None, 11}
-    assert numbers(loader_of(load, hang_timeout=0.6, start_method="fork", on_error="skip")) == [
+    assert numbers(loader_of(load, hang_timeout=0.6, on_error="skip")) == [
         *range(11),
         *range(12, 24),
     ]
