@@ -181,11 +181,11 @@ class Policy:
         _choice("raise", "skip", "replace"),
         "For a sample that raises, fails a check or kills workers: raise, skip or replace.",
     )
-    max_skipped: int | None = _setting(
-        100,
-        _COUNT,
-        "Distinct samples that one loader may skip or replace before it raises. At the default "
-        "it also raises once more than half of a dataset is out.",
+    max_skipped: int | str | None = _setting(
+        "auto",
+        (lambda value: value if value == "auto" else _count(value), f"'auto' or {_COUNT[1]}"),
+        "Samples that one loader may have left out at a time. With auto, 100 or half of the "
+        "dataset, whichever is less.",
         optional=True,
     )
     nnunet_checks: bool = _setting(
@@ -222,13 +222,13 @@ class Policy:
         optional=True,
     )
     replay_timeout: _Time = _setting(
-        300.0, _SECONDS, "Seconds that a replacement may spend replaying an iterable source."
+        300.0, _SECONDS, "Seconds that one recovery may spend on loading earlier batches again."
     )
     on_replay_failure: str = _setting(
         "auto",
         _choice("auto", "raise", "reseed"),
-        "When a stream cannot be restored exactly: auto goes on as closely as it can, raise "
-        "stops, and reseed begins its pass again.",
+        "When a source cannot be restored exactly: auto stops unless the difference is known to be "
+        "harmless, raise always stops, and reseed goes on regardless.",
     )
     ring_memory: _OptionalSize = _setting(
         None, _SIZE, "Most shared memory for one set of workers, such as 4G."

@@ -11,8 +11,7 @@ from sturdyloader.events.types import Event, Notice
 from sturdyloader.policy import Policy
 from sturdyloader.protocol.samples import MOST_IN_A_ROW, SampleRef, Skip
 from sturdyloader.protocol.status_page import Phase, StatusPage
-from sturdyloader.randomness import rng
-from sturdyloader.randomness.own_generators import OwnGenerators
+from sturdyloader.randomness.own_generators import OwnGenerators, RandomState
 from sturdyloader.text.private_text import joined
 from sturdyloader.transport.exceptions import PackedException, summary
 
@@ -56,7 +55,7 @@ class ErrorHandler:
         if not self.retries_left:
             return load()
         # A retry draws the same numbers, so it reads the same samples and gives the same bytes.
-        generators, own = rng.capture(), self.own.capture()
+        before = RandomState.capture(self.own)
         failures = self._failures = Counter()
         latest: Exception | None = None
         while True:
@@ -70,8 +69,7 @@ class ErrorHandler:
                 latest, position = error, self._page.read().position
                 failures[position] += 1
                 self.pause_before_retry(error, failures[position])
-                rng.restore(generators)
-                self.own.restore(own)
+                before.restore(self.own)
             else:
                 if latest is None or batch is not end:
                     return batch

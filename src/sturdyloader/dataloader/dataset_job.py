@@ -1,6 +1,5 @@
 """What every DataLoader worker does: seed itself, collate and check."""
 
-import functools
 import random
 import threading
 from collections.abc import Callable, Sequence
@@ -34,7 +33,6 @@ class DatasetJob(Job):
     workers: int = 0
     base_seed: int = 0
     shared_seed: int | None = None
-    _on_seed_use: Callable[[], None] | None = None
 
     def attach(self, page: StatusPage, errors: ErrorHandler) -> None:
         super().attach(page, errors)
@@ -49,9 +47,6 @@ class DatasetJob(Job):
         functions = {"collate_fn": self.collate_fn, "worker_init_fn": self.worker_init_fn}
         return {"dataset": self.dataset, **functions, "checks": self.checks}
 
-    def watch_seeds(self) -> None:
-        self._on_seed_use = functools.partial(setattr, self, "has_used_seed", True)
-
     def open(self, worker: int, salt: int) -> None:
         self.stream_name = f"worker {worker}'s stream"
         self._collating_into: Arena | None = None
@@ -64,13 +59,8 @@ class DatasetJob(Job):
         torch_workers.seed_data_pipe(self.dataset, self.shared_seed)
         seed = rng.derive(self.base_seed, worker, salt) if salt else self.base_seed + worker
         torch_workers.set_worker_info(worker, self.workers, seed, self.dataset)
-        if self._on_seed_use:
-            torch_workers.report_reads_of_seeds(self._on_seed_use)
         if self.worker_init_fn is not None:
-            before = self._on_seed_use and rng.capture()
             self.worker_init_fn(worker)
-            if self._on_seed_use and rng.capture() != before:
-                self._on_seed_use()
         self._collates_in_slot = torch_workers.is_stock_collate(self.collate_fn)
         if self._collates_in_slot:
             self.collate_fn = torch_workers.stock_collate_with(self._stack)

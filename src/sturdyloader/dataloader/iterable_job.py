@@ -29,6 +29,7 @@ class IterableJob(DatasetJob):
     """A request is the number of samples in a batch, or `NewPass`."""
 
     _fetcher: Any = None
+    _iterator: Any = None
     _failure: Exception | None = None
     _builder: "StreamBatchBuilder | None" = None
 
@@ -40,22 +41,25 @@ class IterableJob(DatasetJob):
             self._builder = StreamBatchBuilder(self, reader, self.stream_name)
 
     @property
-    def has_ended(self) -> bool:
+    def is_in_pass(self) -> bool:
         builder = self._builder
-        return self._fetcher is None or self._fetcher.ended or bool(builder and builder.has_ended)
+        return not (self._fetcher is None or self._fetcher.ended or (builder and builder.has_ended))
 
-    def end(self) -> None:
-        self._fetcher = None
+    def end_pass(self) -> None:
+        self._fetcher = self._failure = self._iterator = self._builder = None
 
     def has_source_state(self) -> bool:
-        if self.has_ended or isinstance(self.dataset, IterDataPipe):
+        if isinstance(self.dataset, IterDataPipe):
             return False
         return source_state.is_kept(self.dataset) or source_state.is_kept(self._iterator)
 
-    def source_state(self) -> Any:
+    def source_state(self, *, of_pass: bool = True) -> Any:
+        """Between passes, only the dataset has one."""
         builder = self._builder
         if not self.has_source_state():
             return None
+        if not (of_pass and self.is_in_pass):
+            return (state, (), None) if (state := source_state.save(self.dataset)) else None
         if builder is not None and not builder.reader.is_in_step:
             return None
         states = source_state.save(self.dataset), source_state.save(self._distinct_iterator())
@@ -63,6 +67,8 @@ class IterableJob(DatasetJob):
 
     def resume(self, state: Any) -> None:
         source_state.restore(self.dataset, state[0])
+        if state[2] is None:
+            return
         self._begin()
         source_state.restore(self._distinct_iterator(), state[1])
         if self._builder is not None:
@@ -75,9 +81,7 @@ class IterableJob(DatasetJob):
             torch_workers.seed_data_pipe(self.dataset, request.seed)
             self._begin()
             return None
-        if self._failure is not None:
-            failure, self._failure = self._failure, None
-            raise failure
+        self.raise_if_failed()
         if self._fetcher is not None:
             self.page.enter(_LOAD)
             try:
@@ -88,8 +92,14 @@ class IterableJob(DatasetJob):
                 self._fetcher = None
         return Signal.END
 
+    def raise_if_failed(self) -> None:
+        """Raise what `__iter__` has raised, once."""
+        if self._failure is not None:
+            failure, self._failure = self._failure, None
+            raise failure
+
     def _begin(self) -> None:
-        self._fetcher = self._failure = self._iterator = self._builder = None
+        self.end_pass()
         arguments = self.dataset, self.batched, self.finish, self.drop_last
         try:
             self.adopt(torch_iterators.iterable_fetcher(*arguments))

@@ -23,8 +23,10 @@ from sturdyloader.protocol.sample_files import lengths_now
 from sturdyloader.protocol.samples import Indices, SampleRef
 from sturdyloader.protocol.tasks import JobSpec, NewPass, Recovery, Reissue, Replay, Signal
 from sturdyloader.randomness import rng
+from sturdyloader.recovery.runner import Request
 from sturdyloader.torch_private import base_iterators as torch_iterators
 from sturdyloader.torch_private.base_iterators import AnyLoader
+from sturdyloader.transport.arena import Arena
 from sturdyloader.transport.exceptions import add_note, with_notes_shown
 
 _LEAVING_SECONDS = 1.0  # short, as the collector may drop an iterator under any lock
@@ -91,18 +93,24 @@ class InProcessIterator(torch_iterators.InProcessIterator):
     """torch's own, with a job in place of its fetcher if samples may be checked or left out."""
 
     def __init__(
-        self, loader: AnyLoader, policy: Policy, checks: Sequence[Check], *, needs_job: bool = False
+        self,
+        loader: AnyLoader,
+        policy: Policy,
+        checks: Sequence[Check],
+        *,
+        is_recorded: bool = False,
     ) -> None:
-        super().__init__(loader)
+        """If it `is_recorded`, a subclass begins a stream's pass and overrides `_run`."""
+        super().__init__(loader, begins_pass=not is_recorded)
         self.policy = policy
         self._totals = InlineTotals(runtime_of(loader), policy)
         self._job: IterableJob | MapJob | None = None
-        if needs_job or checks or policy.retries or policy.on_error != "raise":
+        if is_recorded or checks or policy.retries or policy.on_error != "raise":
             self._job = (IterableJob if self.iterable else MapJob)(
                 loader.dataset, loader.collate_fn, checks, self.batched, loader.drop_last
             )
             self._inline = Inline(self._job, recovery_of(self), policy, runtime_of(loader))
-            if isinstance(self._job, IterableJob):
+            if isinstance(self._job, IterableJob) and not is_recorded:
                 self._job.adopt(self.fetcher)
             self.wrap_sampler(lambda each: with_replacements(each, self, self.base_seed))
 
@@ -124,9 +132,12 @@ class InProcessIterator(torch_iterators.InProcessIterator):
             index = len(index) if self.batched else 1
         elif self.batched and isinstance(index, Iterator):
             index = list(index)
-        if (batch := self._inline.load(index)) is Signal.END:
+        if (batch := self._inline.load(index, self._run)) is Signal.END:
             raise StopIteration
         return batch
+
+    def _run(self, request: Request, arena: Arena) -> Any:
+        return self._inline.run(request, arena)
 
     def __next__(self) -> Any:
         self._totals.begin()

@@ -12,6 +12,7 @@ from sturdyloader.dataloader.dataset_job import DatasetJob
 from sturdyloader.dataloader.map_batches import MapBatchBuilder
 from sturdyloader.protocol.samples import Indices
 from sturdyloader.protocol.status_page import Phase, StatusPage
+from sturdyloader.recovery import source_state
 from sturdyloader.transport.arena import Arena
 
 _LOAD = Phase.LOAD
@@ -21,6 +22,13 @@ class MapJob(DatasetJob):
     """A request is what the sampler yielded, or `Indices`."""
 
     _threads: "FetchThreads | None" = None
+
+    @property
+    def may_forget(self) -> bool:
+        """ultralytics keeps the latest images only to draw a mosaic's other parts from."""
+        return any(
+            each.__module__ == "ultralytics.data.base" for each in type(self.dataset).__mro__
+        )
 
     def open(self, worker: int, salt: int) -> None:
         super().open(worker, salt)
@@ -36,6 +44,15 @@ class MapJob(DatasetJob):
     def single_sample(self, request: Any, position: int) -> Any:
         index = Indices.of(request).candidates(self.batched)[position]
         return [index] if self.batched else index
+
+    def has_source_state(self) -> bool:
+        return source_state.is_kept(self.dataset)
+
+    def source_state(self, *, of_pass: bool = True) -> Any:
+        return source_state.save(self.dataset) or None
+
+    def resume(self, state: Any) -> None:
+        source_state.restore(self.dataset, state)
 
     def load(self, request: Any, arena: Arena) -> Any:
         try:

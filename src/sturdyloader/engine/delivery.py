@@ -11,7 +11,8 @@ from typing import Any
 
 from sturdyloader.bad_samples.budget import Skips
 from sturdyloader.errors import BadBatch, WorkerCrashed, WorkerHung
-from sturdyloader.protocol.tasks import Checkpoint, Signal
+from sturdyloader.protocol.position import Position
+from sturdyloader.protocol.tasks import Signal
 from sturdyloader.transport import codec, exceptions
 from sturdyloader.transport.ring import Lease
 
@@ -30,7 +31,8 @@ class Result:
     batch: Any = None
     error: BaseException | exceptions.PackedException | None = None
     note: str = ""
-    checkpoint: Checkpoint | None = None  # of its worker, just after it
+    request: bytes = b""
+    position: Position | None = None  # of its worker, just after it
     skips: Skips | None = None
     has_killed: bool = False  # the error is about workers that died on this task
 

@@ -182,7 +182,7 @@ class Dispatcher:
                 raise failures.takeover_error(message, self._last_deaths.get(seat.index))
 
     def _on_retirement(self, worker: WorkerHandle, message: RetireRequest) -> None:
-        worker.retirement = message.checkpoint
+        worker.retirement = message
         if notice := self.memory.explain_retirement(worker, message.memory):
             self._last_deaths.pop(worker.seat.index, None)
             self.emit(notice)
@@ -196,13 +196,14 @@ class Dispatcher:
         if calls is not None:
             calls.on_end(worker, seat.running[0], message.added_memory)
         ends_pass = message.outcome is Signal.END
-        self._supervisor.on_result(seat, message.checkpoint, ends_pass=ends_pass)
+        update = None if message.during_start else message.update
+        self._supervisor.on_result(seat, update, ends_pass=ends_pass)
         if message.load_time or seat.answered == 2:  # the worker has just measured itself
             self.memory.note_size(worker)
         if result is None:
             return
-        if self.spec.checkpoints:
-            result.checkpoint = seat.copy_of_checkpoint()
+        if self.spec.positions:
+            result.position = seat.position()
         if slot is not None:
             self._publish(slot, message, result)
         if shortage := message.shortage or (message.needed > message.used and self.ring.shortage):
@@ -232,6 +233,8 @@ class Dispatcher:
     def _result_of(self, worker: WorkerHandle, message: ResultMessage) -> Result:
         seat, outcome, pace = worker.seat, message.outcome, self.totals.pace
         result = Result(seat.running[0].id, seat.index)
+        if seat.record is not None:
+            result.request = seat.running[0].request
         if message.load_time:
             pace.note_load_time(seat.index, message.load_time)
         if message.slowest[0] > pace.slow_enough:
@@ -310,6 +313,8 @@ class Dispatcher:
         if death.may_have_dumped_core:  # more core files would add nothing, and may fill the disk
             self.totals.has_dumped_core = True
             self.workers.forbid_core_files()
+        if worker.has_used_up_replay:
+            self._supervisor.on_replay_overdue(seat)
         causes = {"from_outside": death.from_outside, "out_of_memory": death.event.out_of_memory}
         if worker.is_blameless and death.event.out_of_memory:
             decision = self._supervisor.on_blameless_death(seat, death.status)
@@ -349,7 +354,9 @@ class Dispatcher:
             raise error
         assert decision.task is not None and death.sample is not None
         if decision.action is Action.EXCLUDE:
-            reason = self.skips.poison[death.sample.key] = exceptions.pack(error)
+            reason = exceptions.pack(error)
+            if not decision.task.has_own_draws:  # or else it may well load next time
+                self.skips.poison[death.sample.key] = reason
             self._supervisor.exclude(seat, decision.task, reason)
             return None
         self._supervisor.fail_task(seat, decision.task)

@@ -26,6 +26,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PLATFORM = os.path.join(_PACKAGE, "platform")
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\S+) in (.*)')
 _CRASH = re.compile("^(Fatal Python error|Windows fatal exception)", re.MULTILINE)
+_RARE_DRAW = "With other random draws it loads, so look at your augmentations."
 _DEBUGGER = re.compile(r'[/\\](bdb|pydevd)\.py", line')
 
 
@@ -120,7 +121,9 @@ def death_error(decision: Decision, death: Death, policy: Policy, spec: JobSpec)
     slow = " If it is only slow, raise the setting hang_timeout or stall_timeout." * event.hung
     if reason is Reason.BAD_SAMPLE and death.sample:
         problem = f"{death.sample.text} {verb} {workers} in a row, loaded alone ({event.cause})."
-        return death.error(problem, f"{spec.recovery.remedy(death.sample)}{slow} {CARRY_ON}")
+        needs_draws = decision.task is not None and decision.task.has_own_draws
+        remedy = _RARE_DRAW if needs_draws else spec.recovery.remedy(death.sample)
+        return death.error(problem, f"{remedy}{slow} {CARRY_ON}")
     if reason is Reason.TOO_LARGE and death.sample:
         problem = (
             f"{death.sample.text} needs more memory than the job has, even when it runs alone."

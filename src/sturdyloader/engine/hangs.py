@@ -9,13 +9,14 @@ from sturdyloader.policy import Policy
 from sturdyloader.protocol.status_page import Phase, Status
 
 _IDLE_CPU_SHARE = 0.001  # what a sleeping poll loop or a heartbeat thread uses
+_LONGEST_STEP = 1.0  # after which a replay that is out of time does not end by itself
 _POLLS = 3  # wake-ups of an idle process, beyond which it is checking for something
 
 
 class Alarm(enum.Enum):
     SLOW = enum.auto()  # worth a line in the log
     OVERDUE = enum.auto()  # past `hang_timeout`
-    REPLAY_OVERDUE = enum.auto()  # past `replay_timeout` on a single step
+    REPLAY_OVERDUE = enum.auto()  # past `replay_timeout`, and blocked in a stream's step
     STALLED = enum.auto()  # no CPU and no I/O. It may only be waiting, which `stalls` finds out
     STARVED = enum.auto()  # the same, in a stream whose input a dead worker may have taken along
     STOPPED = enum.auto()  # by a signal
@@ -42,11 +43,13 @@ class HangDetector:
         may_wait_for_input: bool,
         follows_a_crash: bool = False,
         may_be_long: bool = False,
+        replayed_for: float = 0,
     ) -> None:
         self._policy = policy
         self._may_wait_for_input = may_wait_for_input
         self._follows_a_crash = follows_a_crash
         self._may_be_long = may_be_long
+        self._replayed_for = replayed_for  # with its predecessors
         self._step: object = None
         self.reset()
 
@@ -70,6 +73,7 @@ class HangDetector:
         self, elapsed: float, status: Status, answered: int, measure: Callable[[], Activity | None]
     ) -> Alarm | None:
         """Account for `elapsed` seconds in which the process had work."""
+        self._replayed_for += elapsed * (status.phase is Phase.REPLAY)
         if (status.beat, answered) != self._step:
             self._step = status.beat, answered
             self.reset()
@@ -79,7 +83,8 @@ class HangDetector:
         allowed = (policy.hang_timeout or math.inf) * status.samples
         if self.stuck_for > allowed and not starting:
             return Alarm.OVERDUE
-        if status.phase is Phase.REPLAY and self.stuck_for > policy.replay_timeout:
+        is_overdue = status.phase is Phase.REPLAY and self._replayed_for > policy.replay_timeout
+        if is_overdue and self._may_wait_for_input and self.stuck_for > _LONGEST_STEP:
             return Alarm.REPLAY_OVERDUE
         # Start-up is not a sample, so it may take longer as long as it is active.
         limits = [policy.stall_timeout, policy.hang_timeout if starting else None]

@@ -1,5 +1,6 @@
 """Running a job in the caller's own thread, for loaders without workers."""
 
+from collections.abc import Callable
 from typing import Any
 
 from sturdyloader.bad_samples.budget import Skips
@@ -11,6 +12,7 @@ from sturdyloader.platform.ranks import this_process
 from sturdyloader.policy import Policy
 from sturdyloader.protocol.status_page import Phase, StatusPage
 from sturdyloader.protocol.tasks import Recovery, Signal
+from sturdyloader.recovery.runner import Request
 from sturdyloader.transport.arena import Arena
 from sturdyloader.transport.exceptions import add_note, with_notes_shown
 from sturdyloader.worker.job import Job
@@ -23,24 +25,31 @@ class Inline:
         self._job = job
         self._recovery = recovery
         self._pace, self._skips = runtime.totals.pace, runtime.skips
-        self._page = StatusPage()
-        self._errors = ErrorHandler(policy, self._page, runtime.events.emit)
+        self._page, totals = StatusPage(), runtime.totals
+        self._errors = ErrorHandler(policy, self._page, lambda event: totals.note(event, 0, 1))
         job.attach(self._page, self._errors)
 
-    def load(self, request: Any) -> Any:
-        """Return a batch or a `Signal`."""
+    def run(self, request: Request, arena: Arena) -> Any:
+        return self._errors.with_retries(lambda: self._job.load(request(), arena), Signal.END)
+
+    def load(self, request: Any, run: Callable[[Request, Arena], Any] | None = None) -> Any:
+        """Return a batch or a `Signal`. `run` may take the place of the method of that name."""
         errors, page, recovery = self._errors, self._page, self._recovery
         errors.begin()
         page.slowest = 0, 0
         if recovery.retry_needs_replay:  # a replay needs a new copy of the stream, in a worker
             errors.retries_left = 0
         try:
-            batch = errors.with_retries(lambda: self._job.load(request, Arena()), Signal.END)
+            batch = (run or self.run)(lambda: request, Arena())
         except Exception as error:
             if ref := recovery.name(request, page.read().position, page.suspects()):
                 add_note(error, ref.note(this_process()))
             self._finish(recovery.skip_shortens_epoch)
             raise with_notes_shown(error)  # noqa: B904 (it is the same error)
+        if self._skips.samples and recovery.skip_shortens_epoch:
+            self._skips.note_step(0, ends_pass=batch is Signal.END)
+        elif self._skips.samples:
+            self._skips.note_loaded(request, Skips(errors.skips, this_process(), False), recovery)
         refused = self._finish(recovery.skip_shortens_epoch or batch is Signal.NOTHING)
         (seconds, position), pace = page.slowest, self._pace
         if seconds > pace.slow_enough and (slow := recovery.name(request, position, ())):
@@ -55,7 +64,7 @@ class Inline:
         left_out, self._errors.skips, refused = self._errors.skips, [], None
         if left_out:
             skips = Skips(left_out, this_process(), shortens_epoch)
-            refused = self._skips.charge(skips, self._errors.policy, self._recovery.size())
+            refused = self._skips.charge(skips, self._errors.policy, self._recovery)
         bus.flush()
         return refused
 

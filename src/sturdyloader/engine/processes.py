@@ -20,12 +20,12 @@ from sturdyloader.memory.sizes import Growth, Sizes
 from sturdyloader.platform import Channel, StackLog, lifetime, signals, wait
 from sturdyloader.platform.cgroups import MemoryCgroup, OomWatch
 from sturdyloader.platform.job_memory import Room
-from sturdyloader.platform.ranks import ProcessRef, is_one_rank_of_many, this_process
+from sturdyloader.platform.ranks import ProcessRef, this_process
 from sturdyloader.policy import Policy
-from sturdyloader.protocol.messages import Ending, TaskMessage, WorkerConfig
+from sturdyloader.protocol.messages import Ending, RetireRequest, TaskMessage, WorkerConfig
 from sturdyloader.protocol.samples import SampleRef
 from sturdyloader.protocol.status_page import Phase, Status, StatusPage
-from sturdyloader.protocol.tasks import Checkpoint, JobSpec, NewPass, Task
+from sturdyloader.protocol.tasks import JobSpec, NewPass, Task
 from sturdyloader.transport.ring import Ring, Slot
 
 EXIT_SECONDS = 1.0  # for a worker that has closed its channel to end
@@ -52,8 +52,9 @@ class WorkerHandle:
     growth: Growth | None = None
     lent: deque[Slot | None] = field(default_factory=deque)  # for each running task
     known_slots: set[int] = field(default_factory=set)
-    retirement: Checkpoint | None = None  # its last update, if it has asked to be replaced
+    retirement: RetireRequest | None = None  # if it has asked to be replaced
     hang: tuple[str, Status] | None = None  # the cause and its status, if we are ending it for one
+    has_used_up_replay: bool = False  # that is the hang
     sizes: Sizes = field(default_factory=Sizes)
     retires_for: Room | None = None  # set if we have asked it to retire for lack of memory
     is_blameless: bool = False  # its task is not why we are ending it
@@ -64,7 +65,7 @@ class WorkerHandle:
     def send(self, task: Task, slot: Slot | None, ring: Ring) -> None:
         dropped = [number for number in self.known_slots if number not in ring.slots]
         loan = (slot.number, slot.size, slot.allowance) if slot else None
-        options = task.probe, task.excluded, len(task.handles)
+        options = task.probe, task.has_own_draws, task.excluded, len(task.handles)
         message = TaskMessage(task.request, task.wanted, loan, dropped, *options)
         if slot is None or slot.number in self.known_slots:
             self.channel.send(tuple(message), task.handles)
@@ -107,7 +108,6 @@ class WorkerManager:
         self._policy = policy
         self._ring = ring
         self._trainer = this_process()
-        self._hung_replays: set[int] = set()  # seats
         self._trial: WorkerHandle | None = None
         self.spawner_is_ready = self._holds_files = False
         self.oom = OomWatch(MemoryCgroup.find())
@@ -127,15 +127,13 @@ class WorkerManager:
         return next((worker for worker in self.running.values() if worker.key == key), None)
 
     def start(self, seat: Seat, *, may_dump_core: bool) -> None:
-        hung = seat.index in self._hung_replays
-        self.running[seat.index] = self._start(seat, may_dump_core=may_dump_core, replay_hung=hung)
-        self._hung_replays.discard(seat.index)
+        self.running[seat.index] = self._start(seat, may_dump_core=may_dump_core)
         self._take_snapshot()
 
     def start_trial(self, task: Task) -> WorkerHandle:
         """Start a process beside the workers. As after a crash, it reads no shared pipe."""
         seat = Seat(len(self._identities), generation=1, ending=Ending.DIED_BUSY)
-        self._trial = trial = self._start(seat, may_dump_core=False, replay_hung=False)
+        self._trial = trial = self._start(seat, may_dump_core=False)
         trial.send(task, None, self._ring)
         return trial
 
@@ -145,22 +143,20 @@ class WorkerManager:
         self.spawner.kill_tree(trial.key)
         self._trial = None
 
-    def _start(self, seat: Seat, *, may_dump_core: bool, replay_hung: bool) -> WorkerHandle:
+    def _start(self, seat: Seat, *, may_dump_core: bool) -> WorkerHandle:
         key, stacks, (page, handles) = next(_keys), StackLog(), StatusPage.create()
         line = self.spawner.start(key, f"sturdyloader-worker-{seat.index}")
         spec, policy = self._spec, self._policy
         config = WorkerConfig(
             worker=seat.index,
             workers=len(self._identities),
-            generation=seat.generation,
             recovery=type(spec.recovery),
             measures_tasks=spec.workload.memory_is_per_task,
-            checkpoint=seat.checkpoint,
+            position=seat.position(),
+            attempt=seat.attempt,
             policy=policy,
             page_handles=len(handles),
-            replay_hung=replay_hung,
             earlier_ending=seat.ending,
-            has_other_ranks=is_one_rank_of_many(),
             may_dump_core=may_dump_core,
             identity=self._identities[seat.index % len(self._identities)],
         )
@@ -171,6 +167,7 @@ class WorkerManager:
             may_wait_for_input=spec.recovery.may_wait_for_input,
             follows_a_crash=seat.ending is Ending.DIED_BUSY,
             may_be_long=spec.workload.may_be_long,
+            replayed_for=seat.attempt.seconds,
         )
         return WorkerHandle(key, seat, process, spec, line, page, stacks, hangs)
 
@@ -184,8 +181,7 @@ class WorkerManager:
 
     def mark_hung(self, worker: WorkerHandle, alarm: Alarm, status: Status) -> None:
         worker.hang = alarm.cause(self._policy), status
-        if alarm is Alarm.REPLAY_OVERDUE:
-            self._hung_replays.add(worker.seat.index)
+        worker.has_used_up_replay = alarm is Alarm.REPLAY_OVERDUE
 
     def kill(self, worker: WorkerHandle, *, for_a_rerun: bool = False) -> None:
         """With `for_a_rerun`, also kill what its task has started, as that will start it again."""

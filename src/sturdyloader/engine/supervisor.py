@@ -8,20 +8,22 @@ Each death is counted under every `Reason` that might explain it, and the worker
 one of those counts reaches its entry in `LIMITS`. Then the task fails and its seat goes on, if the
 job's `Recovery` allows that. Otherwise all workers end.
 
-A task that has killed twice is first run as *probes*, which load its samples one by one. If the
+A task that has killed twice is first run as *probes*, which load its samples one by one: the
+suspect with other random draws, and then each with the draws that it has in the batch. If the
 policy is to carry on, a sample whose probe keeps killing is excluded, and its task runs without it.
 """
 
 import enum
 from collections import deque
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from sturdyloader.policy import Policy
-from sturdyloader.protocol.messages import Ending
+from sturdyloader.protocol.messages import Ending, RetireRequest
+from sturdyloader.protocol.position import Attempt, Journal, Position, Record, Update
 from sturdyloader.protocol.status_page import Phase, Status
-from sturdyloader.protocol.tasks import Checkpoint, JobSpec, Task
+from sturdyloader.protocol.tasks import JobSpec, Task
 
 
 class Reason(enum.Enum):
@@ -51,6 +53,7 @@ LIMITS = {
 """The limit for `OVER_BUDGET` follows from `max_restarts`."""
 
 DEATHS_TO_PROBE = 2
+_NO_ATTEMPT = Attempt()
 RETRY_DELAYS = (0.05, 0.1, 0.25, 0.5, 1.0, 2.0)  # after the system refused a new process
 
 
@@ -59,8 +62,9 @@ class Seat:
     """Only the supervisor writes to it."""
 
     index: int
-    generation: int  # how many of its workers may have drawn random numbers
-    checkpoint: Checkpoint = field(default_factory=dict)
+    generation: int = 0  # how many of its workers may have drawn random numbers
+    record: Record | None = None  # if the job keeps a position
+    attempt: Attempt = _NO_ATTEMPT
     ending: Ending = Ending.NONE
     occupied: bool = False
     waiting: deque[Task] = field(default_factory=deque)
@@ -74,18 +78,9 @@ class Seat:
     deaths_without_progress: int = 0
     refusals: int = 0  # how often in a row the system has refused a new process
     start_at: float = 0
-    _copy: Checkpoint | None = None
 
-    def update_checkpoint(self, update: Checkpoint) -> None:
-        if update:
-            self.checkpoint.update(update)
-            self._copy = None
-
-    def copy_of_checkpoint(self) -> Checkpoint:
-        """Results share one copy for as long as the checkpoint does not change."""
-        if self._copy is None:
-            self._copy = dict(self.checkpoint)
-        return self._copy
+    def position(self) -> Position:
+        return self.record.position() if self.record else Position(Journal(), salt=self.generation)
 
     def current(self, status: Status) -> tuple[Task | None, int | None]:
         """Return the task that a worker with this status is busy with, and the position in it."""
@@ -112,11 +107,11 @@ class Decision(NamedTuple):
 
 class Supervisor:
     def __init__(self, spec: JobSpec, policy: Policy) -> None:
-        self.seats = [Seat(index, spec.generation) for index in range(spec.workers)]
-        for seat, checkpoint in zip(self.seats, spec.checkpoints, strict=False):
-            seat.checkpoint.update(checkpoint)
+        self.seats = [Seat(index, attempt=spec.attempt) for index in range(spec.workers)]
+        for seat in self.seats if spec.recovery.keeps_position else ():
+            position = spec.positions[seat.index] if spec.positions else Position(Journal())
+            seat.record = Record(position, policy.replay_timeout)
         self._policy = policy
-        self._first_generation = spec.generation
         self._relaunches: deque[float] = deque()
         self._recovery, self._workload = spec.recovery, spec.workload
         over_budget = Limit(crashes=policy.max_restarts + 1, kills=policy.max_restarts + 1)
@@ -171,10 +166,14 @@ class Supervisor:
         gives_up = seat.refusals > len(RETRY_DELAYS) and is_needed
         return Action.FAIL_GROUP if gives_up else Action.RESTART
 
-    def on_result(self, seat: Seat, update: Checkpoint, *, ends_pass: bool) -> None:
-        """The worker has answered its oldest task."""
+    def on_result(self, seat: Seat, update: Update | None, *, ends_pass: bool) -> None:
+        """The worker has answered its oldest task. Without an `update`, it could not start."""
         task = seat.running.popleft()
-        seat.update_checkpoint(update)
+        if update is not None and task.probe is not None:
+            seat.attempt = seat.attempt._replace(**update)
+        elif update is not None and seat.record is not None:
+            seat.record.add(task.request, task.excluded, update)
+            seat.attempt = _NO_ATTEMPT
         seat.answered += 1
         seat.deaths_at_start = 0
         if task.wanted and self._recovery.may_load_twice:
@@ -184,12 +183,20 @@ class Supervisor:
         if task.probe is None:
             seat.step = seat.step + 1 if task.wanted and not ends_pass else 0
 
-    def on_retire(self, seat: Seat, update: Checkpoint) -> None:
+    def on_retire(self, seat: Seat, request: RetireRequest) -> None:
         """The worker has ended at its own request."""
         self._requeue(seat)
-        seat.update_checkpoint(update)
+        seat.attempt = request.attempt or seat.attempt
+        if request.position is not None:
+            seat.record, seat.step = Record(request.position, self._policy.replay_timeout), 0
         seat.generation += 1
         seat.ending = max(seat.ending, Ending.RETIRED)
+
+    def on_replay_overdue(self, seat: Seat) -> None:
+        """Call it before `on_death`. The successor has no time left for a replay."""
+        seat.attempt = seat.attempt._replace(
+            tried=seat.attempt.tried + 1, seconds=self._policy.replay_timeout, why=""
+        )
 
     def on_all_ended(self, phases: dict[int, Phase]) -> None:
         for index, phase in phases.items():
@@ -224,10 +231,12 @@ class Supervisor:
                 may_help = not self.has_produced and self._policy.max_restarts and not out_of_memory
                 return decision if may_help else self.on_start_method_kept(decision)
         if task is not None and task.probe is None:
+            probe = Task(task.id, task.request, seat.index, wanted=False, parent=task)
             seat.waiting.extendleft(
-                Task(task.id, task.request, seat.index, wanted=False, probe=each, parent=task)
-                for each in reversed(self._positions_to_probe(task, position, from_outside))
+                replace(probe, probe=each, has_own_draws=own, deaths=[], excluded=task.excluded)
+                for each, own in reversed(self._probes(task, position, from_outside))
             )
+            seat.attempt = seat.attempt._replace(draws=None)
         return Decision(Action.RESTART)
 
     def on_blameless_death(self, seat: Seat, status: Status) -> Decision:
@@ -266,7 +275,7 @@ class Supervisor:
             self._requeue(seat)
             seat.waiting = deque(task for task in seat.waiting if task.probe is None)
             seat.restarts.clear()
-            seat.generation = self._first_generation
+            seat.generation = 0
             seat.deaths_at_start = seat.deaths_without_progress = 0
 
     def _blame(self, seat: Seat, task: Task, position: int | None) -> None:
@@ -303,16 +312,17 @@ class Supervisor:
         deaths[Reason.NO_PROGRESS] = seat.deaths_without_progress
         return deaths
 
-    def _positions_to_probe(
-        self, task: Task, position: int | None, from_outside: bool
-    ) -> list[int | None]:
+    def _probes(self, task: Task, position: int | None, from_outside: bool) -> list[Any]:
+        """Return each probe's position, and whether it has its own draws."""
         if self._probes_at_once(position):
-            return [] if from_outside else [position]
+            return [] if from_outside else [(position, False)]
         if len(task.deaths) != DEATHS_TO_PROBE or not task.samples:
             return []
         # The sample that was being loaded goes first, but an earlier one may have done the harm.
-        positions = {*range(task.samples), *task.deaths} - {None, *task.excluded}
-        return sorted(positions, key=lambda each: (each not in task.deaths, each))
+        suspects = {each for each in task.deaths if each is not None}
+        in_order = sorted({*range(task.samples), *suspects} - task.excluded.keys())
+        first = [each for each in in_order if each in suspects or not suspects]
+        return [(each, False) for each in first] + [(each, True) for each in in_order]
 
     def _note_death(self, seat: Seat, phase: Phase) -> None:
         self._requeue(seat)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import os
+import pickle
 import time
 import weakref
 from collections.abc import Callable
@@ -168,9 +169,15 @@ class WorkerGroup:
 
 def _open(result: Result, dispatcher: Dispatcher) -> None:
     result.decode()
+    budget, recovery = dispatcher.skips, dispatcher.spec.recovery
+    if result.request and (budget.samples or result.skips):
+        request, result.request = result.request, b""
+        if recovery.skip_shortens_epoch:
+            budget.note_step(result.worker, ends_pass=result.ends_pass)
+        elif result.error is None and recovery.keeps_position:
+            budget.note_loaded(pickle.loads(request), result.skips, recovery)
     if result.skips:
-        size = dispatcher.spec.recovery.size()
-        refused = dispatcher.skips.charge(result.skips, dispatcher.policy, size)
+        refused = budget.charge(result.skips, dispatcher.policy, recovery)
         if refused is not None and result.error is None:
             result.batch, result.error = None, refused
         result.skips = None

@@ -35,7 +35,7 @@ class TextLog:
         self._in_full = 0
         self._last_warning = self._last_written = 0.0
         self._withheld: Counter[str] = Counter()
-        self._ways_explained: set[events.Inexact] = set()
+        self._has_explained_a_cost = False
 
     def wants(self, event: events.Event) -> bool:
         """A run in which nothing goes wrong starts no thread."""
@@ -56,8 +56,8 @@ class TextLog:
                 self._warn(event, event.topic(), text)
 
     def _warn(self, event: events.Event, kind: str, text: str) -> None:
-        if isinstance(event, events.InexactRecovery) and event.way not in self._ways_explained:
-            self._ways_explained.add(event.way)
+        if isinstance(event, events.InexactRecovery) and not self._has_explained_a_cost:
+            self._has_explained_a_cost = True
             kind = ""  # a summary would not say what may be lost
         if isinstance(event, events.SampleSkipped) and event.is_first:
             self._write(_CONSEQUENCES[event.on_error])

@@ -52,7 +52,7 @@ class Totals:
             return
         if isinstance(event, InexactRecovery):
             self.inexact += 1
-            record = stats.InexactRecovery(event.time, worker, str(event.cause), event.way.value)
+            record = stats.InexactRecovery(event.time, worker, str(event.cause), event.consequence)
             self.inexact_recoveries.append(record)
         self.events.emit(event)
 

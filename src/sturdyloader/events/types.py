@@ -4,7 +4,6 @@ An event has a class only if some code reads its fields. Anything else is a `Not
 with every batch. A field that may show arguments or values of samples holds a `PrivateText`.
 """
 
-import enum
 import textwrap
 import time
 from dataclasses import dataclass, field, replace
@@ -150,9 +149,13 @@ class SampleSkipped(Event):
     cause: str
     on_error: str
     is_first: bool
+    is_routine: bool = False  # many before it have come back
 
     def line(self) -> str:
         return f"leaving out {self.sample} in {self.process}: {self.cause}."
+
+    def topic(self) -> str:
+        return "sample left out" * self.is_routine
 
     def facts(self) -> Record:
         return {"event": "left_out", "sample": self.sample, "cause": self.cause}
@@ -164,6 +167,9 @@ class SampleReturned(Event):
 
     def line(self) -> str:
         return f"{self.sample} can be read again, and is no longer left out."
+
+    def topic(self) -> str:
+        return "sample back"
 
     def facts(self) -> Record:
         return {"event": "returned", "sample": self.sample}
@@ -181,46 +187,19 @@ class TaskFailed(Event):
         return {"event": "task_failed", "sample": self.task, "cause": self.cause}
 
 
-class Inexact(enum.Enum):
-    """How a worker goes on that cannot do so exactly, and what that costs."""
-
-    NEW_SEEDS = "it goes on with new seeds. No sample is lost or repeated"
-    NEW_PASS = (
-        "it begins its next pass unchecked. That pass is whole, but what the source carries over "
-        "from pass to pass may differ"
-    )
-    STATE = (
-        "it goes on from the source's own state_dict(), unchecked. If the source's order is "
-        "random too, some samples of this pass may be lost and others repeated"
-    )
-    STATE_WITHOUT_BUFFER = (
-        "it goes on from the source's own state_dict(), unchecked. Samples that the source had "
-        "read ahead, as into a shuffle buffer, may be lost, and this pass shorter"
-    )
-    SKIPPED_AHEAD = (
-        "it skips as many batches as were delivered, unchecked. If the source's order is random, "
-        "some samples of this pass may be lost and others repeated"
-    )
-    STARTED_OVER = (
-        "it starts over with a new seed. What it had delivered of this pass may be repeated, and "
-        "what it had taken from a live feed is lost"
-    )
-    QUEUE = "it reads on from there. The items that the other had taken are lost"
-
-
 @dataclass(frozen=True)
 class InexactRecovery(Event):
     cause: str
-    way: Inexact
+    consequence: str  # how the worker goes on, and what that costs
 
     def line(self) -> str:
-        return self._with_sender(f"{self.cause}, so {self.way.value}")
+        return self._with_sender(f"{self.cause}, so {self.consequence}")
 
     def topic(self) -> str:
         return "inexact recovery"
 
     def facts(self) -> Record:
-        return {"event": "inexact", "cause": self.cause, "consequence": self.way.value}
+        return {"event": "inexact", "cause": self.cause, "consequence": self.consequence}
 
 
 @dataclass(frozen=True)

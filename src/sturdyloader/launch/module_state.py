@@ -100,6 +100,23 @@ def difference(clean: State, parts: dict[str, Any]) -> str | None:
     return min(found)[1] if found else None
 
 
+def users_globals() -> dict[str, Any]:
+    """Return those of the script and the user's modules. Code stands for itself by its id."""
+    modules = ["__main__", *filter(is_users, list(sys.modules))]
+    return {
+        f"{module}:{name}": id(value) if members.is_code(value) else value
+        for module in modules
+        for name, value in _globals(module)
+    }
+
+
+def read_by(functions: dict[str, Any], paths: list[str]) -> list[str]:
+    """Return the paths into `users_globals` that begin with a name in those functions."""
+    names = {name for code in _code_of(functions) for name in code.co_names}
+    begin = re.compile(r"[^:]*:(\w+)")
+    return [p.replace(":", ".", 1) for p in paths if (m := begin.match(p)) and m[1] in names]
+
+
 def _code_of(parts: dict[str, Any], modules: Iterable[dict[str, Any]] = ()) -> list[types.CodeType]:
     """List the code that the job refers to, and that of the functions in `modules`."""
     values = [node.value for node in graph.Walk(parts, lambda _: False)]

@@ -96,6 +96,7 @@ class StartMethodChooser:
         self._wants_fresh = policy.fresh_workers
         self._payload: JobPayload | None = None
         self._digest: Digest | None = None
+        self._globals: Digest | None = None
         self._modes = spawners.TorchModes()
         self._lost_launchers = 0
         self._fell_back = False
@@ -154,12 +155,18 @@ class StartMethodChooser:
         if self.forks:
             with unrecorded():
                 self._digest = Digest.of(self.parts_of_job())
+                if getattr(self._job(), "functions", None) is not None:  # none is known yet
+                    self._globals = Digest.of(module_state.users_globals())
 
     def change_to_job(self) -> tuple[str | None, bool]:
         """Name what has changed since the start, if anything has, and say if that is certain."""
         if self._digest is None or not self.forks:
             return None, True
-        return self._digest.difference(Digest.of(self.parts_of_job())), self._digest.is_complete
+        changes = self._digest.differences(Digest.of(self.parts_of_job()))
+        if self._globals is not None:
+            changed = self._globals.differences(Digest.of(module_state.users_globals()))
+            changes += module_state.read_by(dict(getattr(self._job(), "functions", {})), changed)
+        return max(changes, default=None), self._digest.is_complete
 
     def use_fresh_workers(self, reason: str) -> None:
         text = f"each worker starts in a new interpreter, which is slower, because {reason}."

@@ -85,7 +85,7 @@ class MemoryLimit:
     def enforce(self) -> None:
         """Call it between batches."""
         if not self._started_too_large and (size := self._excess()) is not None:
-            raise WorkerExit(RetireRequest({}, size))
+            raise WorkerExit(RetireRequest(memory=size))
 
     def _excess(self) -> int | None:
         if self._memory.upper_bound() <= self._limit or self._memory.measure() <= self._limit:

@@ -2,6 +2,7 @@
 
 import functools
 import secrets
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined]
@@ -30,6 +31,22 @@ class CallJob(Job):
     initargs: Iterable[Any]
     most_tasks: int | None
     modules: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        self.functions = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"functions": {}}
+
+    def note_function(self, function: Any) -> None:
+        """In the caller. It keeps the code, and none of the data that the function is bound to."""
+        while isinstance(function, functools.partial):
+            function = function.func
+        function = getattr(function, "__func__", function)
+        kept = function if isinstance(function, types.FunctionType | type) else type(function)
+        # A local function travels by value, with the globals that it has now.
+        if self.functions is not None and "<locals>" not in kept.__qualname__:
+            self.functions[f"{kept.__module__}.{kept.__qualname__}"] = kept
 
     def parts(self) -> dict[str, Any]:
         return {"initializer": self.initializer, "initargs": self.initargs}

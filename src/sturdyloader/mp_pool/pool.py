@@ -70,7 +70,9 @@ class Pool(multiprocessing.pool.Pool):
         policy = self._settle_policy(
             policies.resolve(policy), context or multiprocessing.get_context()
         )
-        job = self._make_job(initializer, tuple(initargs) if initializer else (), maxtasksperchild)
+        self._job = job = self._make_job(
+            initializer, tuple(initargs) if initializer else (), maxtasksperchild
+        )
         self._runtime = runtime_of(self)
         spec = JobSpec(processes, processes, Rerun(), workload=CALLS)
         self._workers = self._runtime.start_workers(job, spec, policy)
@@ -211,6 +213,7 @@ class Pool(multiprocessing.pool.Pool):
         return dataclasses.replace(policy, reuse_memory=False)
 
     def _submit(self, submission: Submission, items: Iterable[Any], chunksize: int) -> None:
+        self._job.note_function(submission.function)
         self._feeder.submit(submission, items, chunksize)
 
     def _check_running(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed
 
 from sturdyloader.bad_samples import checking
-from sturdyloader.bad_samples.budget import SkipBudget, over_budget, over_half
+from sturdyloader.bad_samples.budget import SkipBudget, over_budget
 from sturdyloader.engine.runtime import runtime_of
 from sturdyloader.errors import BadBatch
 from sturdyloader.events import bus
@@ -153,7 +153,7 @@ def _refusal(
     problems: dict[str, PackedException], keys: Sized, policy: Policy
 ) -> BaseException | None:
     """Return the error to raise in place of a validation, so that earlier results stay."""
-    excess = over_budget(len(problems), policy) or over_half(len(problems), len(keys), policy)
+    excess = over_budget(len(problems), len(problems), len(keys), policy)
     if not problems or (policy.on_error != "raise" and not excess):
         return None
     error = next(iter(problems.values())).rebuild()

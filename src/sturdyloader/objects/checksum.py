@@ -12,8 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from sturdyloader.objects import walking
-
 _ELEMENTS = 1024  # read from a leaf that has more
 _DEPTH = 12
 
@@ -21,14 +19,6 @@ _DEPTH = 12
 def fingerprint(value: Any, checksum: int) -> int:
     """Fold `value` into `checksum`. Addresses and hash order have no part in the result."""
     return _fold(value, checksum, 0, {})
-
-
-def fingerprints_of_parts(value: Any, depth: int = 3) -> list[int]:
-    """Return one for each of the first few leaves."""
-    if not depth or (items := walking.items(value)) is None:
-        return [fingerprint(value, 0)]
-    parts = (part for _, part in itertools.islice(items, 8))
-    return [each for part in parts for each in fingerprints_of_parts(part, depth - 1)]
 
 
 def _fold(value: Any, checksum: int, depth: int, seen: dict[int, Any]) -> int:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from sturdyloader.events.pace import LoadTime
 from sturdyloader.events.types import Event
 from sturdyloader.policy import Policy
+from sturdyloader.protocol.position import Attempt, Position, Update
 from sturdyloader.protocol.samples import Skip
-from sturdyloader.protocol.tasks import Checkpoint, Recovery, Signal
+from sturdyloader.protocol.tasks import Recovery, Signal
 from sturdyloader.transport.codec import Encoded
 from sturdyloader.transport.exceptions import PackedException
 
@@ -36,15 +37,13 @@ class WorkerConfig(NamedTuple):
 
     worker: int
     workers: int
-    generation: int
     recovery: type[Recovery]
     measures_tasks: bool  # for their peak memory
-    checkpoint: Checkpoint
+    position: Position
+    attempt: Attempt
     policy: Policy
     page_handles: int  # how many of the handles belong to the page
-    replay_hung: bool  # the worker before this one was killed for `replay_timeout`
     earlier_ending: Ending
-    has_other_ranks: bool
     may_dump_core: bool
     identity: tuple[int, ...]  # its number in multiprocessing
 
@@ -60,6 +59,7 @@ class TaskMessage(NamedTuple):
     slot: tuple[int, int, int] | None  # its number, its size, and what it may grow to
     dropped_slots: list[int]
     probe: int | None  # load only this sample of the request, to see whether it kills
+    has_own_draws: bool  # with the draws that it has in its batch
     excluded: dict[int, PackedException]  # by position: samples that are known to kill
     handles: int
 
@@ -73,7 +73,7 @@ class ResultMessage(NamedTuple):
     used: int
     needed: int
     shortage: int | None
-    checkpoint: Checkpoint
+    update: Update  # of its position or, after a probe, of the attempt
     load_time: LoadTime | None = None
     slowest: tuple[float, int] = (0, 0)  # a sample's seconds and position
     skips: Sequence[Skip] = ()
@@ -85,7 +85,8 @@ class ResultMessage(NamedTuple):
 class RetireRequest(NamedTuple):
     """The worker asks to be replaced. This is not a crash."""
 
-    checkpoint: Checkpoint
+    attempt: Attempt | None = None  # for its successor
+    position: Position | None = None  # if that is to start anew
     memory: int = 0  # if the reason is `max_worker_memory`
 
 

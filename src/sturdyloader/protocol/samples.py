@@ -61,7 +61,7 @@ class SampleRef:
         """Equal for the same sample, whichever batch it is in."""
         if self.sample is None:
             return (self.text,)
-        return self.sample if isinstance(self.sample, int | str) else codec.dumps(self.sample)
+        return key_of(self.sample)
 
     def note(self, where: ProcessRef) -> str:
         """For an exception that this raised."""
@@ -101,6 +101,10 @@ class Skip(NamedTuple):
 
     ref: SampleRef
     error: BaseException | PackedException | None
+
+
+def key_of(sample: Any) -> Hashable:
+    return sample if isinstance(sample, int | str) else codec.dumps(sample)
 
 
 def _named(kind: str, index: Any) -> str:

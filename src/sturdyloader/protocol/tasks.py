@@ -2,17 +2,15 @@
 
 import enum
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 from sturdyloader.objects.brief import brief
 from sturdyloader.platform.handles import Handle
+from sturdyloader.protocol.position import Attempt, Position
 from sturdyloader.protocol.sample_files import Length
-from sturdyloader.protocol.samples import Indices, SampleRef
-
-Checkpoint = dict[str, bytes]
-"""What a replacement needs to carry on. Only workers read it; the trainer merges the updates."""
+from sturdyloader.protocol.samples import Indices, SampleRef, key_of
 
 
 class Recovery:
@@ -24,6 +22,7 @@ class Recovery:
     may_wait_for_input = False  # so that a worker which uses no CPU is not hung
     may_load_twice = False  # another process can load a batch again, and takes it from nobody
     retry_needs_replay = False
+    keeps_position = False  # or else a replacement only needs new seeds
 
     def name(self, request: Any, position: int | None, suspects: Sequence[int]) -> SampleRef | None:
         """Name what was being loaded, unless it is only a place in a stream."""
@@ -31,6 +30,10 @@ class Recovery:
 
     def candidates(self, request: bytes) -> Sequence[SampleRef]:
         """Return the sample at each position that this request may load."""
+        return ()
+
+    def keys(self, request: Any) -> Sequence[Hashable]:
+        """Return the `SampleRef.key` of each sample that this request asks for."""
         return ()
 
     def size(self) -> int | None:
@@ -48,7 +51,7 @@ class Reissue(Recovery):
     batched: bool = False  # a request is a sequence of indices, not one index
     dataset: Callable[[], Any] = lambda: None  # a weak reference, to name a sample's files
     length: Length = lambda _: None  # of its parts, as the caller's thread found them
-    fails_alone = may_load_twice = True
+    fails_alone = may_load_twice = keeps_position = True
 
     def name(self, request: Any, position: int | None, suspects: Sequence[int]) -> SampleRef:
         ref = SampleRef.of_indices(Indices.of(request), self.batched, position)
@@ -57,6 +60,9 @@ class Reissue(Recovery):
     def candidates(self, request: bytes) -> Sequence[SampleRef]:
         indices = Indices.of(pickle.loads(request)).candidates(self.batched)
         return [SampleRef.of_sample(index) for index in indices]
+
+    def keys(self, request: Any) -> Sequence[Hashable]:
+        return [key_of(index) for index in Indices.of(request).plain_indices(self.batched)]
 
     def size(self) -> int | None:
         try:
@@ -68,7 +74,7 @@ class Reissue(Recovery):
 class Replay(Recovery):
     """A stream, which has to be brought back to where it was."""
 
-    skip_shortens_epoch = may_wait_for_input = retry_needs_replay = True
+    skip_shortens_epoch = may_wait_for_input = retry_needs_replay = keeps_position = True
 
 
 class Reseed(Recovery):
@@ -131,6 +137,7 @@ class Task:
     runs_alone: bool = False  # set once it has been killed for memory
     callback: Callable[[Any], None] | None = None
     probe: int | None = None  # load only this position of the `parent` task
+    has_own_draws: bool = False  # the probe draws what that sample draws in its batch
     parent: "Task | None" = None
     deaths: list[int | None] = field(default_factory=list)  # the position at each death
     restarts: int = 0  # how many it and its probes have cost
@@ -187,5 +194,5 @@ class JobSpec:
     caller_may_help: bool = False  # allows the fast path. Each task must then name its worker
     pin: Callable[[Any], Any] | None = None
     has_device: Callable[[], bool] = lambda: True  # without one, nothing is pinned
-    checkpoints: Sequence[Checkpoint] = ()  # for the first workers to go on from
-    generation: int = 0  # of the first workers
+    positions: Sequence[Position] = ()  # for the first workers. Each result then has its own
+    attempt: Attempt = field(default_factory=Attempt)

@@ -1,15 +1,13 @@
 """The random generators that a dataset owns, also those that it makes or replaces as it runs."""
 
 import contextlib
-import math
 import pickle
-import time
-import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from sturdyloader.objects import graph, members
+from sturdyloader.objects.checksum import fingerprint
 from sturdyloader.objects.graph import Node
 from sturdyloader.randomness import rng
 from sturdyloader.randomness.watch import StateCache
@@ -17,9 +15,41 @@ from sturdyloader.randomness.watch import StateCache
 States = dict[str, bytes]
 """Pickled states, by the paths of their generators."""
 
-_SEARCH_SHARE = 0.005  # of the time that searching again may take
-_FREE_SEARCHES = 8
 _MOST_WATCHED = 256
+
+
+class RandomState(NamedTuple):
+    """The states of the global generators, and of those that a dataset owns."""
+
+    of_globals: bytes | None
+    own: States
+
+    @classmethod
+    def capture(cls, own: "OwnGenerators") -> "RandomState":
+        return cls(rng.capture(), own.capture())
+
+    def restore(self, own: "OwnGenerators") -> None:
+        if self.of_globals is not None:
+            rng.restore(self.of_globals)
+        own.restore(self.own)
+
+    @classmethod
+    @contextlib.contextmanager
+    def preserved(cls, own: "OwnGenerators") -> Iterator[None]:
+        before = cls.capture(own)
+        try:
+            yield
+        finally:
+            if cls.capture(own) != before:
+                before.restore(own)
+
+    @staticmethod
+    def change(own: "OwnGenerators", *entropy: int) -> None:
+        """Have all draw other numbers, which depend only on where they stood and on `entropy`."""
+        seed = rng.initial_seed()
+        rng.seed_all(rng.derive(rng.mark(), *entropy))
+        rng.set_initial_seed(seed)
+        own.reseed(*entropy)
 
 
 class OwnGenerators:
@@ -32,14 +62,11 @@ class OwnGenerators:
         self._empty: list[Node] = []
         self._unset: list[tuple[dict[str, Any], str]] = []  # attributes that hold None
         self._shape: object = None
-        self._searches = 0
-        self._next_search = -math.inf
         self._caches: defaultdict[str, StateCache] = defaultdict(StateCache)
-        self.may_lack_some = False  # because a search is due, but would take too much of the time
+        self.waiting: States = {}  # for generators that this copy has not made yet
 
-    def find(self, *, search: bool = False) -> dict[str, Any]:
-        self.may_lack_some = self._present_shape() != self._shape
-        if search or (self.may_lack_some and time.monotonic() >= self._next_search):
+    def find(self) -> dict[str, Any]:
+        if self._present_shape() != self._shape:
             self._search()
         found = {}
         for path, node in self._nodes.items():
@@ -47,12 +74,18 @@ class OwnGenerators:
                 found[path] = value
         return found
 
+    @property
+    def count(self) -> int:
+        """How many the last search has found."""
+        return len(self._nodes)
+
     def are_still_none(self) -> bool:
         """Quicker than `find`, for the many datasets that have none."""
-        return not (self._nodes or self.may_lack_some) and self._present_shape() == self._shape
+        return not (self._nodes or self.waiting) and self._present_shape() == self._shape
 
     def capture(self) -> States:
-        return {path: self._caches[path].pickled(each) for path, each in self.find().items()}
+        found = self.find().items()
+        return {path: self._caches[path].pickled(each) for path, each in found} | self.waiting
 
     def restore(self, states: States) -> None:
         """A state whose generator does not exist, or is now of another kind, is passed over."""
@@ -60,27 +93,36 @@ class OwnGenerators:
             with contextlib.suppress(LookupError, TypeError, ValueError, RuntimeError):
                 rng.set_state(generator, pickle.loads(states[path]))
 
-    def reseed(self, paths: Iterable[str], *entropy: int) -> None:
-        found = self.find()
-        for path in paths:
-            seed = rng.derive(zlib.crc32(path.encode(errors="replace")), *entropy)
-            rng.reseed(found[path], seed % 2**32)
+    def wait_for(self, states: States) -> None:
+        """Keep those that `restore` has passed over, as the dataset may make their generators."""
+        found = self.find() if states else {}
+        self.waiting = {path: state for path, state in states.items() if path not in found}
+
+    def has_arrivals(self) -> bool:
+        return not self.waiting.keys().isdisjoint(self.find())
+
+    def reseed(self, *entropy: int, but: str = "") -> None:
+        """Generators that were in step, as an image's and its mask's may be, stay in step."""
+        for path, generator in self.find().items():
+            if path != but:
+                state = fingerprint(rng.get_state(generator), 0)
+                rng.reseed(generator, rng.derive(state, *entropy) % 2**32)
 
     def _search(self) -> None:
-        began = time.monotonic()
         self._nodes, self._containers, self._empty, self._unset = {}, [], [], []
         self._caches.clear()
-        walk = graph.Walk(self._roots, rng.is_generator)
+        walk, long = graph.Walk(self._roots, rng.is_generator), {}
         for node in walk:
             if type(node.value) not in graph.SCALARS and _is_own(node.value):
                 walk.look_around(node)
                 self._nodes[node.path] = node
+                while node.is_data and node.parent:  # more may be added beside it
+                    node = node.parent
+                long[id(node.value)] = node.value
             elif not node.is_data:
                 self._watch(node)
-        self._shape, self.may_lack_some = self._present_shape(), False
-        self._searches += 1
-        if self._searches >= _FREE_SEARCHES:
-            self._next_search = began + (time.monotonic() - began) / _SEARCH_SHARE
+        self._containers += [each for each in long.values() if type(each) in (dict, list)]
+        self._shape = self._present_shape()
 
     def _watch(self, node: Node) -> None:
         if node.value is None:

@@ -4,6 +4,7 @@ import os
 import pickle
 import random
 import sys
+import zlib
 from typing import Any, cast
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 IMPORTED_BY = os.getpid()
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_PARTS = (np.random.BitGenerator, np.random.SeedSequence)  # of which generators are made
 _SPAWNING = "seed sequence"
 _GLOBAL = (
     cast(Any, random.random).__self__,
@@ -36,13 +38,24 @@ def capture() -> bytes:
     return pickle.dumps(get_global_state(), 5)
 
 
+def unpack(captured: bytes) -> Any:
+    return pickle.loads(captured)
+
+
 def restore(captured: bytes) -> None:
-    set_global_state(pickle.loads(captured))
+    set_global_state(unpack(captured))
+
+
+def mark() -> int:
+    """Return a checksum of where the global generators stand."""
+    python, numpy, torchs = get_global_state()
+    position = python[1][-2:], int(numpy["state"].get("pos", 0))
+    return zlib.crc32(torchs[8:], zlib.crc32(repr(position).encode()))
 
 
 def is_generator(value: Any) -> bool:
     kind = type(value)  # a lazy proxy would wake up for `isinstance`
-    return issubclass(kind, _GENERATORS) and not issubclass(kind, random.SystemRandom)
+    return issubclass(kind, _GENERATORS + _PARTS) and not issubclass(kind, random.SystemRandom)
 
 
 def is_readable(generator: Any) -> bool:
@@ -60,7 +73,8 @@ def is_global(generator: Any) -> bool:
 def generators_of(owner: Any) -> dict[str, Any]:
     """Return the generators among the object's own attributes, by name."""
     attributes = getattr(owner, "__dict__", {}).items()
-    return {name: value for name, value in attributes if is_generator(value)}
+    found = {name: value for name, value in attributes if is_generator(value)}
+    return {name: value for name, value in found.items() if not isinstance(value, _PARTS)}
 
 
 def seed_sequence(generator: Any) -> Any:
@@ -73,6 +87,8 @@ def spawn_count(generator: Any) -> int:
 
 
 def get_state(generator: Any) -> Any:
+    if isinstance(generator, _PARTS):
+        return generator.state
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.Generator):
@@ -83,7 +99,11 @@ def get_state(generator: Any) -> Any:
 
 
 def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
+    if isinstance(generator, np.random.SeedSequence):
+        cast(Any, generator).__init__(**state)
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.state = state
+    elif isinstance(generator, torch.Generator):
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = {key: state[key] for key in state if key != _SPAWNING}
@@ -95,7 +115,9 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def reseed(generator: Any, seed: int) -> None:
-    if isinstance(generator, np.random.Generator):
+    if isinstance(generator, _PARTS):
+        set_state(generator, type(generator)(seed).state)
+    elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
         if type(seeds := seed_sequence(generator)) is np.random.SeedSequence:
             cast(Any, seeds).__init__(seed)
@@ -113,6 +135,10 @@ def seed_torch(seed: int) -> None:
         del sys.tracebacklimit
         if limit is not None:
             sys.tracebacklimit = limit
+
+
+def initial_seed() -> int:
+    return torch.default_generator.initial_seed()
 
 
 def set_initial_seed(seed: int) -> None:

@@ -1,1 +1,1 @@
-"""Inside a worker: recording what a replacement needs, and bringing it to the same place."""
+"""Recording what a replacement needs, and bringing a new copy of a source to the same place."""

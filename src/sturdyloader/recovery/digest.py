@@ -14,6 +14,9 @@ import threading
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from multiprocessing.managers import BaseProxy
+from multiprocessing.shared_memory import SharedMemory
+from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any
 
 import numpy as np
@@ -27,6 +30,7 @@ from sturdyloader.torch_private import tensors as torch_tensors
 _ITEMS, _BYTES = 100_000, 4 << 20  # that are read whole, in all
 _SAMPLE, _SAMPLE_BYTES = 1024, 1 << 16  # of what is past that
 _SHARED_MEMORY = (mmap.mmap, memoryview, ctypes.Array)
+_SHARED_VALUES = (BaseProxy, SynchronizedBase, SharedMemory, ctypes.Array, ctypes._SimpleCData)
 _RUNNING = {
     "multiprocessing",
     "threading",
@@ -43,6 +47,7 @@ _RUNNING = {
 class Digest:
     checksums: dict[str, int] = field(default_factory=dict)  # by attribute
     is_complete: bool = True  # nothing was sampled, and nothing has a position that it hides
+    has_shared_parts: bool = False  # which other processes may change
     _items_left: int = _ITEMS
     _bytes_left: int = _BYTES
 
@@ -60,10 +65,10 @@ class Digest:
         digest.is_complete &= walk.is_complete
         return digest
 
-    def difference(self, other: "Digest") -> str | None:
-        """Name an attribute that differs."""
+    def differences(self, other: "Digest") -> list[str]:
+        """Name the attributes that differ."""
         ours, theirs = self.checksums, other.checksums
-        return max((n for n in ours | theirs if ours.get(n) != theirs.get(n)), default=None)
+        return sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
 
     def _content(self, value: Any) -> object:
         kind = type(value)
@@ -82,6 +87,7 @@ class Digest:
             self.is_complete = False
             with contextlib.suppress(OSError, ValueError):
                 return value.tell() if kind in (io.BufferedReader, io.BytesIO) else kind
+        self.has_shared_parts |= issubclass(kind, _SHARED_VALUES)
         if members.is_code(value):
             return id(value)
         if members.is_opaque(kind) and not _is_closed(value):
@@ -112,6 +118,7 @@ class Digest:
             owner = owner.base
         owner = owner.obj if type(owner) is memoryview else owner
         if isinstance(owner, _SHARED_MEMORY) or (torch.is_tensor(owner) and owner.is_shared()):
+            self.has_shared_parts = True
             return id(owner)  # workers see it as it is anyway
         is_whole = values.nbytes <= self._bytes_left
         self._bytes_left -= values.nbytes * is_whole

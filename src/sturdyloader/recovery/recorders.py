@@ -1,106 +1,242 @@
-"""Inside a worker: recording what a replacement needs, and using what a predecessor recorded."""
+"""Running a job's requests, and recording what a replacement needs."""
 
-import functools
 import pickle
-import zlib
+import time
 from typing import Any
 
-import torch
-
-from sturdyloader.bad_samples.error_handler import ErrorHandler
-from sturdyloader.events.types import Inexact, InexactRecovery
-from sturdyloader.protocol.messages import RetireRequest, WorkerConfig, WorkerExit
-from sturdyloader.protocol.status_page import StatusPage
-from sturdyloader.protocol.tasks import Checkpoint, Signal
+from sturdyloader.events.types import GeneratorUsed
+from sturdyloader.objects.checksum import fingerprint
+from sturdyloader.protocol.messages import RetireRequest, WorkerExit
+from sturdyloader.protocol.position import Anchor, Attempt, Position, Progress, Update
+from sturdyloader.protocol.tasks import NewPass, Signal
 from sturdyloader.randomness import rng
+from sturdyloader.randomness.own_generators import RandomState, States
 from sturdyloader.randomness.watch import Watcher
-from sturdyloader.recovery.checkpoint import OwnRecord
-from sturdyloader.recovery.own_states import DrawReporter, HiddenRandomness, Restorer
+from sturdyloader.recovery.replay import Replay
+from sturdyloader.recovery.runner import MapRunner, Request, Runner, StreamRunner
 from sturdyloader.recovery.shared_handles import SharedHandles
+from sturdyloader.transport import exceptions
 from sturdyloader.transport.arena import Arena
 from sturdyloader.worker.job import Job
 
-_HIDDEN = "its dataset has randomness that cannot be saved"
+_SHARE = 0.02  # of a worker's time that anchors may take
+_BURST = 0.03  # seconds that they may take at once
+_WITNESS_SECONDS = 0.1
+_MOST_PASSED_OVER = 8
+_MOST_REPORTED = 32  # generators. With more, each record probably has its own
+_STICKS = "its load_state_dict() also moves the start of later passes"
 
 
 class Recorder:
-    """Runs a job's requests. This one serves endless sources, which go on with new seeds."""
+    """This one serves `Pool` and endless sources, which go on with new seeds."""
 
-    def __init__(
-        self,
-        job: Job,
-        config: WorkerConfig,
-        page: StatusPage,
-        errors: ErrorHandler,
-        handles: SharedHandles,
-    ) -> None:
-        self._job = job
-        self._config = config
-        self._page = page
-        self._errors = errors
-        self._handles = handles
+    def __init__(self, job: Job, position: Position, worker: int | None) -> None:
+        self._job, self._position, self._worker = job, position, worker
+        self._update: Update = {}
 
-    def start(self) -> None:
-        """Open the job and bring it to where the checkpoint says."""
-        self._job.open(self._config.worker, self._config.generation)
+    def start(self, attempt: Attempt, handles: SharedHandles) -> None:
+        """Open the job in a worker, and bring it to the position."""
+        assert self._worker is not None
+        self._job.open(self._worker, self._position.salt)
 
-    def load(self, request: bytes, arena: Arena) -> Any:
-        return self._errors.with_retries(
-            lambda: self._job.load(pickle.loads(request), arena), Signal.END
-        )
+    def load(self, request: Request, arena: Arena) -> Any:
+        return self._job.errors.with_retries(lambda: self._job.load(request(), arena), Signal.END)
 
-    def checkpoint_update(self) -> Checkpoint:
-        return {}
-
-
-class GeneratorRecorder(Recorder):
-    """For map-style datasets, whose place is just the state of the generators."""
-
-    _restorer: Restorer | None = None
-    _draws: DrawReporter | None = None
-    _is_salted = False
-
-    def start(self) -> None:
-        config, own = self._config, self._errors.own
-        self._watcher = Watcher()
-        self._recorded = config.checkpoint.get("generators")
-        self._own_record = OwnRecord(own, config.checkpoint)
-        if not self._recorded:  # no task was finished, so the first seed gives the very same run
-            self._job.open(config.worker, 0)
-            if "follows others" in config.checkpoint:  # whose generators were seeded alike
-                entropy = zlib.crc32(rng.capture()), config.worker
-                self._restorer = Restorer(own, {}, is_complete=False, entropy=entropy)
-            self._draws = DrawReporter(own, self._errors.notify)
-            return
-        self._is_salted = "unrepeatable" in config.checkpoint
-        self._job.watch_seeds()
-        self._job.open(config.worker, config.generation if self._is_salted else 0)
-        seed = torch.default_generator.initial_seed()
-        rng.restore(self._recorded)
-        if self._is_salted:
-            rng.set_initial_seed(seed)
-        saved, is_complete = self._own_record.saved, self._own_record.is_complete
-        entropy = zlib.crc32(self._recorded), config.worker + config.generation
-        self._restorer = Restorer(own, saved, is_complete=is_complete, entropy=entropy)
-
-    def load(self, request: bytes, arena: Arena) -> Any:
-        if self._restorer is None or self._restorer.is_done:
-            return super().load(request, arena)
-        load = functools.partial(super().load, request, arena)
-        try:
-            return self._restorer.load(load, self._may_repeat_hidden_draws)
-        except HiddenRandomness:
-            self._errors.notify(InexactRecovery(_HIDDEN, Inexact.NEW_SEEDS))
-            raise WorkerExit(RetireRequest({"unrepeatable": pickle.dumps(True)})) from None
-
-    def checkpoint_update(self) -> Checkpoint:
-        update = self._own_record.update()
-        if update and self._draws:
-            states, at_start = self._own_record.latest, self._draws.at_start
-            self._draws.report(path for path in states if states[path] != at_start.get(path))
-        if self._watcher.has_moved() and (state := rng.capture()) != self._recorded:
-            update["generators"] = self._recorded = state
+    def take_update(self) -> Update:
+        update, self._update = self._update, {}
         return update
 
-    def _may_repeat_hidden_draws(self) -> bool:
-        return self._job.has_used_seed and not self._is_salted
+
+class _Anchoring(Recorder):
+    runner: Runner
+    _affordable_at = 0.0
+    _reported: frozenset[str] = frozenset()
+
+    def start(self, attempt: Attempt, handles: SharedHandles) -> None:
+        assert self._worker is not None
+        position, self._attempt = self._position, attempt
+        self.runner.open(self._worker)
+        if position.progress.steps or position.origin:
+            replay = Replay(self.runner, position, attempt, handles)
+            if (instead := replay.run()) is not None:
+                raise WorkerExit(RetireRequest(Attempt(), instead))
+            self._update["varies"] = replay.varies
+
+    def _take_anchor(self, *, with_state: bool) -> Anchor | None:
+        """Return None while anchors have used up their share of the time."""
+        if (began := time.monotonic()) < self._affordable_at:
+            return None
+        anchor = self.runner.anchor(with_state=with_state)
+        due = (
+            max(self._affordable_at, began - _BURST / _SHARE) + (time.monotonic() - began) / _SHARE
+        )
+        # From an older one, the way would be too long.
+        self._affordable_at = min(due, began + self._job.errors.policy.replay_timeout / 4)
+        return anchor
+
+    def _report_draws(self, before: States, after: States) -> None:
+        """Let the trainer see whether all workers draw the same from a generator."""
+        if len(self._reported) < _MOST_REPORTED and before != after:
+            moved = {path for path in after if after[path] != before.get(path)} - self._reported
+            self._reported |= moved
+            for path in sorted(moved)[:_MOST_REPORTED]:
+                checksum = fingerprint(pickle.loads(after[path]), 0)
+                self._job.errors.notify(GeneratorUsed(path, checksum))
+
+
+class MapRecorder(_Anchoring):
+    """A position is mostly just the generators' states. The witness shows whether it is."""
+
+    _latest: Anchor | None = None
+    _origin: Anchor | None = None  # until it has been sent
+
+    def __init__(self, job: Job, position: Position, worker: int | None) -> None:
+        super().__init__(job, position, worker)
+        self.runner = MapRunner(job, position, worker)
+        self._has_state = job.has_source_state()
+        self._loaded = self._passed_over = self._due_step = 0
+        self._due = 0.0
+
+    def start(self, attempt: Attempt, handles: SharedHandles) -> None:
+        super().start(attempt, handles)
+        self._watcher = Watcher()
+        self._latest = self._update["latest"] = self._take_anchor(with_state=self._has_state)
+        assert self._latest is not None and self._latest.random is not None
+        self._own_at_start = self._latest.random.own
+        if not self.runner.steps:
+            self._origin = self._latest._replace(state=None)
+
+    def load(self, request: Request, arena: Arena) -> Any:
+        self._loaded += 1
+        if self._loaded < self._due_step and time.monotonic() < self._due:
+            return self.runner.step(request, arena, checked=False)
+        # The trainer draws between two batches that it loads itself.
+        anchor = self._take_anchor(with_state=True) if self._worker is None else self._latest
+        if anchor is None:
+            return self.runner.step(request, arena, checked=False)
+        anchor, is_clean = anchor._replace(before=self.runner.now), False
+        began = time.monotonic()
+        try:
+            batch = self.runner.step(request, arena, checked=True)
+            is_clean = not self._job.errors.skips
+            return batch
+        finally:
+            self._note_witness(anchor._replace(first=self.runner.now), is_clean, began)
+
+    def take_update(self) -> Update:
+        latest = self._latest
+        if self._worker is None:
+            pass
+        elif latest and not self._has_state and self.runner.own.are_still_none():
+            if self._watcher.has_moved() and (state := RandomState(rng.capture(), {})) != latest[1]:
+                self._latest = self._update["latest"] = Anchor(latest.before, state)
+        else:
+            self._latest = anchor = self._take_anchor(with_state=self._has_state)
+            if not (latest and anchor and latest[1:] == anchor[1:]) and (latest or anchor):
+                self._update["latest"] = anchor
+            if anchor and anchor.random and not self._position.progress.steps:
+                self._report_draws(self._own_at_start, anchor.random.own)
+        return super().take_update()
+
+    def _note_witness(self, witness: Anchor, is_clean: bool, began: float) -> None:
+        """A batch in which something failed may not fail again, so a clean one is preferred."""
+        self._passed_over += 1
+        if not is_clean and self._loaded > 2 and self._passed_over < _MOST_PASSED_OVER:
+            return
+        self._update |= {"witness": witness, "progress": witness.first}
+        if self._origin is not None:
+            self._update["origin"], self._origin = self._origin._replace(first=witness.first), None
+        assert witness.first is not None
+        now = time.monotonic()
+        checking = now - began - (witness.first.seconds - witness.before.seconds)
+        # State shows more clearly after many batches, however quick those are.
+        self._passed_over, self._due_step = 0, 2 * self._loaded
+        self._due = now + max(_WITNESS_SECONDS, 2 * checking / _SHARE)
+
+
+class StreamRecorder(_Anchoring):
+    runner: StreamRunner
+
+    def __init__(self, job: Job, position: Position, worker: int | None) -> None:
+        super().__init__(job, position, worker)
+        self.runner = StreamRunner(job, position, worker)
+        self._attempt = Attempt()
+        self._edge = None if worker is None else position.edge
+        self._origin: Anchor | None = None
+        self._has_state = position.witness is not None
+        self._due = 0.0
+        self._update["entropy"] = self.runner.seeds.entropy
+
+    def start(self, attempt: Attempt, handles: SharedHandles) -> None:
+        super().start(attempt, handles)
+        self.runner.seeds.arrive()
+        origin, self._watcher = self._position.origin, Watcher()
+        if origin is None and not self.runner.steps:
+            origin = self._update["origin"] = self.runner.anchor(with_state=False)
+        self._origin = origin if origin and not origin.first else None
+        self._own_before: States = {}
+
+    def load(self, request: Request, arena: Arena) -> Any:
+        runner, errors, witness = self.runner, self._job.errors, None
+        if isinstance(decoded := request(), NewPass):
+            self._set_edge(is_whole=False)
+        elif runner.answers and time.monotonic() >= self._due and self._can_tell_its_place():
+            witness = self._take_anchor(with_state=True)
+        errors.retries_left = max(errors.retries_left - self._attempt.retries, 0)
+        try:
+            product = runner.step(lambda: decoded, arena)
+        except Exception as error:
+            self._retire_to_retry(error)
+            self._record(witness)
+            raise
+        begins_pass = runner.answers == 1 and runner.resumed_at is not None
+        if begins_pass and runner.states.checksum() == runner.resumed_at:
+            raise WorkerExit(RetireRequest(Attempt(avoids_state=True, why=_STICKS)))
+        self._record(witness)
+        if product is Signal.END and runner.is_in_pass:
+            self._set_edge(is_whole=True)
+            self._update["new_starts"] = ()
+        return product
+
+    def _can_tell_its_place(self) -> bool:
+        return self._job.has_source_state() and self._job.is_in_pass
+
+    def _set_edge(self, *, is_whole: bool) -> None:
+        edge = self.runner.end_pass(is_whole=is_whole)
+        if self._worker is None:  # the trainer's copy is never new
+            edge = edge._replace(state=self.runner.states.of_dataset())
+        self._edge = self._update["edge"] = edge
+
+    def _record(self, witness: Anchor | None) -> None:
+        runner, update, now = self.runner, self._update, self.runner.now
+        self._attempt = Attempt()
+        update["progress"] = now
+        if runner.seeds.unsent:
+            update["seeds"], runner.seeds.unsent = runner.seeds.unsent, []
+        if now.answers == 1:
+            if self._origin is not None:
+                update["origin"], self._origin = self._origin._replace(first=now), None
+            if self._edge is not None:
+                update["pass_start"] = self._edge._replace(first=now)
+            self._edge = update["edge"] = update["witness"] = None
+            self._due = 0
+        if witness is not None and witness.state is not None:
+            update["witness"], self._has_state = witness._replace(first=now), True
+            if now.answers > _MOST_PASSED_OVER:  # by then, a buffer shows
+                self._due = time.monotonic() + _WITNESS_SECONDS
+        if self._worker is None:
+            return
+        if self._has_state and (self._watcher.has_moved() or not runner.own.are_still_none()):
+            update["latest"] = Anchor(Progress(), runner.capture())
+        # Workers rightly share a shuffle at a pass's start, so only the second batch counts.
+        if now.answers and now.steps <= 3:
+            before, own = self._own_before, runner.own.capture()
+            self._own_before = own
+            self._report_draws(before, {path: own[path] for path in own if path in before})
+
+    def _retire_to_retry(self, error: Exception) -> None:
+        """A stream that has raised may have ended or moved on, so a retry needs a replay."""
+        count = self._attempt.retries + 1
+        if count <= self._job.errors.policy.retries and self._worker is not None:
+            self._job.errors.pause_before_retry(error, count)
+            raise WorkerExit(RetireRequest(Attempt(retries=count, error=exceptions.pack(error))))

@@ -1,329 +1,310 @@
-"""Bringing a stream back to where a dead worker left it.
+"""The one procedure that brings a new copy of a source to a position, after a death or to resume.
 
-Besides its `journal`, the worker keeps anchors: earlier places from which that can be run again.
-
-- "state": the source's own `state_dict()`, taken at least one batch back so that it can be checked.
-- "pass": the start of the latest pass that has produced a batch.
-- "origin": the start of the worker's life, for sources that carry state from pass to pass.
-- "edge": where the latest pass ended, or was cut short.
-
-A replacement tries the `routes` from them. A failed attempt has spoilt the worker's copy of the
-source, so each attempt gets a new worker.
-
-`load_state_dict` may spoil a copy too: some sources then begin every later pass at that place. So
-before the next pass such a worker retires in favour of a replay if that is affordable, and
-otherwise checks where the pass begins.
+Go to an anchor, run the requests since, and compare checksums. `routes` says which anchors to try.
+A route that fails has spoilt the copy, so a worker then makes way for another, which goes on with
+the `Attempt`. If none is left, the run stops, unless `on_replay_failure` is "reseed".
 """
 
 import contextlib
-import math
+import functools
 import pickle
 import time
-from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-from sturdyloader.events.types import Inexact, InexactRecovery
+import torch
+
+from sturdyloader.events.types import InexactRecovery
+from sturdyloader.objects import counters, members
+from sturdyloader.platform import CAN_FORK_AFTER_IMPORTS, fork_call
 from sturdyloader.policy import spelt
 from sturdyloader.protocol.messages import CannotGoOn, RetireRequest, WorkerExit
-from sturdyloader.protocol.tasks import Checkpoint, NewPass, Signal
+from sturdyloader.protocol.position import Anchor, Attempt, Journal, Position, Progress, Run
+from sturdyloader.protocol.tasks import NewPass
 from sturdyloader.randomness import rng
 from sturdyloader.recovery import routes
-from sturdyloader.recovery.checkpoint import ANCHORS, Anchor, OwnRecord, Progress
 from sturdyloader.recovery.digest import Digest
-from sturdyloader.recovery.journal import Journal
-from sturdyloader.recovery.own_states import DrawReporter
-from sturdyloader.recovery.recorders import Recorder
-from sturdyloader.recovery.routes import Proof, Route
-from sturdyloader.recovery.source_state import SourceStates
-from sturdyloader.transport import exceptions
+from sturdyloader.recovery.routes import Route, Way
+from sturdyloader.recovery.runner import Runner, StreamRunner
+from sturdyloader.recovery.shared_handles import InputNeeded, SharedHandles
+from sturdyloader.text.units import counted
+from sturdyloader.transport import codec
 from sturdyloader.transport.arena import Arena
 
-_STATE_SHARE = 0.025  # of a worker's time that state_dict() may take, and as much to check it
 _DIFFERS = "given the same seeds, it produced other batches than before"
-_STICKS = "its load_state_dict() also moves the start of later passes"
+_TRIAL_BATCHES = 4
+_STARTS_AT_ONE_PLACE = 2
+_FORK_SECONDS = 60.0
 
 
-@dataclass(frozen=True)
-class _Retry:
-    steps: int
-    count: int
-    error: exceptions.PackedException
+class _Failed(Exception):
+    """The route does not lead to the position. The text says why."""
 
 
-class StreamRecorder(Recorder):
-    def start(self) -> None:
-        config, own = self._config, self._errors.own
-        self._journal = journal = Journal(self._job, config.checkpoint)
-        self._states = SourceStates(self._job, self._page)
-        self._own_record = OwnRecord(own, config.checkpoint)
-        self._open_anchors: dict[str, Anchor] = {}
-        self._state_due = 0.0
-        self._has_state = "state" in config.checkpoint
-        self._resumed = False
-        self._resumed_at: int | None = None  # a checksum of the state one batch after resuming
-        self._is_in_pass = False
-
-        journal.open_job(config.worker)
-        self._as_new = Digest.of(self._job.parts())
-        self._draws = DrawReporter(own, self._errors.notify)
-        self._before_second_batch: dict[str, bytes] = {}
-        if journal.goal.steps == 0:
-            self._open_anchors["origin"] = Anchor(journal.now)
-            return
-        self._restore(journal.goal)
-        journal.arrive()
-        journal.write("attempt", 0)
-        journal.write("too slow", None)
-        edge = journal.read("edge")
-        self._is_in_pass = bool(edge) and not (
-            journal.goal.answers and routes.is_between_passes(edge, journal.goal)
+class Replay:
+    def __init__(
+        self, runner: Runner, position: Position, attempt: Attempt, handles: SharedHandles
+    ) -> None:
+        self._runner, self._job, self._errors = runner, runner.job, runner.job.errors
+        self._position, self._attempt, self._handles = position, attempt, handles
+        self._policy = self._errors.policy
+        self._is_stream, self._has_copies = (
+            isinstance(runner, StreamRunner),
+            runner.worker is not None,
         )
-        if journal.goal.answers == 0:  # these wait for the pass's first answer
-            self._open_anchors = journal.read("open") or {}
+        self._began = time.monotonic() - attempt.seconds
+        setting = self._policy.on_replay_failure
+        self._reseeds = setting == "reseed" or (setting == "auto" and self._job.may_forget)
+        self.varies = position.varies or (self._has_copies and self._policy.fetch_threads > 1)
 
-    def load(self, request: bytes, arena: Arena) -> Any:
-        journal = self._journal
-        decoded, before = pickle.loads(request), journal.now
-        if isinstance(decoded, NewPass):
-            if self._resumed and self._can_afford_replay(before) and not self._avoids_state(before):
-                self._retire({"avoid state at": before.steps})
-            self._open_anchors["pass"] = self._mark_edge()
-            self._is_in_pass = True
-        elif before.answers and time.monotonic() >= self._state_due:
-            self._anchor_state()
-        if retry := self._retry_at(before):
-            self._errors.retries_left -= retry.count
-        try:
-            product = journal.step(decoded, arena, with_parts="state" in self._open_anchors)
-        except Exception as error:
-            self._retire_to_retry(error, before)
-            self._record(request)
-            raise
-        begins_pass = journal.now.answers == 1 and self._resumed_at is not None
-        if begins_pass and self._states.checksum() == self._resumed_at:
-            self._give_up(before, _STICKS)
-        self._record(request)
-        if product is Signal.END and self._is_in_pass:
-            self._is_in_pass = False
-            self._mark_edge()
-        return product
-
-    def checkpoint_update(self) -> Checkpoint:
-        update, self._journal.update = self._journal.update, {}
-        return update
-
-    # Recording.
-
-    def _record(self, request: bytes) -> None:
-        journal = self._journal
-        journal.record(request)
-        if self._has_state:  # resuming runs __iter__ again, which may draw numbers
-            journal.update |= {"generators": rng.capture()} | self._own_record.update()
-        if journal.now.answers == 0:
-            journal.write("open", self._open_anchors)
-            return
-        if journal.now.steps <= 3:
-            self._report_draws()
-        if "pass" in self._open_anchors and self._has_state:
-            journal.write("state", None)  # it belongs to an earlier pass
-            self._state_due = 0
-        for name, anchor in self._open_anchors.items():
-            if name == "state":
-                checksum, parts = self._states.checksum(), tuple(journal.latest_parts)
-                anchor = replace(anchor, state_at_first=checksum, parts_at_first=parts)
-            journal.write(name, replace(anchor, first=journal.now))
-        self._open_anchors = {}
-
-    def _report_draws(self) -> None:
-        """Workers rightly share a shuffle at a pass's start, so only the second batch counts."""
-        before, self._before_second_batch = self._before_second_batch, self._errors.own.capture()
-        if self._journal.now.answers == 2:
-            now = self._before_second_batch
-            self._draws.report(
-                path for path in before if now.get(path, before[path]) != before[path]
-            )
-
-    def _anchor(self, **facts: Any) -> Anchor:
-        return Anchor(self._journal.now, rng.capture(), own=self._errors.own.capture(), **facts)
-
-    def _mark_edge(self) -> Anchor:
-        anchor = self._anchor()
-        is_as_new = anchor.before.steps == 0 or (
-            self._as_new.is_complete
-            and (now := Digest.of(self._job.parts())).is_complete
-            and not now.difference(self._as_new)
-        )
-        self._journal.write("edge", replace(anchor, is_as_new=is_as_new))
-        return anchor
-
-    def _anchor_state(self) -> None:
-        began = time.monotonic()
-        if (state := self._states.pickled()) is not None:
-            self._open_anchors["state"] = self._anchor(state=state)
-            self._has_state = True
-        longest = self._config.policy.replay_timeout / 4  # an older state would be of no use
-        self._state_due = began + min((time.monotonic() - began) / _STATE_SHARE, longest)
-
-    # Restoring.
-
-    def _restore(self, goal: Progress) -> None:
-        journal, timeout = self._journal, self._config.policy.replay_timeout
-        too_slow: float = math.inf if journal.read("too slow") is None else journal.read("too slow")
-        # What took far longer than allowed is not tried, unless there is no other way.
-        hopeless = math.inf if self._setting == "raise" else 2 * timeout
-        why, has_hung = _DIFFERS, self._config.replay_hung
-        for attempt, route in enumerate(self._routes(goal)):
-            seconds = goal.seconds - route.anchor.before.seconds
-            if (
-                has_hung
-                and attempt >= (journal.read("attempt") or 0)
-                and seconds < min(too_slow, hopeless)
-            ):
-                too_slow, has_hung = seconds, False
-            if seconds >= min(too_slow, hopeless):
-                why = f"replaying it takes more than {spelt('replay_timeout', timeout)}"
-            elif attempt >= (journal.read("attempt") or 0):
-                self._page.replaying = True
-                has_arrived = self._follow(route, goal)
-                self._page.replaying = False
-                if has_arrived:
-                    break
-                self._handles.refuse_if_read()
-                slow = seconds if has_arrived is None else too_slow
-                self._retire({"attempt": attempt + 1, "too slow": slow})
-        else:
-            self._give_up(goal, why)
-        if self._resumed:
-            rng.restore(self._config.checkpoint["generators"])
-            self._errors.own.restore(self._own_record.saved)
-        if route.way is not None:
-            self._errors.notify(
-                InexactRecovery(f"its source cannot be restored ({why})", route.way)
-            )
-
-    @property
-    def _setting(self) -> str:
-        return self._config.policy.on_replay_failure
-
-    def _routes(self, goal: Progress) -> list[Route]:
-        found = routes.routes(
-            {name: self._journal.read(name) for name in ANCHORS},
-            goal,
-            setting=self._setting,
-            has_other_ranks=self._config.has_other_ranks,
-            avoids_state=self._avoids_state(goal),
-            is_replay_quick=self._can_afford_replay(goal),
-        )
-        is_resuming = self._journal.read("saved at") == goal.steps
-        return [each for each in found if not (is_resuming and each.way is Inexact.SKIPPED_AHEAD)]
-
-    def _avoids_state(self, goal: Progress) -> bool:
-        between_passes = goal.answers == 0 and self._can_afford_replay(goal)
-        return between_passes or self._journal.read("avoid state at") == goal.steps
-
-    def _can_afford_replay(self, goal: Progress) -> bool:
-        return goal.seconds < self._config.policy.replay_timeout / 4
-
-    def _follow(self, route: Route, goal: Progress) -> bool | None:
-        """Return whether the route's proof holds, or None if the time ran out."""
-        journal, anchor, proof = self._journal, route.anchor, route.proof
-        deadline = time.monotonic() + self._config.policy.replay_timeout
-        if anchor.state is not None:
-            self._resumed = journal.has_just_resumed = True
-            try:
-                self._job.resume(pickle.loads(anchor.state))
-            except Exception:
-                return False
-        # Earlier passes that come out differently must not pass that on through the generators.
-        later = filter(None, (journal.read("pass"), journal.read("edge")))
-        stops = {each.before.steps: each for each in (*later, anchor)}
-        journal.now = anchor.before
-        for request in journal.requests(anchor.before.steps):
-            if time.monotonic() > deadline:
-                return None
-            self._go_to(stops.get(journal.now.steps), proof is not Proof.ALL)
-            self._errors.begin()
-            self._errors.retries_left = 0  # what was left out then is left out again
-            with contextlib.suppress(Exception):  # it counts as a gap
-                journal.step(request, Arena(), with_parts=proof is Proof.PLACE)
-            if self._shows_a_difference(route):
-                return False
-        if proof is Proof.ALL and journal.now.checksum != goal.checksum:
-            return False
-        self._go_to(stops.get(journal.now.steps), True)
-        return proof in (Proof.ALL, Proof.NOTHING) or journal.now.gaps == goal.gaps
-
-    def _shows_a_difference(self, route: Route) -> bool:
-        """Asked after each step, to give up early."""
-        (anchor, proof, _), now = route, self._journal.now
-        if anchor.first is None or now.steps < anchor.first.steps:
-            return False
-        if proof is Proof.A_FIELD:
-            return self._journal.shares_no_field()
-        if now.steps > anchor.first.steps:
-            return False
-        if self._resumed:
-            self._resumed_at = self._states.checksum()
-        if proof is Proof.PLACE:
-            is_alike = self._resumed_at is not None and self._resumed_at == anchor.state_at_first
-            return not (is_alike and self._journal.repeats_a_field(anchor.parts_at_first))
-        return proof is Proof.ALL and now.checksum != anchor.first.checksum
-
-    def _go_to(self, anchor: Anchor | None, with_counts: bool) -> None:
-        if anchor is not None and anchor.generators is not None:
-            rng.restore(anchor.generators)
-            self._errors.own.restore(anchor.own)
-            self._journal.now = anchor.before if with_counts else self._journal.now
-
-    # Ending.
-
-    def _retire_to_retry(self, error: Exception, before: Progress) -> None:
-        """A stream that has raised may have ended or moved on, so a retry needs a replay."""
-        retry = self._retry_at(before)
-        count = retry.count + 1 if retry else 1
-        if count <= self._config.policy.retries:
-            self._errors.pause_before_retry(error, count)
-            self._retire({"retry": _Retry(before.steps, count, exceptions.pack(error))})
-
-    def _retry_at(self, place: Progress) -> _Retry | None:
-        retry: _Retry | None = self._journal.read("retry")
-        return retry if retry and retry.steps == place.steps else None
-
-    def _give_up(self, place: Progress, why: str) -> NoReturn:
-        retry = self._retry_at(place)
-        if advice := self._why_not_start_over(place, is_retry=retry is not None):
-            problem = f"its stream cannot be restored: {why}"
-            raise WorkerExit(CannotGoOn(problem, advice, retry.error if retry else None))
-        way = Inexact.STARTED_OVER if place.answers else Inexact.NEW_PASS
-        self._errors.notify(InexactRecovery(f"its source cannot be restored ({why})", way))
-        stale = dict.fromkeys((*ANCHORS, "open", "retry", "avoid state at", "saved at"))
-        self._retire(stale | self._journal.from_scratch(self._config.generation + 1))
-
-    def _why_not_start_over(self, place: Progress, *, is_retry: bool) -> str | None:
-        remedy = (
-            "Raise replay_timeout if that is the cause"
-            if self._has_state
-            else "Give the source state_dict() and load_state_dict()"
-        )
-        if is_retry:  # it would meet a lasting error again and again
-            return f"{remedy}, or catch the error inside the source."
-        if self._setting == "raise":
-            return f"{remedy}, or set {spelt('on_replay_failure', 'auto')} to go on inexactly."
-        if self._setting == "reseed" or place.answers == 0:
+    def run(self) -> Position | None:
+        """Return None on arrival, or under "reseed" a position to start from instead."""
+        if not (plan := self._routes()) and not self._is_stream and self._position.latest:
+            # A stored state has no witness if its format is older, or its indices are objects.
+            self._runner.go_to(self._position.latest)
+            self._arrive()
             return None
-        reseed = f"set {spelt('on_replay_failure', 'reseed')} to begin that worker's pass again"
-        if self._journal.read("saved at") == place.steps:
-            return f"Resume with the same data. {remedy}, or {reseed}, which may repeat samples."
-        if self._config.has_other_ranks:
-            return (
-                "Going on would change this rank's number of batches, and the others would wait "
-                f"for ever. {remedy} or, if the trainer counts its own steps, {reseed}."
-            )
-        return None
+        for number in range(self._attempt.tried, len(plan)):
+            try:
+                self._follow(plan[number])
+                self._arrive()
+                return None
+            except _Failed as failure:
+                self._handles.refuse_if_read()
+                facts: Any = {"why": str(failure), "seconds": time.monotonic() - self._began}
+                self._attempt = self._attempt._replace(tried=number + 1, **facts)
+            if self._has_copies and number + 1 < len(plan):
+                raise WorkerExit(RetireRequest(self._attempt))
+        return self._give_up(is_too_slow=not any(each.way is Way.REPLAY for each in plan))
 
-    def _retire(self, changes: dict[str, Any]) -> NoReturn:
-        """End this worker. Its successor starts from the last result, with these `changes`."""
-        self._journal.update = {}
-        for name, value in {"attempt": 0, "too slow": None, **changes}.items():
-            self._journal.write(name, value)
-        raise WorkerExit(RetireRequest(self._journal.update))
+    def _routes(self) -> list[Route]:
+        facts = self._position, self._policy.replay_timeout
+        if not self._is_stream:
+            return routes.for_dataset(*facts, has_copies=self._has_copies)
+        options: Any = {"uses_state": not self._attempt.avoids_state, "reseeds": self._reseeds}
+        return routes.for_stream(*facts, has_copies=self._has_copies, **options)
+
+    def _arrive(self) -> None:
+        runner, latest = self._runner, self._position.latest
+        if self._is_stream and latest and latest.random:  # a second __iter__ may have drawn
+            latest.random.restore(runner.own)
+        runner.steps, runner.answers, runner.checksum, runner.seconds = self._position.progress
+
+    # Following a route.
+
+    def _follow(self, route: Route) -> None:
+        self._route, way, anchor = route, route.way, route.anchor
+        self._job.page.replaying = True
+        try:
+            with self._handles.keeping_input():
+                if way is Way.WITNESS and not self._is_stream:
+                    self._check_dataset(anchor)
+                else:
+                    if way is Way.EDGE and anchor.state is None:
+                        self._check_edge(anchor)
+                    self._go_to(anchor)
+                self._run_on()
+        except InputNeeded as needed:
+            # Reading on is exact if nothing was in hand, and nothing has to be read again.
+            place = anchor if way is Way.EDGE else not self._is_stream and self._position.latest
+            if not (place and needed.is_intact):
+                raise _Failed(needed.problem) from None
+            self._go_to(place)
+            self._run(self._position.progress.steps if way is Way.EDGE else 0)
+        finally:
+            self._job.page.replaying = False
+        if way is Way.UNCHECKED:
+            self._report(
+                "it goes on from the source's own state_dict(), unchecked. Samples that the source "
+                "held back, as in a shuffle buffer, may be lost, and others repeated"
+            )
+
+    def _run_on(self) -> None:
+        way, anchor, _ = self._route
+        latest = self._position.latest
+        if way is not Way.REPLAY and latest and (latest.state or not self._is_stream):
+            self._run(anchor.first.steps if anchor.first else 0)
+            self._go_to(latest)
+        else:
+            self._run(self._position.progress.steps)
+
+    def _go_to(self, anchor: Anchor) -> None:
+        try:
+            self._runner.go_to(anchor)
+        except Exception as error:
+            raise _Failed(f"its load_state_dict() raised {type(error).__name__}") from error
+
+    def _run(self, end: int) -> None:
+        """Run the journal up to that step, and compare each checksum that is known."""
+        position, runner = self._position, self._runner
+        anchors = position.origin, position.pass_start, position.witness
+        marks = [each.first for each in anchors if each and each.first]
+        marks += [position.progress] if self._is_stream else []
+        known = {
+            mark.steps: mark.checksum for mark in marks if self._route.way is not Way.UNCHECKED
+        }
+        for run in position.journal.steps(runner.steps, end):
+            wanted = known.get(runner.steps + 1)
+            self._step(run, checked=wanted is not None)
+            if wanted not in (None, runner.checksum):
+                raise _Failed(self._attempt.why or _DIFFERS)
+
+    def _step(self, run: Run, *, checked: bool = True) -> bool:
+        """Return whether it went without an exception. One counts in the checksum."""
+        if time.monotonic() - self._began > self._route.until:
+            raise _Failed(self._too_slow())
+        request, runner = functools.partial(pickle.loads, run.request), self._runner
+        excluded: Any = dict.fromkeys(run.excluded)
+        self._errors.begin(excluded)
+        if isinstance(runner, StreamRunner):
+            self._errors.retries_left = 0  # what was left out then is left out again
+            if runner.is_in_pass and isinstance(request(), NewPass):
+                runner.end_pass(is_whole=not self._job.is_in_pass)
+        with contextlib.suppress(Exception):
+            runner.step(request, Arena(), checked=checked)
+            return True
+        return False
+
+    # Showing that a new copy will do.
+
+    def _check_dataset(self, witness: Anchor) -> None:
+        """A cache changes only the first time that a batch is loaded. Other state does again."""
+        assert witness.first is not None
+        runner, parts, wanted = self._runner, self._job.parts(), witness.first.checksum
+        (run,) = self._position.journal.steps(witness.before.steps, witness.first.steps)
+
+        def load() -> int | None:
+            self._go_to(witness)
+            self._step(run)
+            return runner.checksum
+
+        as_new, sizes, known = Digest.of(parts), [counters.Sizes(parts)], runner.own.find().keys()
+        sums = [load()]
+        sizes.append(counters.Sizes(parts))
+        suspects = sizes[1].iterators()
+        # A generator that this very batch made cannot be put back to before it.
+        is_repeatable = runner.own.find().keys() <= {*known, *(witness.random or ({},) * 2)[1]}
+        if sums[0] != wanted or as_new.differences(Digest.of(parts)):
+            sums.append(load())
+            sizes.append(counters.Sizes(parts))
+            suspects += sizes[2].changed_since(sizes[1], int, dict, *members.SEQUENCES)
+        if witness.state is None and (path := sizes[-1].first_read(suspects)):
+            raise _Failed(f"it remembers {path} from one batch to the next")
+        if sums[0] != wanted == sums[-1]:  # the first load may have set things up
+            sums = [sums[-1], load()]
+        if self.varies or (sums[0] == wanted and (sums[-1] == wanted or not is_repeatable)):
+            return
+        self._handles.refuse_if_read()
+        if self._differs_from_itself(sums, load):
+            self.varies = True
+        elif sums[0] != sums[-1]:
+            raise _Failed(f"{_DIFFERS}, so it remembers something or has a generator out of sight")
+        elif path := sizes[1].first_read(sizes[1].changed_since(sizes[0], int, float)):
+            raise _Failed(f"it remembers {path} from one batch to the next")
+        elif not (self._attempt.between_epochs or as_new.has_shared_parts):
+            self._go_on_if_resuming(
+                "its batches differ, so its code, settings or data have changed"
+            )
+
+    def _differs_from_itself(self, sums: list[int | None], load: Any) -> bool:
+        if self._has_copies:
+            earlier, self._attempt = (
+                self._attempt.checksum,
+                self._attempt._replace(checksum=sums[0]),
+            )
+            if earlier is None and sums[0] != sums[-1]:
+                raise _Failed(_DIFFERS)
+            return earlier not in (None, sums[0])
+        if sums[0] == sums[-1]:
+            return False
+
+        def in_fork() -> Any:
+            torch.set_num_threads(1)  # OpenMP hangs in a fork of a process that has used it
+            return load()
+
+        with contextlib.suppress(fork_call.NoAnswer, OSError):
+            if CAN_FORK_AFTER_IMPORTS:
+                return len({fork_call.call(in_fork, _FORK_SECONDS) for _ in range(2)}) > 1
+        self._go_on_if_resuming("it has unseeded randomness, or else state that was not saved")
+        return True
+
+    def _go_on_if_resuming(self, why: str) -> None:
+        """Users edit their code between two runs, and move to other machines."""
+        if not self._attempt.is_resume or self._policy.on_replay_failure == "raise":
+            raise _Failed(why)
+        self._attempt = self._attempt._replace(why=why)
+        self._report("it goes on with the remaining samples, whose values may differ")
+
+    def _check_edge(self, edge: Anchor) -> None:
+        """No batch of the next pass is known. So begin it again and again, and compare."""
+        runs, parts = self._position.journal.runs, self._job.parts()
+        fetches = [run for run in runs if not isinstance(pickle.loads(run.request), NewPass)]
+        trial = [Run(0, codec.dumps(NewPass(None))), *fetches[-1:] * _TRIAL_BATCHES]
+        as_new, sums = Digest.of(parts), list[int | None]()
+        while len(sums) < 2 or (len(sums) == 2 and sums[0] != sums[1]):
+            self._go_to(edge)
+            sums.append(self._runner.checksum if all(map(self._step, trial)) else None)
+        if sums[-1] is None or sums[-1] != sums[-2]:
+            raise _Failed("each pass depends on the one before, or is random in a way of its own")
+        tried = as_new.differences(Digest.of(parts))
+        for name in edge.changed:  # one that changes only late in a pass
+            if name not in tried and not any(path.startswith(name) for path in edge.counters):
+                raise _Failed(f"it carries {name} from one pass to the next")
+
+    # Stopping, or going on regardless.
+
+    def _too_slow(self) -> str:
+        return f"a replay takes more than {spelt('replay_timeout', self._policy.replay_timeout)}"
+
+    def _problem(self) -> str:
+        return f"its {'stream' if self._is_stream else 'dataset'} cannot be restored"
+
+    def _report(self, consequence: str) -> None:
+        cause = f"{self._problem()} ({self._attempt.why or self._too_slow()})"
+        self._errors.notify(InexactRecovery(cause, consequence))
+
+    def _give_up(self, *, is_too_slow: bool) -> Position:
+        position, attempt, answers = self._position, self._attempt, self._position.progress.answers
+        if attempt.why and is_too_slow and self._has_copies:
+            self._attempt = attempt._replace(why=f"{attempt.why}, and a replay is out of reach")
+        remedy = "Give it state_dict() and load_state_dict() that cover all it remembers"
+        if attempt.error is not None:  # a new start would meet a lasting error again and again
+            self._stop(f"{remedy}, or catch the error inside it.")
+        if not self._reseeds:
+            cost = "repeats samples" if self._is_stream else "resets that state"
+            reseed = spelt("on_replay_failure", "reseed")
+            self._stop(f"{remedy}. Or set {reseed} to go on regardless, which {cost}.")
+        salt = rng.derive(position.salt, position.progress.steps, 1)
+        if not self._is_stream:
+            self._report("it goes on with a new copy and new seeds. No sample is lost or repeated")
+            return Position(Journal(), salt=salt)
+        starts = position.new_starts
+        if starts.count(answers) >= _STARTS_AT_ONE_PLACE or len(starts) > self._policy.max_restarts:
+            again = counted(len(starts), "time")
+            self._stop(f"Its pass has been begun again {again}, and may never end. {remedy}.")
+        return self._start_over(salt)
+
+    def _start_over(self, salt: int) -> Position:
+        position, edge = self._position, self._position.edge
+        answers = 0 if edge else position.progress.answers
+        self._report(
+            f"it begins its pass again with new seeds. Up to {answers:,} batches are repeated, and "
+            "what it had taken from a live feed is lost"
+            if answers
+            else "it begins its next pass with new seeds, and without what the last one left for it"
+        )
+        runs = reversed(position.journal.runs)
+        begin = next((run for run in runs if isinstance(pickle.loads(run.request), NewPass)), None)
+        is_over = edge is not None and position.progress.answers > 0
+        begun = [begin._replace(step=0)] if begin and not is_over else []
+        start = edge or position.pass_start
+        return Position(
+            Journal(begun),
+            Progress(len(begun)),
+            salt,
+            origin=Anchor(Progress(), counters=start.counters if start else {}),
+            new_starts=(*position.new_starts, answers) if answers else (),
+        )
+
+    def _stop(self, advice: str) -> NoReturn:
+        problem = f"{self._problem()}: {self._attempt.why or self._too_slow()}"
+        raise WorkerExit(CannotGoOn(problem, advice, self._attempt.error))

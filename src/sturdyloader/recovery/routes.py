@@ -1,73 +1,64 @@
-"""The ways back to a stream's place, best first. Like the supervisor, this only decides.
-
-A route begins at an anchor, and runs the journal from there.
-"""
+"""The ways back to a position, best first. Like the supervisor, this only decides."""
 
 import enum
-from collections.abc import Mapping
-from dataclasses import replace
+import math
 from typing import NamedTuple
 
-from sturdyloader.events.types import Inexact
-from sturdyloader.recovery.checkpoint import Anchor, Progress
+from sturdyloader.protocol.position import HOPELESS, Anchor, Position
 
 
-class Proof(enum.Enum):
-    """What has to come out as it did before."""
-
-    ALL = enum.auto()  # the checksum of the pass
-    PLACE = enum.auto()  # a part of the next batch and the state after it, so no buffer was lost
-    A_FIELD = enum.auto()  # a part of the first two batches, so that the order is likely the same
-    LENGTH = enum.auto()  # that the pass has not ended
-    NOTHING = enum.auto()
+class Way(enum.Enum):
+    REPLAY = enum.auto()  # run every request since the anchor
+    WITNESS = enum.auto()  # load the batch after the anchor, and skip ahead if the position allows
+    EDGE = enum.auto()  # show that a pass leaves nothing for the next, and begin that
+    UNCHECKED = enum.auto()  # only for "reseed": take the source's own state on trust
 
 
 class Route(NamedTuple):
+    way: Way
     anchor: Anchor
-    proof: Proof
-    way: Inexact | None = None  # None if it is exact
+    until: float = math.inf  # the seconds that the recovery may have taken when this one ends
 
 
-def routes(
-    anchors: Mapping[str, Anchor | None],
-    goal: Progress,
-    *,
-    setting: str,
-    has_other_ranks: bool,
-    avoids_state: bool,
-    is_replay_quick: bool,
+def for_dataset(position: Position, timeout: float, *, has_copies: bool) -> list[Route]:
+    """A second copy tells whether the witness's batch differs from itself."""
+    witness, origin = position.witness, position.origin
+    routes = [Route(Way.WITNESS, witness)] * (1 + has_copies) if witness else []
+    if origin and position.progress.seconds <= HOPELESS * timeout:
+        routes.append(Route(Way.REPLAY, origin, timeout))
+    return routes
+
+
+def for_stream(
+    position: Position, timeout: float, *, has_copies: bool, uses_state: bool, reseeds: bool
 ) -> list[Route]:
-    """`setting` is `on_replay_failure`. Starting over is not a route, but what may follow them."""
-    state, latest_pass, edge = anchors["state"], anchors["pass"], anchors["edge"]
-    origin = anchors["origin"] or Anchor(Progress(goal.salt))
-    replays = [origin]
-    if latest_pass and latest_pass.before.steps:
-        # Earlier passes may differ for good reason, such as set_epoch().
-        replays = [latest_pass, replace(origin, first=latest_pass.first)]
-    states = [state] if state else []
-    exact = [
-        Route(each, Proof.ALL) for each in (replays + states if avoids_state else states + replays)
+    """The earliest anchor comes first, if that leaves time for the later ones.
+
+    Only the origin restores everything, and a `state_dict()` may omit what the source holds back.
+    """
+    origin, start, edge = position.origin, position.pass_start, position.edge
+    witness = position.witness if uses_state else None
+    if witness is None and position.latest and position.latest.state:  # before its second batch
+        witness = position.latest
+    candidates = [
+        (Way.REPLAY, origin),
+        (Way.REPLAY, start if start and (start.before.steps or not origin) else None),
+        (Way.WITNESS, witness),
+        (Way.EDGE, edge),
     ]
-
-    if edge and is_between_passes(edge, goal):
-        if edge.is_as_new:
-            as_new = [Route(edge, Proof.NOTHING)]
-            return exact + as_new if is_replay_quick else as_new + exact
-        starts = [] if setting == "raise" else [origin, edge] if is_replay_quick else [edge]
-        return exact + [Route(each, Proof.NOTHING, Inexact.NEW_PASS) for each in starts]
-    if setting == "raise":
-        return exact
-
-    inexact = [Route(each, Proof.PLACE, Inexact.STATE) for each in states]
-    if setting == "auto":
-        inexact += [Route(each, Proof.A_FIELD, Inexact.SKIPPED_AHEAD) for each in replays]
-        if has_other_ranks:  # which would wait for ever if the number of batches changed
-            return [*exact, *inexact, Route(replays[0], Proof.LENGTH, Inexact.SKIPPED_AHEAD)]
-    inexact += [Route(each, Proof.NOTHING, Inexact.STATE_WITHOUT_BUFFER) for each in states]
-    return exact + inexact
-
-
-def is_between_passes(edge: Anchor, goal: Progress) -> bool:
-    """Whether the stream has yielded nothing since it came to `edge`."""
-    since = edge.before
-    return goal.answers == 0 or goal.steps - since.steps == goal.gaps - since.gaps
+    routes: list[Route] = []
+    left = timeout
+    for way, anchor in reversed(candidates):
+        if anchor is None:
+            continue
+        seconds = position.progress.seconds - anchor.before.seconds
+        if not routes and not has_copies:  # nothing but waiting is left to a trainer
+            routes.insert(0, Route(way, anchor))
+        elif seconds <= (left if routes else HOPELESS * timeout):
+            routes.insert(0, Route(way, anchor, left))
+        else:
+            continue
+        left -= seconds
+    if reseeds and witness and not edge:
+        routes.append(Route(Way.UNCHECKED, witness))
+    return routes

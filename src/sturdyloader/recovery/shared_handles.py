@@ -4,16 +4,18 @@ That one may have left half an answer in a pipe, or taken data with it. Many han
 in a worker, or are opened anew, so nothing happens until this worker reads one.
 """
 
+import contextlib
 import functools
 import io
 import multiprocessing.connection
 import multiprocessing.queues
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from multiprocessing.managers import BaseProxy
 from typing import Any, NoReturn
 
-from sturdyloader.events.types import Event, Inexact, InexactRecovery
+from sturdyloader.events.types import InexactRecovery
 from sturdyloader.objects import graph
 from sturdyloader.platform import shared_files
 from sturdyloader.policy import spelt
@@ -22,36 +24,88 @@ from sturdyloader.protocol.tasks import Reissue, Replay
 from sturdyloader.recovery import file_positions
 from sturdyloader.recovery.file_positions import BUFFERED
 from sturdyloader.text.private_text import joined, of_path
+from sturdyloader.worker.job import Job
 
 _QUEUES = (multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
 _CONNECTION = multiprocessing.connection.Connection.__base__  # Windows has two kinds
-_HANDLES: Any = (*_QUEUES, _CONNECTION, *BUFFERED, io.FileIO, socket.socket)
+_HANDLES: Any = (*_QUEUES, BaseProxy, _CONNECTION, *BUFFERED, io.FileIO, socket.socket)
 _ADVICE = "Open it in each worker instead: in worker_init_fn, in __iter__ or on first use."
 
 
+class InputNeeded(BaseException):
+    """A replay was about to take an item that others would then miss."""
+
+    def __init__(self, path: str, *, is_intact: bool) -> None:
+        self.problem = f"it takes its items from {path}, which cannot give them again"
+        self.is_intact = is_intact  # no worker has died with one in hand
+
+
 class SharedHandles:
+    """Without a `config`, the trainer itself loads, and only its queues matter."""
+
     def __init__(
         self,
-        config: WorkerConfig,
-        notify: Callable[[Event], None],
-        give_up: Callable[[CannotGoOn], NoReturn],
+        job: Job,
+        config: WorkerConfig | None = None,
+        give_up: Callable[[CannotGoOn], NoReturn] | None = None,
     ) -> None:
-        self._config, self._notify, self._give_up = config, notify, give_up
-        self._is_stream = config.recovery is not Reissue
+        self._job, self._give_up = job, give_up
+        self._ending = config.earlier_ending if config else Ending.NONE
+        self._workers = config.workers if config else 1
+        self._recovery = config and config.recovery
         self._read: str | None = None  # the path of one that may be intact
-
-    def watch(self, parts: dict[str, Any]) -> None:
-        config = self._config
-        is_first = config.earlier_ending is Ending.NONE
-        file_positions.arrange(parts, config.workers, is_stream=self._is_stream, is_first=is_first)
-        if not is_first:
-            for node in graph.find(parts, lambda value: issubclass(type(value), _HANDLES)):
+        self._is_replaying = False
+        self._needed: InputNeeded | None = None
+        parts, is_first = job.parts(), self._ending is Ending.NONE
+        if config is not None:
+            is_stream = self._recovery is not Reissue
+            file_positions.arrange(parts, config.workers, is_stream=is_stream, is_first=is_first)
+            if is_first and not config.position.progress.steps:
+                return
+        for node in graph.find(parts, lambda value: issubclass(type(value), _HANDLES)):
+            if issubclass(type(node.value), (*_QUEUES, BaseProxy)):
+                self._watch_queue(node.value, node.path)
+            elif config is not None:
                 self._watch(node.value, node.path)
+
+    @contextlib.contextmanager
+    def keeping_input(self) -> Iterator[None]:
+        """For a replay. It raises `InputNeeded`, even if the source has swallowed that."""
+        self._is_replaying, self._needed = True, None
+        try:
+            yield
+        finally:
+            self._is_replaying = False
+            if self._needed is not None:
+                raise self._needed
 
     def refuse_if_read(self) -> None:
         """For a stream whose replay has come out differently."""
         if self._read is not None:
             self._refuse(self._read)
+
+    def _keep_input(self, path: str) -> None:
+        if self._is_replaying:
+            self._needed = InputNeeded(path, is_intact=self._ending is not Ending.DIED_BUSY)
+            raise self._needed
+
+    def _watch_queue(self, queue: Any, path: str) -> None:
+        is_proxy = issubclass(type(queue), BaseProxy)
+        if is_proxy and not hasattr(type(queue), "get_nowait"):
+            return
+        if not is_proxy and self._give_up and not _is_inherited(vars(queue)["_reader"]):
+            return
+
+        @functools.cache
+        def before_reading() -> None:
+            self._keep_input(path)
+            if self._ending is Ending.DIED_BUSY:
+                self._go_on_with_queue(path)
+
+        if not is_proxy:
+            _intercept(vars(queue)["_reader"], before_reading)
+        for name in ("get", "get_nowait") if is_proxy else ():
+            setattr(queue, name, _guarded(getattr(queue, name), before_reading))
 
     def _watch(self, handle: Any, path: str) -> None:
         try:
@@ -59,17 +113,14 @@ class SharedHandles:
             descriptor = source.fileno()
         except (OSError, ValueError, AttributeError):  # closed, in memory, or in an archive
             return
-        was_passed = isinstance(source, _CONNECTION or ()) and not shared_files.has_launcher()
-        if not (was_passed or shared_files.is_shared(descriptor)):
+        if not _is_inherited(source):
             return
         # A handle is safe to reuse if the dead worker was between batches and had buffered nothing.
         harmless = Ending.RETIRED if isinstance(handle, BUFFERED) else Ending.DIED_IDLE
-        may_be_intact = self._config.earlier_ending <= harmless
-
         is_file, start = isinstance(source, io.FileIO), shared_files.first_position(descriptor)
         # `file_positions` refuses a second reader of a buffered file.
-        is_only_reader = self._config.workers == 1 or isinstance(handle, BUFFERED)
-        can_rewind = start is not None and is_only_reader and self._config.recovery is Replay
+        is_only_reader = self._workers == 1 or isinstance(handle, BUFFERED)
+        can_rewind = start is not None and is_only_reader and self._recovery is Replay
 
         @functools.cache
         def before_seeking() -> None:
@@ -78,32 +129,33 @@ class SharedHandles:
 
         @functools.cache
         def before_reading() -> None:
-            if isinstance(handle, _QUEUES):
-                if self._is_stream or not may_be_intact:
-                    self._go_on_with_queue(path)
-            elif is_file and not shared_files.is_shared(descriptor):  # it has sought since
+            if is_file and not shared_files.is_shared(descriptor):  # it has sought since
                 return
-            elif can_rewind and start is not None:
+            if can_rewind and start is not None:
                 os.lseek(descriptor, start, os.SEEK_SET)
-            elif self._config.earlier_ending is Ending.DIED_BUSY:
+            elif self._ending > (Ending.DIED_IDLE if self._recovery is Replay else harmless):
                 self._refuse(path)
-            elif may_be_intact or self._config.recovery is Replay:
-                self._read = path
             else:
-                self._refuse(path)
+                if is_file and self._recovery is Reissue:
+                    self._keep_input(path)
+                self._read = path
 
         _intercept(source, before_reading)
         for layer in file_positions.layers(handle) if is_file else ():
             layer.seek = _guarded(layer.seek, before_seeking)
 
     def _go_on_with_queue(self, path: str) -> None:
+        assert self._give_up is not None
         cause = joined([of_path(path), " is a queue, from which another worker has taken items"])
-        if self._config.policy.on_replay_failure == "raise":
-            advice = f"{spelt('on_replay_failure', 'auto')} goes on without those items."
+        errors = self._job.errors
+        if errors.policy.on_replay_failure != "reseed":
+            advice = f"{spelt('on_replay_failure', 'reseed')} goes on without those items."
             self._give_up(CannotGoOn(cause, advice))
-        self._notify(InexactRecovery(cause, Inexact.QUEUE))
+        lost = "it reads on from there. The items that the other had taken are lost"
+        errors.notify(InexactRecovery(cause, lost))
 
     def _refuse(self, path: str) -> NoReturn:
+        assert self._give_up is not None
         problem = (
             f"{path} was opened before the workers started, so a replacement would read on from "
             "wherever that worker left it, and might get wrong data"
@@ -111,10 +163,15 @@ class SharedHandles:
         self._give_up(CannotGoOn(problem, _ADVICE))
 
 
+def _is_inherited(source: Any) -> bool:
+    was_passed = isinstance(source, _CONNECTION or ()) and not shared_files.has_launcher()
+    with contextlib.suppress(OSError):  # it is closed
+        return was_passed or shared_files.is_shared(source.fileno())
+    return False
+
+
 def _source_of(handle: Any) -> Any:
     """Return the object that makes the system calls."""
-    if isinstance(handle, _QUEUES):
-        return vars(handle)["_reader"]
     source = file_positions.layers(handle)[-1]
     return vars(source)["_sock"] if isinstance(source, socket.SocketIO) else source
 

@@ -9,9 +9,8 @@ import torch
 
 from sturdyloader.objects.checksum import fingerprint
 from sturdyloader.platform import CAN_FORK_AFTER_IMPORTS, fork_call
-from sturdyloader.protocol.status_page import Phase, StatusPage
-from sturdyloader.randomness import rng
-from sturdyloader.randomness.own_generators import OwnGenerators
+from sturdyloader.protocol.status_page import Phase
+from sturdyloader.randomness.own_generators import OwnGenerators, RandomState
 from sturdyloader.transport import codec
 from sturdyloader.worker.job import Job
 
@@ -29,20 +28,8 @@ def save(source: Any) -> tuple[Any, ...]:
     if not is_kept(source):
         return ()
     # Some draw a seed for the resumed run, which must not change this one.
-    own = OwnGenerators({"source": source})
-    generators, states = rng.capture(), own.capture()
-    try:
+    with RandomState.preserved(OwnGenerators({"source": source})):
         return (source.state_dict(),)
-    finally:
-        if rng.capture() != generators:
-            rng.restore(generators)
-        own.restore(
-            {
-                path: states[path]
-                for path, now in own.capture().items()
-                if states.get(path, now) != now
-            }
-        )
 
 
 def snapshot(source: Any) -> tuple[Any, ...]:
@@ -57,12 +44,21 @@ def restore(source: Any, saved: tuple[Any, ...]) -> None:
 class SourceStates:
     """A source whose state cannot be had or sent is still replayed from further back."""
 
-    def __init__(self, job: Job, page: StatusPage) -> None:
-        self._job, self._page = job, page
+    def __init__(self, job: Job, *, may_fork: bool) -> None:
+        self._job, self._page = job, job.page
+        self._may_fork = may_fork and CAN_FORK_AFTER_IMPORTS
         self._is_stuck = False
 
-    def pickled(self) -> bytes | None:
+    def pickled(self, *, must_succeed: bool = False) -> bytes | None:
+        if must_succeed:
+            return None if (state := self._job.source_state()) is None else codec.dumps(state)
         return self._take(codec.dumps)
+
+    def of_dataset(self) -> bytes | None:
+        """Return a stream's state without that of its iterator. No pass goes on from it."""
+        return (
+            None if (state := self._job.source_state(of_pass=False)) is None else codec.dumps(state)
+        )
 
     def checksum(self) -> int | None:
         return self._take(lambda state: fingerprint(state, 0))
@@ -77,11 +73,7 @@ class SourceStates:
         if self._is_stuck or not self._job.has_source_state():
             return None
         # A fork has none of the source's threads. Without one, only its generators are put back.
-        if (
-            not CAN_FORK_AFTER_IMPORTS
-            or threading.active_count() > 1
-            or torch.cuda.is_initialized()
-        ):
+        if not self._may_fork or threading.active_count() > 1 or torch.cuda.is_initialized():
             return take()
         try:
             return fork_call.call(take, _SECONDS, lambda: self._page.enter(Phase.IDLE))

@@ -107,11 +107,26 @@ class BaseIterator(_PlainNames):
         self.close()
 
 
+class _AsMapStyle:
+    """The loader, but its iterator makes a fetcher that does not touch the dataset."""
+
+    _dataset_kind = dataloader._DatasetKind.Map
+
+    def __init__(self, loader: AnyLoader) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
 class InProcessIterator(_PlainNames, dataloader._SingleProcessDataLoaderIter):
     """torch's iterator for `num_workers=0`."""
 
-    def __init__(self, loader: AnyLoader) -> None:
-        super().__init__(loader)
+    def __init__(self, loader: AnyLoader, *, begins_pass: bool = True) -> None:
+        """Unless it `begins_pass`, it does not call the dataset's `__iter__`."""
+        super().__init__(loader if begins_pass else cast(Any, _AsMapStyle(loader)))
+        self._dataset_kind = loader._dataset_kind
+        self.iterable = self._dataset_kind == dataloader._DatasetKind.Iterable
         self.fetcher = self._dataset_fetcher
         fetch = weakref.WeakMethod(self._fetch)  # a cycle would keep the dataset's iterator alive
         self._dataset_fetcher = types.SimpleNamespace(fetch=lambda index: cast(Any, fetch())(index))
@@ -122,6 +137,10 @@ class InProcessIterator(_PlainNames, dataloader._SingleProcessDataLoaderIter):
 
 def indices_of(loader: AnyLoader) -> Iterator[Any]:
     return cast(Iterator[Any], iter(loader._index_sampler))
+
+
+def has_persistent_iterator(loader: Any) -> bool:
+    return getattr(loader, "_iterator", None) is not None
 
 
 def drop_persistent_iterator(loader: AnyLoader) -> None:

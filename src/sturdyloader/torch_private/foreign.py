@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import torch.distributed
 from torch.utils.data import dataloader
 from torch.utils.data._utils import pin_memory
 
@@ -53,3 +54,10 @@ class PinningInPool(dataloader._BaseDataLoaderIter):
         pin = functools.partial(pin_memory.pin_memory, device=self._pin_memory_device)
         self.pin = pin if self._pin_memory else None
         self._pin_memory = False
+
+
+def store_of_ranks() -> Any:
+    """Return the store through which the ranks have found each other, if there are any."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return None
+    return torch.distributed.distributed_c10d._get_default_store()

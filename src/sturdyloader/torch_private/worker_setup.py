@@ -25,27 +25,6 @@ def set_worker_info(worker_id: int, workers: int, seed: int, dataset: Any) -> No
         raise unsupported("get_worker_info() looks elsewhere")
 
 
-def report_reads_of_seeds(report: Callable[[], None]) -> None:
-    """Of `get_worker_info().seed` and `torch.initial_seed()`, for the rest of this process."""
-
-    class Reporting(worker.WorkerInfo):
-        __slots__ = ()
-
-        def __getattribute__(self, name: str) -> Any:
-            if name == "seed":
-                report()
-            return super().__getattribute__(name)
-
-    def initial_seed() -> int:
-        report()
-        return torch.default_generator.initial_seed()
-
-    object.__setattr__(worker._worker_info, "__class__", Reporting)
-    # The function is changed in place, because modules may have imported it by name.
-    function = torch.random.initial_seed
-    function.__code__, function.__defaults__ = (lambda call: call()).__code__, (initial_seed,)
-
-
 def clear_worker_info() -> None:
     worker._worker_info = None
 

@@ -15,9 +15,19 @@ from sturdyloader.transport.arena import Arena
 class Job(abc.ABC):
     """The work itself. It is made in the trainer, and each worker runs its own copy."""
 
-    has_used_seed = False  # whether the user's code may have seeded something of its own
     modules: Sequence[str] = ()  # what its tasks import. A launcher preloads the safe ones
+    functions: dict[str, Any] | None = None  # those of its tasks, if they bring their own
     is_spent = False  # whether the worker is to be replaced after this request
+
+    @property
+    def is_in_pass(self) -> bool:
+        """Whether a stream has begun a pass that it has not finished."""
+        return False
+
+    @property
+    def may_forget(self) -> bool:
+        """Whether all that the source remembers is known to be as good as a random draw."""
+        return False
 
     def attach(self, page: StatusPage, errors: ErrorHandler) -> None:
         """Called first, where the job is to run. Without workers, `open` is not called."""
@@ -28,9 +38,6 @@ class Job(abc.ABC):
     def parts(self) -> dict[str, Any]:
         """Return the user's objects, under the names that the user knows them by."""
         return {}
-
-    def watch_seeds(self) -> None:  # noqa: B027
-        """Called before `open`, so that `has_used_seed` can tell."""
 
     @abc.abstractmethod
     def open(self, worker: int, salt: int) -> None:
@@ -53,14 +60,17 @@ class Job(abc.ABC):
         """Return a request for just one of the samples in `request`."""
         raise NotImplementedError
 
+    def end_pass(self) -> None:  # noqa: B027
+        """Let go of a stream's iterator."""
+
     def has_source_state(self) -> bool:
         """Whether `source_state` is worth calling."""
         return False
 
-    def source_state(self) -> Any:
-        """Return a stream's position, or None if it cannot tell."""
+    def source_state(self, *, of_pass: bool = True) -> Any:
+        """Return the source's own state, or None if it cannot tell."""
         return None
 
     def resume(self, state: Any) -> None:
-        """Continue a stream from what `source_state` returned."""
+        """Go on from what `source_state` returned."""
         raise NotImplementedError

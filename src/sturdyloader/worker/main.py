@@ -1,5 +1,6 @@
 """A worker's life: take a task, load the batch into its slot, reply."""
 
+import functools
 import multiprocessing
 import os
 import pickle
@@ -28,12 +29,12 @@ from sturdyloader.protocol.messages import (
     WorkerExit,
     WorkerWarning,
 )
+from sturdyloader.protocol.position import Update
 from sturdyloader.protocol.samples import Skip
 from sturdyloader.protocol.status_page import Phase, StatusPage, Stopped
 from sturdyloader.protocol.tasks import Reissue, Replay, Rerun, Reseed, Signal
-from sturdyloader.randomness import rng
-from sturdyloader.recovery.recorders import GeneratorRecorder, Recorder
-from sturdyloader.recovery.replay import StreamRecorder
+from sturdyloader.randomness.own_generators import RandomState
+from sturdyloader.recovery.recorders import MapRecorder, Recorder, StreamRecorder
 from sturdyloader.recovery.shared_handles import SharedHandles
 from sturdyloader.text.units import size_text
 from sturdyloader.transport import codec, exceptions
@@ -41,7 +42,7 @@ from sturdyloader.transport.arena import Arena, SlotWriter
 from sturdyloader.transport.exceptions import PackedException
 from sturdyloader.worker.job import Job
 
-_RECORDERS = {Reissue: GeneratorRecorder, Replay: StreamRecorder, Reseed: Recorder, Rerun: Recorder}
+_RECORDERS = {Reissue: MapRecorder, Replay: StreamRecorder, Reseed: Recorder, Rerun: Recorder}
 
 
 def main(channel: Channel, open_job: Callable[[], Job]) -> None:
@@ -86,6 +87,8 @@ class _Worker:
         self._slots: dict[int, SlotWriter] = {}
         self._meter = Meter(in_worker=True)
         self._errors = ErrorHandler(config.policy, page, self._notify)
+        self._before_probes: RandomState | None = None
+        self._draws = config.attempt.draws
 
     def run(self, open_job: Callable[[], Job]) -> None:
         self._page.enter(Phase.START)
@@ -93,11 +96,10 @@ class _Worker:
         try:
             self._job = open_job()
             self._job.attach(self._page, self._errors)
-            handles = SharedHandles(self._config, self._notify, self._give_up)
-            handles.watch(self._job.parts())
-            kind = _RECORDERS[self._config.recovery]
-            self._recorder = kind(self._job, self._config, self._page, self._errors, handles)
-            self._recorder.start()
+            config = self._config
+            handles = SharedHandles(self._job, config, self._give_up)
+            self._recorder = _RECORDERS[config.recovery](self._job, config.position, config.worker)
+            self._recorder.start(config.attempt, handles)
         except Exception as error:
             self._answer_everything_with(_pack(error))
             return
@@ -110,8 +112,10 @@ class _Worker:
             self._page.idle_memory = allocated_memory(os.getpid())
             while (received := self._channel.receive()) is not None:
                 if self._page.is_asked_to_retire:
-                    raise WorkerExit(RetireRequest({}))
+                    raise WorkerExit(RetireRequest())
                 task = TaskMessage._make(received[0])
+                if task.probe is None and self._before_probes and self._config.recovery is Reissue:
+                    raise WorkerExit(RetireRequest())  # the dataset may remember the probes
                 reply = self._run_task(task, received[1])
                 if self._peak is not None:
                     reply = self._after_call(task, reply, self._peak)
@@ -123,7 +127,7 @@ class _Worker:
                 # With quick batches the trainer is the bottleneck, so waking must not preempt it.
                 wake_policy.defer(self._meter.latest < QUICK)
                 if self._job.is_spent:
-                    raise WorkerExit(RetireRequest({}))
+                    raise WorkerExit(RetireRequest())
                 if limit is not None and reply.outcome is not None:
                     limit.enforce()
         finally:
@@ -165,15 +169,17 @@ class _Worker:
         self._errors.begin(task.excluded)
         try:
             if task.probe is not None:
-                self._probe(task.request, task.probe)
+                self._probe(task)
             else:
-                batch = self._recorder.load(task.request, arena)
+                batch = self._recorder.load(functools.partial(pickle.loads, task.request), arena)
                 if task.wanted:
                     outcome = batch if isinstance(batch, Signal) else self._write(batch, arena)
         except Exception as error:
             position, suspects = self._page.read().position, self._page.suspects()
             outcome, arena.used, arena.wanted = _pack(error), 0, 0
-        update = self._recorder.checkpoint_update() if task.probe is None else {}
+        update: Update = (
+            self._recorder.take_update() if task.probe is None else {"draws": self._draws}
+        )
         skips = [
             Skip(ref, None if error is None else _pack(error)) for ref, error in self._errors.skips
         ]
@@ -201,14 +207,23 @@ class _Worker:
             )
         return encoded
 
-    def _probe(self, request: bytes, position: int) -> None:
-        generators, own = rng.capture(), self._errors.own.capture()
-        try:
-            alone = self._job.single_sample(pickle.loads(request), position)
-            self._write(self._job.load(alone, Arena()), Arena())
-        finally:
-            rng.restore(generators)
-            self._errors.own.restore(own)
+    def _probe(self, task: TaskMessage) -> None:
+        """Probes with their own draws come in the order of the batch, each after the last."""
+        assert task.probe is not None
+        own = self._errors.own
+        start = self._before_probes = self._before_probes or RandomState.capture(own)
+        self._errors.begin()
+        with RandomState.preserved(own):
+            (self._draws if task.has_own_draws and self._draws else start).restore(own)
+            if not task.has_own_draws:
+                RandomState.change(own, 1)
+            elif task.excluded and not self._draws:  # as their batch does
+                RandomState.change(own)
+            try:
+                alone = self._job.single_sample(pickle.loads(task.request), task.probe)
+                self._write(self._job.load(alone, Arena()), Arena())
+            finally:
+                self._draws = RandomState.capture(own) if task.has_own_draws else None
 
 
 def _pack(error: BaseException | PackedException) -> PackedException:

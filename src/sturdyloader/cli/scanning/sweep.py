@@ -37,9 +37,11 @@ def _read(target: Target, workers: int, timeout: float) -> Iterator[list[Finding
     logging.getLogger("sturdyloader").setLevel(logging.ERROR)  # deaths become findings
     warnings.filterwarnings("ignore", "This DataLoader will create")
     is_stream = isinstance(target, Streamed)
-    policy = Policy(
-        on_error="raise", hang_timeout=timeout, max_restarts=10**9, on_replay_failure="raise"
-    )
+    policy = Policy(on_error="raise", hang_timeout=timeout, max_restarts=10**9)
+    if is_stream:
+        policy = replace(policy, on_replay_failure="raise")
+    else:  # what a dataset remembers does not make its samples good or bad
+        policy = replace(policy, on_replay_failure="reseed", replay_timeout=1)
     with DataLoader[Any](
         cast(Any, target),
         batch_size=None,

@@ -8,6 +8,7 @@ from torch.utils.data import IterableDataset
 from sturdyloader.dataloader.stateful.samplers import Samplers
 from sturdyloader.dataloader.stateful.state_format import State, incomplete
 from sturdyloader.errors import LoaderError
+from sturdyloader.recovery import source_state
 from sturdyloader.text.log import warn_once
 
 
@@ -42,9 +43,12 @@ def adapt(state: State, loader: Any, *, any_rank: bool) -> None:
     changed = {name for name, value in saved.items() if present.get(name) != value}
     tolerated = set()
     if present["kind of dataset"] == "map-style":
-        if "num_workers" in changed:
+        # Each worker has its own state of a dataset that keeps one.
+        if "num_workers" in changed and not (
+            state["epoch"] and source_state.is_kept(loader.dataset)
+        ):
             tolerated |= {"num_workers", "persistent_workers"}
-        if any_rank and present["in_order"]:  # Lightning saves only the state of rank 0
+        if any_rank and present["in_order"]:  # the state is that of rank 0
             tolerated.add("sampler.rank")
     if refused := sorted(changed - tolerated):
         details = "; ".join(f"{n} was {saved[n]!r} and is {present.get(n)!r}" for n in refused)

@@ -1,67 +1,58 @@
-"""A worker's checkpoint as it is stored, with every pickle unpacked: part of `state_format`."""
+"""A worker's position as it is stored, with every pickle unpacked: part of `state_format`."""
 
 import pickle
 from typing import Any
 
-from sturdyloader.protocol.tasks import Checkpoint, NewPass
-from sturdyloader.randomness.own_generators import States
-from sturdyloader.recovery.checkpoint import ALL_OWN, ANCHORS, OWN, Anchor, Progress, own_states
+import numpy as np
+import torch
+
+from sturdyloader.objects import graph
+from sturdyloader.protocol.position import Anchor, Journal, Position, Progress, Run
+from sturdyloader.protocol.samples import Indices
+from sturdyloader.protocol.tasks import NewPass
+from sturdyloader.randomness.own_generators import RandomState, States
 from sturdyloader.transport import codec
 
 Place = dict[str, Any]
 
-_PROGRESS = ("salt", "steps", "runs", "answers", "checksum", "gaps", "seconds")
-_FLAGS = (ALL_OWN, "unrepeatable", "follows others")
-_SEEDS = "seeds "
+_ANCHORS = {
+    "origin": "origin",
+    "pass": "pass_start",
+    "edge": "edge",
+    "witness": "witness",
+    "latest": "latest",
+}
+_MOST_BYTES = 16 << 10  # of a map-style dataset's indices, as every state would carry them
 
 
-def export_checkpoint(checkpoint: Checkpoint) -> Place:
-    place = {
-        "generators": _loads(checkpoint.get("generators")),
-        "own": export_states(own_states(checkpoint)),
-        "flags": [flag for flag in _FLAGS if checkpoint.get(flag)],
+def export_position(position: Position, *, is_stream: bool) -> Place:
+    position = position if is_stream else _without_dear_replay(position)
+    journal = position.journal.part(0, position.progress.steps)
+    anchors = {name: getattr(position, field) for name, field in _ANCHORS.items()}
+    return {
+        "progress": tuple(position.progress),
+        "salt": position.salt,
+        "entropy": position.entropy,
+        "varies": position.varies,
+        "new starts": position.new_starts,
+        "journal": [(run.step, _request_out(run.request), run.excluded) for run in journal.runs],
+        "seeds": journal.seeds,
+        "anchors": {name: anchor and _anchor_out(anchor) for name, anchor in anchors.items()},
     }
-    if "progress" not in checkpoint:
-        return place
-    progress: Progress = pickle.loads(checkpoint["progress"])
-    runs = (pickle.loads(checkpoint[f"run {run}"]) for run in range(progress.runs))
-    requests = [(_loads(request), count) for request, count in runs]
-    return place | {
-        "progress": _progress_out(progress),
-        "journal": [({"seed": r.seed} if isinstance(r, NewPass) else r, n) for r, n in requests],
-        "anchors": _anchors_out({name: _loads(checkpoint.get(name)) for name in ANCHORS}),
-        "open": _anchors_out(_loads(checkpoint.get("open")) or {}),
-        "entropy": _loads(checkpoint.get("entropy")),
-        "parts": _loads(checkpoint.get("parts")),
-        "seeds": {n: _loads(seeds) for n, seeds in checkpoint.items() if n.startswith(_SEEDS)},
-    }
 
 
-def import_checkpoint(place: Place) -> Checkpoint:
-    entries = {"generators": place["generators"]} | dict.fromkeys(place["flags"], True)
-    entries |= {OWN + path: state for path, state in place["own"].items()}
-    if _is_of_a_stream(place):
-        progress = _progress_in(place["progress"])
-        entries |= _anchors_in(place["anchors"]) | place["seeds"]
-        entries |= {"progress": progress, "open": _anchors_in(place["open"])}
-        entries |= {
-            "entropy": place["entropy"],
-            "parts": place["parts"],
-            "saved at": progress.steps,
-        }
-        for run in range(progress.runs):
-            request, count = place["journal"][run]
-            request = NewPass(request["seed"]) if isinstance(request, dict) else request
-            entries[f"run {run}"] = codec.dumps(request), count
-    return {name: codec.dumps(value) for name, value in entries.items() if value is not None}
-
-
-def upgrade_from_version_1(place: Place) -> None:
-    place |= {"own": {}, "flags": []}
-    if _is_of_a_stream(place):
-        place |= {"entropy": None, "parts": None, "seeds": {}}
-        for anchor in (*place["anchors"].values(), *place["open"].values()):
-            anchor |= {"own": {}, "state at first": None, "parts at first": (), "is as new": False}
+def import_position(place: Place) -> Position:
+    runs = [Run(step, _request_in(request), out) for step, request, out in place["journal"]]
+    stored = {field: place["anchors"][name] for name, field in _ANCHORS.items()}
+    return Position(
+        Journal(runs, list(place["seeds"])),
+        Progress(*place["progress"]),
+        salt=place["salt"],
+        entropy=place["entropy"],
+        varies=place["varies"],
+        new_starts=place["new starts"],
+        **{field: anchor and _anchor_in(anchor) for field, anchor in stored.items()},
+    )
 
 
 def export_states(states: States) -> dict[str, Any]:
@@ -72,50 +63,66 @@ def import_states(stored: dict[str, Any]) -> States:
     return {path: pickle.dumps(state, 5) for path, state in stored.items()}
 
 
-def _is_of_a_stream(place: Place) -> bool:
-    return "progress" in place or "journal" in place
+def _without_dear_replay(position: Position) -> Position:
+    """Keep only the indices that a resume needs, unless all of them are few and plain."""
+    journal, witness, end = position.journal, position.witness, position.progress.steps
+    runs = journal.part(0, end).runs
+    if sum(len(run.request) for run in runs) <= _MOST_BYTES and _are_plain(runs):
+        return position
+    if witness is not None:
+        step = witness.before.steps
+        journal = journal.part(step, step + 1 if position.latest else end)
+        if _are_plain(journal.runs) or not position.latest:
+            return position._replace(journal=journal, origin=None)
+    if not position.latest:
+        return position
+    return position._replace(journal=Journal(), origin=None, witness=None)
 
 
-def _progress_out(progress: Progress) -> dict[str, Any]:
-    return {name: getattr(progress, name) for name in _PROGRESS}
+def _are_plain(runs: list[Run]) -> bool:
+    """Whether `torch.load(weights_only=True)` will accept their requests."""
+
+    def is_plain(value: Any) -> bool:
+        if type(value) in (list, tuple, dict):
+            return all(map(is_plain, value.items() if type(value) is dict else value))
+        if isinstance(value, np.ndarray | np.generic):
+            return value.dtype.kind not in "OV"
+        return type(value) in graph.SCALARS - {complex, range} or type(value) is torch.Tensor
+
+    return all(is_plain(_request_out(run.request)) for run in runs)
 
 
-def _progress_in(stored: dict[str, Any]) -> Progress:
-    return Progress(**{name: stored[name] for name in _PROGRESS})
+def _request_out(data: bytes) -> tuple[Any, ...]:
+    request = pickle.loads(data)
+    kind = {NewPass: "pass", Indices: "indices"}.get(type(request))
+    return (kind, *request) if kind else ("plain", request)
 
 
-def _anchors_out(anchors: dict[str, Anchor | None]) -> dict[str, Any]:
+def _request_in(stored: tuple[Any, ...]) -> bytes:
+    kinds: dict[str, Any] = {"pass": NewPass, "indices": Indices, "plain": lambda each: each}
+    return codec.dumps(kinds[stored[0]](*stored[1:]))
+
+
+def _anchor_out(anchor: Anchor) -> dict[str, Any]:
+    generators, own = anchor.random or (None, {})
     return {
-        name: {
-            "before": _progress_out(anchor.before),
-            "generators": _loads(anchor.generators),
-            "state": _loads(anchor.state),
-            "first": anchor.first and _progress_out(anchor.first),
-            "own": export_states(anchor.own),
-            "state at first": anchor.state_at_first,
-            "parts at first": anchor.parts_at_first,
-            "is as new": anchor.is_as_new,
-        }
-        for name, anchor in anchors.items()
-        if anchor is not None
+        "before": tuple(anchor.before),
+        "first": anchor.first and tuple(anchor.first),
+        "generators": generators and pickle.loads(generators),
+        "own": export_states(own),
+        "state": anchor.state and pickle.loads(anchor.state),
+        "counters": dict(anchor.counters),
+        "changed": anchor.changed,
     }
 
 
-def _anchors_in(anchors: dict[str, Any]) -> dict[str, Anchor]:
-    return {
-        name: Anchor(
-            _progress_in(anchor["before"]),
-            anchor["generators"] and codec.dumps(anchor["generators"]),
-            anchor["state"] and codec.dumps(anchor["state"]),
-            anchor["first"] and _progress_in(anchor["first"]),
-            import_states(anchor["own"]),
-            anchor["state at first"],
-            anchor["parts at first"],
-            anchor["is as new"],
-        )
-        for name, anchor in anchors.items()
-    }
-
-
-def _loads(data: bytes | None) -> Any:
-    return None if data is None else pickle.loads(data)
+def _anchor_in(stored: dict[str, Any]) -> Anchor:
+    generators, state = stored["generators"], stored["state"]
+    return Anchor(
+        Progress(*stored["before"]),
+        RandomState(generators and codec.dumps(generators), import_states(stored["own"])),
+        None if state is None else codec.dumps(state),
+        stored["counters"],
+        stored["changed"],
+        stored["first"] and Progress(*stored["first"]),
+    )

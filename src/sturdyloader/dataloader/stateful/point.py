@@ -3,14 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sturdyloader.dataloader.iterable_job import IterableJob
 from sturdyloader.dataloader.iterators import RoundRobin
-from sturdyloader.dataloader.stateful import places
 from sturdyloader.dataloader.stateful.samplers import Cursor, Samplers
-from sturdyloader.dataloader.stateful.state_format import EpochState, StreamState, WorkersState
-from sturdyloader.protocol.tasks import Checkpoint
-from sturdyloader.randomness import rng
-from sturdyloader.randomness.own_generators import OwnGenerators, States
+from sturdyloader.dataloader.stateful.state_format import EpochState
+from sturdyloader.protocol.position import Position
+from sturdyloader.randomness.own_generators import OwnGenerators, RandomState
+from sturdyloader.recovery.runner import Runner
 
 
 @dataclass
@@ -24,22 +22,8 @@ class Epoch:
     round_robin: RoundRobin | None = None
     answered: set[int] = field(default_factory=set)  # the workers that have answered in this epoch
     pass_seed: int | None = None
-    job: IterableJob | None = None  # for a stream without workers
-    dataset_at_start: Any = ()
-    own_at_start: States = field(default_factory=dict)
-    checksum: int = 0
 
     def save(self) -> EpochState:
-        stream: StreamState | None = None
-        if job := self.job:
-            start, ended, state = self.dataset_at_start, job.has_ended, job.source_state()
-            stream = {
-                "start": start,
-                "checksum": self.checksum,
-                "ended": ended,
-                "own": places.export_states(self.own_at_start),
-                "state": state,
-            }
         return {
             "cursor": self.cursor.save(),
             "spare seed": self.replacement_seed,
@@ -48,15 +32,13 @@ class Epoch:
             "rota": self.round_robin and (self.round_robin.turn, list(self.round_robin.active)),
             "answered": sorted(self.answered),
             "pass seed": self.pass_seed,
-            "stream": stream,
         }
 
 
 class Snapshot(NamedTuple):
     epoch: EpochState | None
-    checkpoints: list[Checkpoint]
-    results: int
-    generators: tuple[Any, States] | None = None  # the trainer's, if loading draws from them
+    positions: list[Position]
+    random: RandomState | None = None  # the trainer's, if loading draws from it
 
 
 class ResumePoint:
@@ -66,20 +48,13 @@ class ResumePoint:
         self.samplers = Samplers(loader)
         self.own = OwnGenerators({"dataset": loader.dataset, "collate_fn": loader.collate_fn})
         self.epoch: Epoch | None = None  # None between epochs
-        self.seeds: tuple[int, int | None] | None = (
-            None  # the seeds that the workers were started with
-        )
-        self.checkpoints: list[Checkpoint] = []  # as of their delivered batches
-        self.results = 0  # from these workers and those whose work they continue
+        self.seeds: tuple[int, int | None] | None = None  # that the workers were started with
+        self.positions: list[Position] = []  # as of their delivered batches
+        self.runner: Runner | None = None  # without workers
+        self.before_last_batch: Snapshot | None = None
         # While a batch is being delivered, and for good if an interrupt cuts that short:
         self.before_batch: Snapshot | None = None
         self.is_lost = False  # set in its place where no snapshot is possible
 
-    def snapshot(self, *, with_generators: bool = False) -> Snapshot:
-        generators = (rng.get_global_state(), self.own.capture()) if with_generators else None
-        epoch = self.epoch.save() if self.epoch else None
-        return Snapshot(epoch, self.checkpoints.copy(), self.results, generators)
-
-    def save_workers(self, snapshot: Snapshot) -> WorkersState | None:
-        stored = [places.export_checkpoint(checkpoint) for checkpoint in snapshot.checkpoints]
-        return self.seeds and {"seeds": self.seeds, "results": snapshot.results, "places": stored}
+    def snapshot(self, random: RandomState | None = None) -> Snapshot:
+        return Snapshot(self.epoch.save() if self.epoch else None, self.positions.copy(), random)

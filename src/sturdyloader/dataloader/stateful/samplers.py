@@ -47,6 +47,14 @@ class Samplers:
                 rng.set_state(generator, state["generators"][name])
         rng.set_global_state(state["global"])
 
+    def drop_all_but_shared(self, state: SamplersState, other: "Samplers") -> None:
+        """For a loader that takes `other`'s place: what it has made anew is not to be restored."""
+        theirs = other._parts | other._generators()
+        for name, part in (self._parts | self._generators()).items():
+            if theirs.get(name) is not part:
+                state["own"].pop(name, None)
+                state["generators"].pop(name, None)
+
     def generator_names(self) -> list[str]:
         return sorted(self._generators())
 

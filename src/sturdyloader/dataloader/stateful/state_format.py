@@ -12,10 +12,10 @@ from typing import Any, TypedDict, cast
 import numpy as np
 import torch
 
-from sturdyloader.dataloader.stateful import places
+from sturdyloader.dataloader.stateful import lightning, places, upgrades
 from sturdyloader.errors import LoaderError
 
-VERSION = 2
+VERSION = 3
 
 _FORMAT = "sturdyloader.StatefulDataLoader"
 _TAG = "sturdyloader type"
@@ -31,14 +31,6 @@ CursorState = TypedDict(
 )
 
 
-class StreamState(TypedDict):
-    start: Any
-    checksum: int
-    ended: bool
-    own: dict[str, Any]  # the states of the dataset's generators at the start
-    state: Any  # that of the dataset, that of its iterator, and the number of items taken
-
-
 EpochState = TypedDict(
     "EpochState",
     {
@@ -49,21 +41,20 @@ EpochState = TypedDict(
         "rota": Any,  # the round robin's turn and active workers
         "answered": list[int],
         "pass seed": int | None,
-        "stream": StreamState | None,  # without workers
     },
 )
 
 
 class WorkersState(TypedDict):
-    seeds: tuple[int, int | None]
-    results: int
-    places: list[dict[str, Any]]  # from `places.export_checkpoint`
+    """Without workers, it has no seeds and the trainer's own place."""
+
+    seeds: tuple[int, int | None] | None
+    places: list[dict[str, Any]]  # from `places.export_position`
 
 
 class State(TypedDict):
     layout: dict[str, Any]  # from `layouts.of`
     samplers: SamplersState
-    dataset: Any
     # The states of the generators in the trainer's dataset, by path. None if they are another's.
     own: dict[str, Any] | None
     workers: WorkersState | None
@@ -88,13 +79,14 @@ def from_stored(state_dict: Any) -> State:
             f"reads up to version {VERSION}. Upgrade sturdyloader."
         )
     try:
-        state = _from_plain(copy.deepcopy(dict(state_dict)))
-        if state["version"] == 1:
-            upgrade_from_version_1(state)
-        _require_parts(state)
+        parts = {name: part for name, part in state_dict.items() if name != lightning.KEY}
+        state = _from_plain(copy.deepcopy(parts))
         for name in State.__annotations__ if state["version"] > 1 else ():
             if _count(state_dict[name]) < state["sizes"][name]:
                 raise incomplete(f"a part of {name}")
+        for upgrade in (upgrades.from_version_1, upgrades.from_version_2)[state["version"] - 1 :]:
+            upgrade(state)
+        _require_parts(state)
     except KeyError as error:
         raise incomplete(error.args[0]) from None
     except (AttributeError, IndexError, TypeError, ValueError) as error:
@@ -104,14 +96,6 @@ def from_stored(state_dict: Any) -> State:
 
 def incomplete(lack: str) -> LoaderError:
     return LoaderError(f"this state is incomplete: it lacks {lack}. {_ADVICE}")
-
-
-def upgrade_from_version_1(state: dict[str, Any]) -> None:
-    state["own"] = {}
-    for place in state["workers"]["places"] if state["workers"] else ():
-        places.upgrade_from_version_1(place)
-    if state["epoch"] and state["epoch"]["stream"]:
-        state["epoch"]["stream"]["own"] = {}
 
 
 def _require_parts(state: Any) -> None:
@@ -125,15 +109,13 @@ def _require_parts(state: Any) -> None:
         require(epoch, EpochState.__annotations__)
         require(cursor := epoch["cursor"], CursorState.__annotations__)
         samplers += [each for each in (cursor["start"], cursor["first draw"]) if each is not None]
-        if epoch["stream"] is not None:
-            require(epoch["stream"], StreamState.__annotations__)
     for each in samplers:
         require(each, SamplersState.__annotations__)
         require(each["generators"], state["layout"]["generators"])
     if (workers := state["workers"]) is not None:
         require(workers, WorkersState.__annotations__)
-        for worker in range(state["layout"]["num_workers"]):
-            places.import_checkpoint(workers["places"][worker])
+        for worker in range(state["layout"]["num_workers"] or 1):
+            places.import_position(workers["places"][worker])
 
 
 def _count(value: Any) -> int:

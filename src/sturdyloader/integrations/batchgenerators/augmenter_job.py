@@ -22,7 +22,6 @@ from sturdyloader.protocol.samples import SampleRef
 from sturdyloader.protocol.status_page import Phase, StatusPage
 from sturdyloader.protocol.tasks import Recovery, Replay, Reseed, Signal
 from sturdyloader.randomness import rng
-from sturdyloader.randomness.own_generators import OwnGenerators
 from sturdyloader.recovery import source_state
 from sturdyloader.text.private_text import PrivateText, joined, public
 from sturdyloader.transport.arena import Arena
@@ -52,6 +51,11 @@ class AugmenterJob(Job):
         if self.catalog is not None:
             return Reseed(self.catalog.cases, "Preprocess that case again, or remove it.")
         return Reseed() if self.endless else Replay()
+
+    @property
+    def is_in_pass(self) -> bool:
+        """The source begins each pass by itself."""
+        return True
 
     def parts(self) -> dict[str, Any]:
         return {"data_loader": self.data_loader, "transform": self.transform, "checks": self.checks}
@@ -116,7 +120,7 @@ class AugmenterJob(Job):
     def has_source_state(self) -> bool:
         return source_state.is_kept(self.data_loader)
 
-    def source_state(self) -> Any:
+    def source_state(self, *, of_pass: bool = True) -> Any:
         state = source_state.save(self.data_loader)
         return (state, self._items.taken) if state and self._items.is_in_step else None
 
@@ -126,10 +130,9 @@ class AugmenterJob(Job):
 
     def _reseed_own_generators(self) -> None:
         """A replacement's copies of these are back at their start, and would repeat their draws."""
-        own = OwnGenerators(self.parts())
         # The workers split a finite epoch by the shuffle that they all draw from `rs`.
-        kept = set() if is_endless(self.data_loader) else {"data_loader.rs"}
-        own.reseed(own.find().keys() - kept, random.getrandbits(62))
+        kept = "" if is_endless(self.data_loader) else "data_loader.rs"
+        self.errors.own.reseed(random.getrandbits(62), but=kept)
 
     def _transform(self, item: Any) -> Any:
         if self.transform is not None:

@@ -1,8 +1,6 @@
 """Loading from a stream, and taking its state when torchdata's worker would."""
 
-import math
 import pickle
-import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -44,7 +42,6 @@ class StreamJob(IterableJob):
     _pass_fetcher: Any = None  # kept until the last state has been taken
     _state: bytes | None = None
     _start_error: Exception | None = None
-    _seconds = 0.0  # that a replay would take
 
     def open(self, worker: int, salt: int) -> None:
         self._worker = worker
@@ -54,27 +51,18 @@ class StreamJob(IterableJob):
         super().adopt(fetcher)
         self._pass_fetcher = fetcher
 
-    def has_source_state(self) -> bool:
-        """A replay is preferred: some sources report wrong states after `load_state_dict`."""
-        is_long = self._seconds > self.errors.policy.replay_timeout / 2
-        return is_long and super().has_source_state()
+    def end_pass(self) -> None:
+        super().end_pass()
+        self._pass_fetcher = None
 
     def resume(self, state: Any) -> None:
         log.warn(
-            f"{self.stream_name} is too long to replay, so load_state_dict() is used. The states "
+            f"{self.stream_name} cannot be replayed, so load_state_dict() is used. The states "
             "that torchdata saves from now on are only as good as the dataset's after a resume."
         )
-        self._seconds = math.inf
         super().resume(state)
 
     def load(self, request: Any, arena: Arena) -> Any:
-        began = time.monotonic()
-        try:
-            return self._load(request, arena)
-        finally:
-            self._seconds += time.monotonic() - began
-
-    def _load(self, request: Any, arena: Arena) -> Any:
         self._state = self._start_error = None
         if isinstance(request, NewPass):
             try:
@@ -102,7 +90,6 @@ class StreamJob(IterableJob):
         saved = self.saved[self._worker] if isinstance(request, FirstPass) else None
         if saved and (state := saved[keys._DATASET_STATE]) is not None:
             stock.try_to_deserialize(self.dataset, state)
-        self._pass_fetcher = None
         super().load(request, arena)
         if self._failure is not None:
             raise self._failure

@@ -1,0 +1,269 @@
+"""Sources that remember something in every way we know of, for `exactness`."""
+
+import collections
+import ctypes
+import ctypes.util
+import functools
+import itertools
+import os
+import random
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+SIZE = 24
+LIBC = ctypes.CDLL(ctypes.util.find_library("c"))
+
+
+def seed_native(worker):
+    LIBC.srand(worker + 1)
+
+
+def row(*values):
+    return torch.tensor(values, dtype=torch.float64)
+
+
+class Pure:
+    def __init__(self, folder):
+        pass
+
+    def __len__(self):
+        return SIZE
+
+    def __getitem__(self, index):
+        return row(index, self.value(index))
+
+    def value(self, index):
+        return index**2
+
+
+class Drawing(Pure):
+    def value(self, index):
+        return random.gauss(0, 1) + np.random.randn() + torch.rand(()).item()
+
+
+class Cached(Drawing):
+    def __init__(self, folder):
+        self.cache, self.hits = {}, 0
+
+    def value(self, index):
+        self.hits += index in self.cache
+        return self.cache.setdefault(index, index**2) + super().value(index)
+
+
+class OwnGenerators(Pure):
+    def __init__(self, folder):
+        self.python, self.bits = random.Random(1), np.random.PCG64(2)
+        self.seeds = np.random.SeedSequence(3)
+
+    def value(self, index):
+        child = np.random.default_rng(self.seeds.spawn(1)[0])
+        return self.python.random() + np.random.Generator(self.bits).random() + child.random()
+
+
+class LateGenerators(Pure):
+    def __init__(self, folder):
+        self.by_class = {}
+
+    def value(self, index):
+        if index % 7 not in self.by_class:
+            self.by_class[index % 7] = np.random.default_rng(random.getrandbits(30))
+        return self.by_class[index % 7].random()
+
+
+class Counting(Pure):
+    seen = 0
+
+    def value(self, index):
+        self.seen += 1
+        return self.seen
+
+
+class CountingWithState(Counting):
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
+
+
+class WarmingUp(Pure):
+    """For a long time its counter shows in no batch."""
+
+    seen = 0
+
+    def value(self, index):
+        self.seen += 1
+        return float(self.seen > 10)
+
+
+class Mixing(Pure):
+    def __init__(self, folder):
+        self.latest = collections.deque(maxlen=5)
+
+    def value(self, index):
+        other = random.choice(self.latest) if self.latest and random.random() < 0.5 else -1
+        self.latest.append(index)
+        return other
+
+
+class Previous(Pure):
+    last = -1
+
+    def value(self, index):
+        last, self.last = self.last, index
+        return last
+
+
+class Native(Pure):
+    def value(self, index):
+        return LIBC.rand()
+
+
+class BehindCache(Pure):
+    made = None
+
+    def value(self, index):
+        self.made = self.made or functools.lru_cache(np.random.default_rng)
+        return self.made(index % 2).random()
+
+
+class InGenerator(Pure):
+    draws = None
+
+    def value(self, index):
+        self.draws = self.draws or itertools.cycle([0, 0, 0, 1, 2])
+        return next(self.draws)
+
+
+def shard(items):
+    info = get_worker_info()
+    return items[info.id :: info.num_workers] if info else items
+
+
+class Stream(IterableDataset):
+    def __init__(self, folder):
+        self.order, self.epoch, self.own = list(range(SIZE)), 0, random.Random(1)
+
+    def __iter__(self):
+        return (row(index, random.random(), self.own.random()) for index in shard(self.order))
+
+
+class CountsEpochs(Stream):
+    def __iter__(self):
+        self.epoch += 1
+        return map(row, shard(random.Random(self.epoch).sample(self.order, SIZE)))
+
+
+class CountsAtTheEnd(Stream):
+    def __iter__(self):
+        yield from (row(index, self.epoch // 2) for index in shard(self.order))
+        self.epoch += 1
+
+
+class ShufflesInPlace(Stream):
+    def __iter__(self):
+        self.own.shuffle(self.order)
+        return map(row, shard(self.order))
+
+
+class ShufflesAtTheEnd(Stream):
+    def __iter__(self):
+        yield from map(row, shard(self.order))
+        self.own.shuffle(self.order)
+
+
+class NativeStream(Stream):
+    def __iter__(self):
+        return (row(index, LIBC.rand()) for index in shard(self.order))
+
+
+class WithState(Stream):
+    place = 0
+
+    def __iter__(self):
+        while self.place < len(items := shard(self.order)):
+            self.place += 1
+            yield row(items[self.place - 1], self.epoch, random.random())
+        self.place, self.epoch = 0, self.epoch + 1
+
+    def state_dict(self):
+        return {"place": self.place, "epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class HoldsBack(WithState):
+    """Its state leaves out its shuffle buffer."""
+
+    def __iter__(self):
+        buffer = []
+        for item in super().__iter__():
+            buffer.append(item)
+            if len(buffer) > 4:
+                yield buffer.pop(self.own.randrange(4))
+        yield from buffer
+
+
+def webdataset(folder):
+    import webdataset as wds
+
+    shards = [str(folder / f"{number}.tar") for number in range(4)]
+    for number, path in enumerate(() if os.path.exists(shards[0]) else shards):
+        with wds.TarWriter(path) as writer:
+            for index in range(number, SIZE, 4):
+                writer.write({"__key__": str(index), "cls": index})
+    rows = wds.WebDataset(shards, shardshuffle=4, detshuffle=True, seed=1)
+    return rows.compose(wds.detshuffle(5, 5, seed=1)).decode().to_tuple("cls")
+
+
+def hugging_face(folder):
+    import datasets
+
+    table = datasets.Dataset.from_dict({"id": range(SIZE)})
+    return table.to_iterable_dataset(4).shuffle(seed=1, buffer_size=5)
+
+
+def litdata(folder):
+    import litdata
+    from litdata.streaming.cache import Cache
+
+    if not (path := folder / "litdata").exists():
+        cache = Cache(str(path), chunk_size=5)
+        for index in range(SIZE):
+            cache[index] = row(index)
+        cache.done()
+        cache.merge()
+    return litdata.StreamingDataset(str(path), shuffle=True)
+
+
+ALWAYS = {
+    "pure": Pure,
+    "global generators": Drawing,
+    "cache": Cached,
+    "own generators": OwnGenerators,
+    "generators made late": LateGenerators,
+    "counter with state_dict": CountingWithState,
+}
+LIBRARIES = {"webdataset": webdataset, "datasets": hugging_face, "litdata": litdata}
+IF_REPLAYED = {
+    "counter": Counting,
+    "counter that shows late": WarmingUp,
+    "buffer": Mixing,
+    "previous sample": Previous,
+    "native generator": Native,
+    "generator behind a cache": BehindCache,
+    "iterator": InGenerator,
+    "stream": Stream,
+    "stream, counts epochs": CountsEpochs,
+    "stream, counts at the end": CountsAtTheEnd,
+    "stream, shuffles in place": ShufflesInPlace,
+    "stream, shuffles at the end": ShufflesAtTheEnd,
+    "stream, native generator": NativeStream,
+    "stream with state_dict": WithState,
+    "stream, state omits a buffer": HoldsBack,
+    **LIBRARIES,
+}
+KINDS = ALWAYS | IF_REPLAYED
