@@ -103,7 +103,10 @@ def undisturbed(scenario, folder):
 def disturbed(scenario, folder, seen):
     """Fill `seen`, so that the batches before an error can be compared too."""
     policy = Policy(replay_timeout=300 if scenario.replays else 1e-6, max_restarts=99)
-    loader, steps = new_loader(scenario, folder, 1, StatefulDataLoader, policy=policy), itertools.count()
+    loader, steps = (
+        new_loader(scenario, folder, 1, StatefulDataLoader, policy=policy),
+        itertools.count(),
+    )
 
     def disturb(may_resume):
         """Return whether there is a new loader."""
@@ -159,7 +162,9 @@ def main():
     logging.getLogger("sturdyloader").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    kinds = [each for each in options.kinds if not (options.without_libraries and each in LIBRARIES)]
+    kinds = [
+        each for each in options.kinds if not (options.without_libraries and each in LIBRARIES)
+    ]
     counts, failures = defaultdict(Counter), 0
     with tempfile.TemporaryDirectory() as folder:
         for seed in range(*options.seeds):

@@ -19,7 +19,6 @@ from sturdyloader import (
     WorkerCrashed,
     WorkerHung,
 )
-from sturdyloader.recovery.replay import StreamRecorder
 
 EXACT = {"on_replay_failure": "raise"}
 SHORT = 5  # samples in a pass of several, as with `frequent_states` each one costs a fork

@@ -191,11 +191,13 @@ class WorkerIterator(torch_iterators.BaseIterator):
         return [WorkerView(self._group, worker) for worker in range(self._worker_count)]
 
     def before_epoch(self, *, first: bool) -> None:
-        if not first and not self._group.is_open:  # new workers must not repeat the old ones' draws
-            self.base_seed = rng.derive(self.base_seed)
+        self._needs_workers = not first and not self._group.is_open
+        if self._needs_workers:
+            self._group.raise_unseen_failure()  # or new ones would silently lack their state
+            self.base_seed = rng.derive(self.base_seed)  # they must not repeat the old ones' draws
 
     def begin_epoch(self, loader: AnyLoader, *, first: bool) -> None:
-        if not first and not self._group.is_open:
+        if self._needs_workers:
             self._group, first = self._start_workers(loader), True
         self._group.abandon_results()
         self._handover = Handover()

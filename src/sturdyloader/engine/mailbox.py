@@ -31,6 +31,7 @@ class Mailbox:
         self.callbacks = CallQueue("sturdyloader-callbacks", linger=0.05)
         self.arrivals = self._announced = 0
         self.failure: LoaderError | None = None
+        self.has_unseen_failure = False
         self.stop_by: float | None = None  # the time at which busy workers are killed
         self.clean_up_by = 0.0  # the same, for workers that are running their finalizers
         self.exiting = False
@@ -94,6 +95,7 @@ class Mailbox:
 
     def fail(self, error: LoaderError | None) -> None:
         """The first failure counts. None stands for an ordinary close."""
+        self.has_unseen_failure |= self.failure is None and error is not None
         self.failure = self.failure or error or LoaderError(_CLOSED)
         self._errand_done.notify()
         self._caller.notify()
@@ -101,7 +103,7 @@ class Mailbox:
     def copy_of_failure(self) -> LoaderError:
         # Raising the stored error would let its traceback keep the caller's frames alive.
         assert self.failure is not None
-        clone = copy.copy(self.failure)
+        clone, self.has_unseen_failure = copy.copy(self.failure), False
         if self.failure.__cause__ is not None:
             clone.__cause__ = self.failure.__cause__
         return clone

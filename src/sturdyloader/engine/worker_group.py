@@ -53,6 +53,11 @@ class WorkerGroup:
         workers = self._loop.dispatcher.workers.channels.values()
         return sum(bool(worker.seat.running) for worker in workers)
 
+    def raise_unseen_failure(self) -> None:
+        """Raise what has ended the workers while nobody was waiting for them."""
+        if self._mailbox.has_unseen_failure and os.getpid() == self._owner:
+            raise self._mailbox.copy_of_failure()
+
     def pid_of(self, worker: int) -> int | None:
         """Wait until a process has this worker's seat. Return None once the workers have ended."""
         while self.is_open and not self._loop.dispatcher.relauncher.is_suspended:

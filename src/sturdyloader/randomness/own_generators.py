@@ -4,7 +4,7 @@ import contextlib
 import pickle
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from sturdyloader.objects import graph, members
 from sturdyloader.objects.checksum import fingerprint
@@ -100,6 +100,16 @@ class OwnGenerators:
 
     def has_arrivals(self) -> bool:
         return not self.waiting.keys().isdisjoint(self.find())
+
+    def remove_all_but(self, kept: States) -> bool:
+        """Take them out of the dicts that make them on demand. Return whether that was possible."""
+        new = [self._nodes[path] for path in self.find().keys() - kept.keys()]
+        owners = [node.parent and _look_again(node.parent) for node in new]
+        if not all(isinstance(owner, dict) for owner in owners):
+            return False
+        for node, owner in zip(new, owners, strict=True):
+            cast(Any, owner).pop(node.step[2])
+        return True
 
     def reseed(self, *entropy: int, but: str = "") -> None:
         """Generators that were in step, as an image's and its mask's may be, stay in step."""

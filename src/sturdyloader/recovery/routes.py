@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from sturdyloader.protocol.position import HOPELESS, Anchor, Position
 
+WITNESS_TRIES = 2
+"""A second copy tells whether a batch differs from itself."""
+
 
 class Way(enum.Enum):
     REPLAY = enum.auto()  # run every request since the anchor
@@ -21,9 +24,8 @@ class Route(NamedTuple):
 
 
 def for_dataset(position: Position, timeout: float, *, has_copies: bool) -> list[Route]:
-    """A second copy tells whether the witness's batch differs from itself."""
     witness, origin = position.witness, position.origin
-    routes = [Route(Way.WITNESS, witness)] * (1 + has_copies) if witness else []
+    routes = [Route(Way.WITNESS, witness)] * (WITNESS_TRIES if has_copies else 1) if witness else []
     if origin and position.progress.seconds <= HOPELESS * timeout:
         routes.append(Route(Way.REPLAY, origin, timeout))
     return routes

@@ -10,17 +10,22 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from sturdyloader.errors import LoaderError
 from sturdyloader.objects import counters
 from sturdyloader.objects.checksum import fingerprint
-from sturdyloader.protocol.position import Anchor, Position, Progress
+from sturdyloader.protocol.messages import RetireRequest, WorkerExit
+from sturdyloader.protocol.position import Anchor, Attempt, Position, Progress
 from sturdyloader.protocol.tasks import NewPass, Signal
 from sturdyloader.randomness import rng
 from sturdyloader.randomness.own_generators import RandomState
+from sturdyloader.recovery import routes
 from sturdyloader.recovery.digest import Digest
 from sturdyloader.recovery.seeds import SeedLog
 from sturdyloader.recovery.source_state import SourceStates
 from sturdyloader.transport.arena import Arena
 from sturdyloader.worker.job import Job
+
+_LATE = "its dataset goes on making new generators"
 
 Request = Callable[[], Any]
 """Returns the request. A job may change it, so each try needs its own."""
@@ -106,6 +111,12 @@ class MapRunner(Runner):
         except Exception:
             if not own.has_arrivals():
                 raise
+        if not own.remove_all_but(before.own):  # those that are new would have drawn twice
+            if self.worker is None:
+                raise LoaderError(
+                    f"the saved state cannot be resumed, as {_LATE}. Make them early."
+                )
+            raise WorkerExit(RetireRequest(Attempt(tried=routes.WITNESS_TRIES, why=_LATE)))
         before.restore(own)
         own.wait_for(before.own)
         return load()

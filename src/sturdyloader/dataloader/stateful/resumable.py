@@ -1,6 +1,5 @@
 """The iterator with workers that keeps a resume point, and can begin at a saved one."""
 
-import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,7 +12,6 @@ from sturdyloader.dataloader.stateful.state_format import EpochState, State
 from sturdyloader.engine.delivery import Result
 from sturdyloader.engine.runtime import settings_of
 from sturdyloader.engine.worker_group import WorkerGroup
-from sturdyloader.errors import LoaderError
 from sturdyloader.protocol.position import Attempt, Journal, Position
 from sturdyloader.protocol.tasks import JobSpec
 from sturdyloader.randomness import rng
@@ -31,9 +29,8 @@ class ResumableWorkers(WorkerIterator):
 
     def before_epoch(self, *, first: bool) -> None:
         if not first and self._group.is_open:
-            with contextlib.suppress(LoaderError):
-                for task_id in self._open_tasks:  # the next epoch goes on from where these end
-                    self._note_position(self._group.wait_for(task_id))
+            for task_id in self._open_tasks:  # the next epoch goes on from where these end
+                self._note_position(self._group.wait_for(task_id))
         super().before_epoch(first=first)
         self._point.before_batch = None
         if self._saved is not None and self._saved["epoch"] is None:
