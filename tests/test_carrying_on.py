@@ -468,3 +468,69 @@ def test_any_number_of_poison_samples_can_be_passed_one_by_one(tmp_path):
         except WorkerCrashed as error:
             outcomes.append(-error.sample)
     assert outcomes == [0, -1, 2, -3, 4, -5, 6, -7, 8, -9, 10, -11]
+
+
+class Crops:
+    """One draw in thirty fails."""
+
+    def __init__(self, fail):
+        self.fail = fail
+
+    def __len__(self):
+        return 96
+
+    def __getitem__(self, index):
+        if random.randrange(30) == 0:
+            self.fail()
+        return index
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_a_crash_that_needs_a_rare_draw_is_put_down_to_its_sample(on_error):
+    def loader(fail):
+        seed_everything(1)
+        return DataLoader(Crops(fail), 8, num_workers=1, policy=Policy(on_error=on_error))
+
+    if on_error == "raise":
+        with pytest.raises(WorkerCrashed, match="With other random draws it loads"):
+            list(loader(kill))
+        return
+    with loader(lambda: 1 / 0) as raising, loader(kill) as crashing:
+        list(raising)
+        seen, out = torch.cat(list(crashing)).tolist(), crashing.stats().skipped_samples
+        assert out[0].sample == raising.stats().skipped_samples[0].sample
+        assert sorted(seen + [each.sample for each in out]) == list(range(96))
+        assert len(out) <= 6
+        assert out[0].sample in torch.cat(list(crashing)).tolist()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_sample_that_has_loaded_since_no_longer_counts(is_stream, workers, tmp_path):
+    def sample(index):
+        return 1 / (index != int((tmp_path / "bad").read_text()))
+
+    class Items(IterableDataset):
+        def __iter__(self):
+            return map(sample, range(8))
+
+    dataset, policy = (
+        Items() if is_stream else Calling(sample, 8),
+        Policy(on_error="skip", max_skipped=2),
+    )
+    with DataLoader(dataset, 2, num_workers=workers, policy=policy) as loader:
+        for bad in (1, 2, 3, 4, 5, -1):
+            (tmp_path / "bad").write_text(str(bad))
+            assert len(torch.cat(list(loader))) == 8 - (bad > 0)
+            assert loader.stats().skipped == (bad > 0)
+
+
+def test_only_auto_also_stops_at_half_of_the_dataset():
+    def count(most):
+        policy = Policy(on_error="skip", max_skipped=most)
+        return len(list(DataLoader(Calling(lambda i: 1 / (i > 6), 10), None, policy=policy)))
+
+    assert count(100) == 3
+    with pytest.raises(ZeroDivisionError) as caught:
+        count("auto")
+    assert 'more than half, and Policy(max_skipped="auto")' in caught.value.__notes__[-1]

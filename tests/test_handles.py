@@ -15,11 +15,11 @@ import numpy as np
 import pytest
 from front_ends import ALL, ENDLESS, ITERABLE, MAP, front_ends
 from sources import Accident, Calling, Filled, block, kill, no_accident
-from support import all_pairs, each_value, in_forked_trainer, kill_worker, linux_only, needs
+from support import all_pairs, each_value, in_forked_trainer, kill_worker, linux_only, needs, take
 from torch.utils.data import DataLoader as Stock
 from torch.utils.data import IterableDataset, get_worker_info
 
-from sturdyloader import DataLoader, LoaderError, Policy, WorkerCrashed
+from sturdyloader import DataLoader, LoaderError, Policy, StatefulDataLoader, WorkerCrashed
 
 LINES = [f"{number:099}\n" for number in range(400)]
 
@@ -256,26 +256,58 @@ def test_a_handle_that_workers_do_not_read_is_no_obstacle(front, tmp_path):
     assert front.check(front.make(samples=samples)).restarts == 1
 
 
-@pytest.mark.parametrize("setting", ["auto", "raise"])
-def test_items_taken_from_a_queue_are_not_lost_silently(setting, tmp_path):
-    class Feed(IterableDataset):
-        def __iter__(self):
-            for item in iter(self.queue.get, None):
-                Accident(tmp_path, kill, {5})(item)
-                yield item
+class Feed(IterableDataset):
+    def __init__(self, queue, accident):
+        self.queue, self.accident = queue, accident
+        for item in [*range(40), None]:
+            queue.put(item)
 
-    (feed := Feed()).queue = multiprocessing.SimpleQueue()
-    for item in [*range(40), None]:
-        feed.queue.put(item)
-    with DataLoader(feed, None, num_workers=1, policy=Policy(on_replay_failure=setting)) as loader:
-        if setting == "raise":
-            with pytest.raises(WorkerCrashed, match=r"dataset\.queue is a queue"):
+    def __iter__(self):
+        for item in iter(self.queue.get, None):
+            self.accident(item)
+            yield item
+
+
+@all_pairs(setting=["auto", "reseed"], is_managed=[False, True], place=[0, 5])
+def test_a_replay_takes_nothing_from_a_queue(setting, is_managed, place, tmp_path):
+    with contextlib.ExitStack() as stack:
+        home = stack.enter_context(multiprocessing.Manager()) if is_managed else None
+        queue = home.Queue() if home else multiprocessing.SimpleQueue()
+        feed, policy = (
+            Feed(queue, Accident(tmp_path, kill, {place})),
+            Policy(on_replay_failure=setting),
+        )
+        loader = stack.enter_context(DataLoader(feed, None, num_workers=1, policy=policy))
+        if setting == "auto":
+            with pytest.raises(WorkerCrashed, match=r"(?s)dataset\.queue.*reseed"):
                 list(loader)
-            return
-        seen = list(loader)
-    assert (seen[:5], seen[-1]) == ([0, 1, 2, 3, 4], 39)
-    assert seen == sorted(set(seen))
-    assert "are lost" in loader.stats().inexact_recoveries[0].consequence
+            assert queue.get() == place + 1
+        else:
+            assert list(loader) == [item for item in range(40) if item != place]
+            assert "lost" in loader.stats().inexact_recoveries[0].consequence
+
+
+def test_a_dataset_reads_on_from_a_queue_if_its_worker_died_between_batches():
+    feed = Feed(multiprocessing.SimpleQueue(), no_accident)
+    dataset = Calling(lambda index: feed.queue.get(), 10)
+    with DataLoader(dataset, None, num_workers=1, persistent_workers=True) as loader:
+        assert list(loader) == list(range(10))
+        kill_worker(loader, 0)
+        assert list(loader) == list(range(10, 20))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_nor_does_a_resume_take_anything_from_a_queue(workers):
+    def loader():
+        feed = Feed(multiprocessing.SimpleQueue(), no_accident)
+        return StatefulDataLoader(feed, None, num_workers=workers)
+
+    with loader() as first, loader() as second:
+        take(first, 5)
+        second.load_state_dict(first.state_dict())
+        with pytest.raises(LoaderError, match=r"dataset\.queue"):
+            list(second)
+        assert second.dataset.queue.get() == 0
 
 
 @each_value(front=ALL, make=[multiprocessing.Lock, lambda: multiprocessing.Value("i")])

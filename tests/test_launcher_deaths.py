@@ -16,7 +16,7 @@ from sources import Accident, Calling, Filled, Noisy, Shards, block, firsts, no_
 from support import exact, is_running, linux_only, seed_everything, take, wait_until, worker_pids
 from torch.utils.data import DataLoader as Stock
 
-from sturdyloader import DataLoader, Policy, WorkerCrashed
+from sturdyloader import DataLoader, Policy, Pool, WorkerCrashed
 
 
 def kill_launcher(loader, workers=2):
@@ -161,3 +161,24 @@ def test_what_the_dataset_keeps_for_each_thread_is_not_dropped_silently():
         kill_launcher(loader)
         with pytest.raises(WorkerCrashed, match=r"dataset\.local"):
             list(batches)
+
+
+SCALE, PROGRESS = 1, []
+
+
+def scaled(item):
+    return SCALE * item
+
+
+@pytest.mark.parametrize("changes_scale", [False, True])
+def test_a_pool_stops_if_a_global_that_its_tasks_read_has_changed(changes_scale, monkeypatch):
+    with Pool(2) as pool:
+        monkeypatch.setitem(globals(), "PROGRESS", [1])
+        monkeypatch.setitem(globals(), "SCALE", 1 + changes_scale)
+        assert pool.map(scaled, range(4)) == [0, 1, 2, 3]
+        kill_launcher(pool)
+        if changes_scale:
+            with pytest.raises(WorkerCrashed, match=r"test_launcher_deaths\.SCALE has changed"):
+                pool.map(scaled, range(4))
+        else:
+            assert pool.map(scaled, range(4)) == [0, 1, 2, 3]

@@ -24,7 +24,7 @@ def leak(index):
 
 
 @pytest.mark.parametrize(
-    ("samples", "limit", "restarts"), [(80, 130, range(3, 7)), slow(600, 500, range(9, 16))]
+    ("samples", "limit", "restarts"), [(104, 210, range(4, 8)), slow(600, 500, range(9, 16))]
 )
 def test_ten_megabytes_a_sample_stay_within_the_limit_and_change_no_batch(samples, limit, restarts):
     class Weighed(Noisy):

@@ -26,6 +26,8 @@ KINDS = {
         np.random.default_rng,
         lambda own: np.random.default_rng(rng.seed_sequence(own).spawn(1)[0]).random(),
     ),
+    "bits": (np.random.PCG64, lambda own: np.random.Generator(own).random()),
+    "seeds": (np.random.SeedSequence, lambda own: np.random.default_rng(own.spawn(1)[0]).random()),
     "torch": (
         lambda seed: torch.Generator().manual_seed(seed),
         lambda own: torch.rand((), generator=own).item(),
@@ -84,7 +86,8 @@ when_made = pytest.mark.parametrize("lazy_from", [None, 0, 10], ids=["eager", "l
 @when_made
 def test_kills_change_no_byte(lazy_from, tmp_path):
     accident = Accident(tmp_path, kill, {1, 6, 15, 22})
-    assert run(DataLoader, every_kind(lazy_from, accident=accident)) == stock_epochs(lazy_from)
+    dataset, policy = every_kind(lazy_from, accident=accident), Policy(replay_timeout=1e-6)
+    assert run(DataLoader, dataset, policy=policy) == stock_epochs(lazy_from)
     assert accident.count == 4
 
 
@@ -187,7 +190,8 @@ class Hidden:
 @pytest.mark.parametrize("source", [seed, torch.initial_seed], ids=["info", "initial_seed"])
 def test_draws_that_cannot_be_restored_do_not_repeat(source, tmp_path, warnings_logged):
     dataset = Augmented(Hidden(source), accident=Accident(tmp_path, kill, {7, 15}))
-    with DataLoader(dataset, None, num_workers=1) as loader:
+    policy = Policy(replay_timeout=1e-6, on_replay_failure="reseed")
+    with DataLoader(dataset, None, num_workers=1, policy=policy) as loader:
         indices, draws = torch.stack(list(loader)).T.tolist()
     assert indices == list(range(24))
     assert len(set(draws)) == 24
@@ -278,3 +282,26 @@ def test_starting_runs_none_of_the_datasets_code():
     calls = []
     assert list(DataLoader(Lazy(range(99)), None, num_workers=1)) == list(range(99))
     assert calls == []
+
+
+def test_reseeding_keeps_a_pair_of_generators_in_step():
+    image, mask = random.Random(1), random.Random(1)
+    OwnGenerators({"image": image, "mask": mask}).reseed(7)
+    assert image.random() == mask.random() != random.Random(1).random()
+
+
+def test_thousands_of_generators_are_not_read_for_every_batch(tmp_path, monkeypatch):
+    def parts(accident):
+        steps = ([Jitter("legacy") for _ in range(5)] for _ in range(100))
+        return torch.utils.data.ConcatDataset(Augmented(*each, accident=accident) for each in steps)
+
+    def epoch(kind, accident):
+        seed_everything()
+        return exact(take(kind(parts(accident), 2, True, num_workers=1), 200))
+
+    capture = OwnGenerators.capture
+    note = functools.partial(os.write, os.open(tmp_path / "reads", os.O_WRONLY | os.O_CREAT), b".")
+    monkeypatch.setattr(OwnGenerators, "capture", lambda own: note() and capture(own))
+    assert epoch(DataLoader, Accident(tmp_path, kill, {3, 17})) == epoch(Stock, no_accident)
+    os.close(note.args[0])
+    assert len((tmp_path / "reads").read_bytes()) < 100

@@ -1,14 +1,16 @@
 """Bringing a stream back after a death."""
 
+import itertools
 import os
 import random
+import re
 import time
 
 import numpy as np
 import pytest
 import torch
 from sources import Accident, Shards, block, kill, no_accident, noise
-from support import kill_worker, linux_only, seed_everything, slow
+from support import kill_worker, linux_only, seed_everything, slow, wait_until, worker_pids
 from torch.utils.data import IterableDataset
 
 from sturdyloader import (
@@ -20,7 +22,7 @@ from sturdyloader import (
     WorkerHung,
 )
 
-EXACT = {"on_replay_failure": "raise"}
+NO_TIME = {"replay_timeout": 1e-6}
 SHORT = 5  # samples in a pass of several, as with `frequent_states` each one costs a fork
 
 
@@ -126,19 +128,27 @@ def entropy():
 
 @pytest.fixture
 def frequent_states(monkeypatch):
-    monkeypatch.setattr("sturdyloader.recovery.replay._STATE_SHARE", float("inf"))
+    monkeypatch.setattr("sturdyloader.recovery.recorders._SHARE", float("inf"))
+    monkeypatch.setattr("sturdyloader.recovery.recorders._WITNESS_SECONDS", 0)
 
 
-def test_a_source_with_a_state_dict_is_restored_and_not_replayed(tmp_path, frequent_states):
+def test_a_replay_is_preferred_to_the_sources_own_state(tmp_path, frequent_states):
     dataset = Stateful(tmp_path, Accident(tmp_path, kill, {8}))
     samples = load(dataset)
+    assert dataset.reads() == [*range(9), *range(12)]
+    assert samples == stock(Stateful(tmp_path))
+
+
+def test_the_state_is_used_where_a_replay_is_too_dear(tmp_path, frequent_states):
+    dataset = Stateful(tmp_path, Accident(tmp_path, kill, {8}))
+    samples = load(dataset, **NO_TIME)
     assert dataset.reads() == [*range(9), *range(7, 12)]  # 7 again, to check the state
     assert samples == stock(Stateful(tmp_path))
 
 
 def test_an_augmenters_source_is_restored_the_same_way(tmp_path, frequent_states):
     source = StatefulSource(tmp_path, Accident(tmp_path, kill, {8}))
-    with MultiThreadedAugmenter(source, None, 1) as augmenter:
+    with MultiThreadedAugmenter(source, None, 1, policy=Policy(**NO_TIME)) as augmenter:
         assert [batch["sample"][0] for batch in augmenter] == list(range(12))
     assert source.reads() == [*range(9), *range(7, 12)]
 
@@ -148,43 +158,25 @@ def test_a_state_that_is_old_or_wrong_still_gives_the_exact_stream(cls, tmp_path
     assert load(cls(tmp_path, Accident(tmp_path, kill, {4, 8}))) == stock(cls(tmp_path))
 
 
-@pytest.mark.parametrize("affordable", [True, False])
-def test_a_restored_state_does_not_shorten_later_passes(
-    affordable, tmp_path, frequent_states, monkeypatch, warnings_logged
-):
-    monkeypatch.setattr(StreamRecorder, "_can_afford_replay", lambda self, goal: affordable)
-    epochs = load(Sticky(tmp_path, Accident(tmp_path, kill, {3})), 3)
-    assert [[index for index, _ in epoch] for epoch in epochs] == [list(range(SHORT))] * 3
-    if affordable:
-        assert epochs == stock(Sticky(tmp_path), 3)
-    else:
-        assert "moves the start of later passes" in warnings_logged()[-1]
+def test_a_wrong_state_is_an_error_where_a_replay_is_too_dear(tmp_path):
+    with pytest.raises(WorkerCrashed, match=r"other batches.*replay is out of reach"):
+        load(Lagging(tmp_path, Accident(tmp_path, kill, {8})), **NO_TIME)
 
 
-@pytest.mark.parametrize("affordable", [True, False])
-def test_a_death_between_passes_leaves_the_generators_exact(
-    affordable, tmp_path, frequent_states, monkeypatch
-):
-    monkeypatch.setattr(StreamRecorder, "_can_afford_replay", lambda self, goal: affordable)
+def test_a_restored_state_does_not_shorten_later_passes(tmp_path, frequent_states):
+    epochs = load(Sticky(tmp_path, Accident(tmp_path, kill, {3})), 3, **NO_TIME)
+    assert epochs == stock(Sticky(tmp_path), 3)
+
+
+@pytest.mark.parametrize("settings", [{}, NO_TIME], ids=["replay", "no time"])
+def test_a_death_between_passes_leaves_the_generators_exact(settings, tmp_path, frequent_states):
     seed_everything()
-    epochs = []
-    with DataLoader(Shuffling(tmp_path), None, num_workers=1, persistent_workers=True) as loader:
+    epochs, options = [], {"persistent_workers": True, "policy": Policy(**settings)}
+    with DataLoader(Shuffling(tmp_path), None, num_workers=1, **options) as loader:
         for _ in range(3):
             epochs.append(list(loader))
             kill_worker(loader, 0)
     assert epochs == stock(Shuffling(tmp_path), 3)
-
-
-@pytest.mark.parametrize("read", [SHORT + 1, SHORT + 2, SHORT + 3])
-def test_an_unchecked_state_never_costs_the_rest_of_a_pass(read, tmp_path, frequent_states):
-    dataset = Shuffling(tmp_path, Accident(tmp_path, kill, {read}), entropy)
-    try:
-        lengths = list(map(len, load(dataset, 3)))
-    except WorkerCrashed as error:
-        assert read == SHORT + 1  # no state has been taken in this pass yet
-        assert "cannot be restored" in str(error)
-    else:
-        assert lengths == [SHORT] * 3
 
 
 def test_a_replay_that_blocks_runs_out_of_time_too(tmp_path):
@@ -193,31 +185,73 @@ def test_a_replay_that_blocks_runs_out_of_time_too(tmp_path):
             block()
 
     accident = Accident(tmp_path, kill, {8})
-    with pytest.raises(WorkerHung, match=r"(?s)replay_timeout=0\.5.*in block.*auto"):
-        load(Logged(tmp_path, accident, wait_for_input), replay_timeout=0.5, **EXACT)
+    with pytest.raises(WorkerHung, match=r"(?s)replay_timeout=0\.5.*in block.*reseed"):
+        load(Logged(tmp_path, accident, wait_for_input), replay_timeout=0.5)
 
 
-def test_only_the_current_pass_is_replayed_if_that_is_enough(tmp_path):
+@pytest.mark.parametrize("from_origin", [True, False])
+def test_all_passes_are_replayed_unless_that_is_too_dear(from_origin, tmp_path, monkeypatch):
+    if not from_origin:
+        monkeypatch.setattr("sturdyloader.protocol.position.HOPELESS", 0)
     dataset = Logged(tmp_path)
     once = Accident(tmp_path, kill, {28})
     dataset.accident = lambda index: once(len(dataset.reads()))
     samples = load(dataset, epochs=3)
-    assert dataset.reads() == [*range(12), *range(12), *range(4), *range(12)]
+    again = [*range(12)] * (3 if from_origin else 1)
+    assert dataset.reads() == [*range(12), *range(12), *range(4), *again]
     assert samples == stock(Logged(tmp_path), epochs=3)
 
 
-def test_a_stream_that_does_not_repeat_is_an_error_that_names_the_setting(tmp_path):
-    dataset = Logged(tmp_path, Accident(tmp_path, kill, {8}), entropy)
-    with pytest.raises(WorkerCrashed, match=r'(?s)other batches.*on_replay_failure="auto"') as e:
-        load(dataset, **EXACT)
-    assert e.value.signal == "SIGKILL"
-    assert dataset.reads() == [*range(9), 0]
+class CountsEpochs(Logged):
+    """Its count shows in a pass only through a seed, and only every other time."""
+
+    epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        for step, index in enumerate(random.Random(self.epoch // 2).sample(range(12), 12)):
+            self.accident(100 * self.epoch + step)
+            yield index
+
+
+@pytest.mark.parametrize("from_origin", [True, False])
+def test_a_stream_that_counts_its_epochs_counts_on(from_origin, tmp_path, monkeypatch):
+    if not from_origin:
+        monkeypatch.setattr("sturdyloader.protocol.position.HOPELESS", 0)
+    dataset = CountsEpochs(tmp_path, Accident(tmp_path, kill, {305, 500}))
+    assert load(dataset, 7) == stock(CountsEpochs(tmp_path), 7)
+
+
+def test_a_seed_that_the_stream_computes_is_not_handed_back(tmp_path, monkeypatch):
+    class Hidden(Logged):
+        def __iter__(self):
+            time.sleep(0)  # which is not asking the clock
+            for step, index in enumerate(random.Random(epoch := next(count)).sample(range(12), 12)):
+                self.accident(100 * epoch + step)
+                yield index
+
+    count = itertools.count()
+    monkeypatch.setattr("sturdyloader.protocol.position.HOPELESS", 0)
+    with pytest.raises(WorkerCrashed, match="other batches"):
+        load(Hidden(tmp_path, Accident(tmp_path, kill, {205})), 4)
+
+
+@pytest.mark.parametrize("cls", [Logged, Stateful])
+@pytest.mark.parametrize("setting", ["auto", "raise"])
+def test_a_stream_that_does_not_repeat_is_an_error_with_both_remedies(setting, cls, tmp_path):
+    dataset = cls(tmp_path, Accident(tmp_path, kill, {8}), entropy)
+    text = r'(?s)other batches.*state_dict\(\).*on_replay_failure="reseed"'
+    with pytest.raises(WorkerCrashed, match=text) as caught:
+        load(dataset, on_replay_failure=setting)
+    assert caught.value.signal == "SIGKILL"
+    assert dataset.reads()[:10] == [*range(9), 0]
+    assert len(dataset.reads()) == 10 + (cls is Stateful)
 
 
 def test_a_replay_that_takes_too_long_is_an_error_too(tmp_path):
     dataset = Logged(tmp_path, Accident(tmp_path, kill, {8}), lambda: time.sleep(0.01))
-    with pytest.raises(WorkerCrashed, match=r"(?s)replay_timeout=0\.02.*auto"):
-        load(dataset, replay_timeout=0.02, **EXACT)
+    with pytest.raises(WorkerCrashed, match=r"(?s)replay_timeout=0\.02.*reseed"):
+        load(dataset, replay_timeout=0.02)
 
 
 def test_reseeding_begins_the_pass_again_with_new_numbers(tmp_path, warnings_logged):
@@ -226,16 +260,34 @@ def test_reseeding_begins_the_pass_again_with_new_numbers(tmp_path, warnings_log
     assert [index for index, _ in first] == [*range(3), *range(8), *range(12)]
     assert [index for index, _ in second] == list(range(12))
     assert len({draw for _, draws in first + second for draw in draws}) == 4 * 35
-    assert sum("starts over with a new seed" in line for line in warnings_logged()) == 2
+    costs = re.findall(r"Up to (\d) batches are repeated", " ".join(warnings_logged()))
+    assert costs == ["3", "8"]
 
 
-def test_a_source_that_knows_its_place_but_uses_entropy_goes_on(tmp_path, warnings_logged):
-    (samples,) = load(Stateful(tmp_path, Accident(tmp_path, kill, {8}), entropy))
+@pytest.mark.parametrize("moves", [False, True])
+def test_reseeding_does_not_begin_a_pass_again_for_ever(moves, tmp_path):
+    dataset = Logged(tmp_path, draw=entropy)
+    dataset.accident = lambda index: index == 4 + moves * dataset.reads().count(4) and kill()
+    with pytest.raises(WorkerCrashed, match="may never end"):
+        load(dataset, on_replay_failure="reseed", max_restarts=3, restart_window=1e-3)
+
+
+def test_reseeding_trusts_a_source_that_knows_its_place(tmp_path, warnings_logged):
+    dataset = Stateful(tmp_path, Accident(tmp_path, kill, {8}), entropy)
+    (samples,) = load(dataset, on_replay_failure="reseed")
     assert [index for index, _ in samples] == list(range(12))
     assert "unchecked" in warnings_logged()[-1]
 
 
-@pytest.mark.parametrize("setting", ["raise", "reseed"])
+@pytest.mark.parametrize("read", [SHORT + 1, SHORT + 2, SHORT + 3])
+def test_an_unchecked_state_never_costs_the_rest_of_a_pass(read, tmp_path, frequent_states):
+    dataset = Shuffling(tmp_path, Accident(tmp_path, kill, {read}), entropy)
+    repeated = read == SHORT + 1  # no state has been taken in this pass yet
+    lengths = list(map(len, load(dataset, 3, on_replay_failure="reseed")))
+    assert lengths == [SHORT, SHORT + repeated, SHORT]
+
+
+@pytest.mark.parametrize("setting", ["auto", "reseed"])
 def test_a_retry_that_cannot_replay_shows_the_original_error(setting, tmp_path):
     dataset = Logged(tmp_path, Accident(tmp_path, lambda: 1 / 0, {8}), entropy)
     with pytest.raises(LoaderError, match="cannot retry") as caught:
@@ -270,6 +322,10 @@ class Buffered(IterableDataset):
         yield from buffer
 
 
+def now():
+    return time.time_ns() % 2**32
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -278,64 +334,14 @@ class Buffered(IterableDataset):
         lambda: np.random.default_rng(),
         lambda: np.random.default_rng(time.time_ns()),
         np.random.RandomState,
+        lambda: random.seed() or random,
+        lambda: np.random.seed(now()) or np.random,
     ],
 )
 def test_the_seeds_of_new_generators_are_handed_back(make, tmp_path):
-    first, second = load(Buffered(make, Accident(tmp_path, kill, {25, 50})), 2, **EXACT)
+    first, second = load(Buffered(make, Accident(tmp_path, kill, {25, 50})), 2)
     assert sorted(first) == sorted(second) == list(range(60))
     assert first != second
-
-
-def inexactly(dataset, **settings):
-    with DataLoader(dataset, None, num_workers=1, policy=Policy(**settings)) as loader:
-        samples = list(loader)
-    (recovery,) = loader.stats().inexact_recoveries
-    assert loader.stats().inexact == 1
-    return samples, recovery.consequence
-
-
-def test_by_default_a_stream_in_a_fixed_order_skips_ahead(tmp_path, warnings_logged):
-    samples, consequence = inexactly(Logged(tmp_path, Accident(tmp_path, kill, {8}), entropy))
-    assert [index for index, _ in samples] == list(range(12))
-    assert "may be lost and others repeated" in consequence
-    assert consequence in warnings_logged()[-1]
-
-
-def test_by_default_a_stream_in_no_order_starts_over(tmp_path):
-    dataset = Unique(Buffered(random.SystemRandom, Accident(tmp_path, kill, {30})))
-    samples, consequence = inexactly(dataset)
-    assert sorted(int(sample.split()[0]) for sample in samples[20:]) == list(range(60))
-    assert "may be repeated" in consequence
-
-
-class Unique(IterableDataset):
-    """No two samples are alike, even by chance."""
-
-    def __init__(self, stream):
-        self.stream = stream
-
-    def __iter__(self):
-        return (f"{index} {entropy()}" for index in self.stream)
-
-
-def test_with_other_ranks_the_number_of_batches_is_kept(tmp_path, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    dataset = Unique(Buffered(random.SystemRandom, Accident(tmp_path, kill, {30})))
-    samples, consequence = inexactly(dataset)
-    assert len(samples) == 60
-    assert "skips as many batches" in consequence
-
-
-def test_with_other_ranks_a_replay_that_is_too_slow_is_an_error(tmp_path, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    dataset = Logged(tmp_path, Accident(tmp_path, kill, {8}), lambda: time.sleep(0.01))
-    with pytest.raises(WorkerCrashed, match="would change this rank's number of batches"):
-        load(dataset, replay_timeout=0.02)
-
-
-def test_raise_means_exact_or_nothing(tmp_path):
-    with pytest.raises(WorkerCrashed, match="cannot be restored"):
-        load(Stateful(tmp_path, Accident(tmp_path, kill, {8}), entropy), **EXACT)
 
 
 @pytest.mark.parametrize("place", [0, 1, 11, "between"])
@@ -354,7 +360,7 @@ def test_a_shared_epoch_survives_a_death_at_its_edge(place, tmp_path):
         dataset.accident = Accident(
             tmp_path, kill, () if place in (None, "between") else {100 + place, 200 + place}
         )
-        options = {"num_workers": 1, "persistent_workers": True, "policy": Policy(**EXACT)}
+        options = {"num_workers": 1, "persistent_workers": True}
         with DataLoader(dataset, None, **options) as loader:
             for epoch in range(4):
                 dataset.epoch.fill_(epoch)
@@ -410,20 +416,44 @@ def test_a_state_may_hold_the_global_generator_and_be_resumed_by_a_seeded_shuffl
 
     order = np.random.default_rng(12345).permutation(12).tolist()
     dataset = Seeded(tmp_path, Accident(tmp_path, kill, {order[8]}))
-    samples = load(dataset, **EXACT)
+    samples = load(dataset, **NO_TIME)
     assert dataset.reads() == [*order[:9], *order[7:]]
     assert samples == stock(Seeded(tmp_path))
 
 
-def test_a_source_that_changes_out_of_sight_is_not_taken_for_new(tmp_path, monkeypatch):
-    class Rotating(IterableDataset):
-        def __iter__(self):
-            self.order = slice(self.order.stop + 1)  # as opaque as a DataFrame
-            return iter([self.order.stop] * 3)
+class Rotating(IterableDataset):
+    order = slice(0)  # as opaque as a DataFrame
 
-    monkeypatch.setattr(StreamRecorder, "_can_afford_replay", lambda self, goal: False)
-    (dataset := Rotating()).order = slice(0)
-    with DataLoader(dataset, None, num_workers=1, persistent_workers=True) as loader:
-        assert [*loader, *loader] == [1, 1, 1, 2, 2, 2]
+    def __iter__(self):
+        self.order = slice(self.order.stop + 1)
+        return iter([self.order.stop] * 3)
+
+
+def test_a_source_that_changes_out_of_sight_is_not_taken_for_new():
+    options = {"num_workers": 1, "persistent_workers": True}
+    wanted = stock(Rotating(), 3)
+    with DataLoader(Rotating(), None, **options) as loader:
+        assert [list(loader), list(loader)] == wanted[:2]
         kill_worker(loader, 0)
-        assert list(loader) == [3, 3, 3]
+        assert list(loader) == wanted[2]
+    with DataLoader(Rotating(), None, policy=Policy(**NO_TIME), **options) as loader:
+        assert [list(loader), list(loader)] == wanted[:2]
+        os.kill(worker_pids(loader, 1)[0], 9)
+        wait_until(lambda: loader.stats().restarts and not loader.stats().workers)
+        with pytest.raises(WorkerCrashed, match="each pass depends on the one before"):
+            list(loader)
+
+
+def test_what_changes_only_at_the_end_of_a_pass_is_named():
+    class Reversing(IterableDataset):
+        def __iter__(self):
+            yield from self.order
+            self.order.reverse()
+
+    (dataset := Reversing()).order = list(range(9))
+    options = {"num_workers": 1, "persistent_workers": True, "policy": Policy(**NO_TIME)}
+    with DataLoader(dataset, None, **options) as loader:
+        list(loader)
+        kill_worker(loader, 0)
+        with pytest.raises(WorkerCrashed, match=r"carries dataset\.order from one pass"):
+            list(loader)

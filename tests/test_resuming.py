@@ -2,9 +2,12 @@
 
 import io
 import itertools
+import os
+import pickle
 import random
 import signal
 import sys
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -180,21 +183,110 @@ def state_after(loader, count):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_no_skipped_sample_is_loaded(workers, tmp_path):
+def test_one_skipped_batch_is_loaded_for_each_worker(workers, tmp_path):
     def loader(accident):
         return make(workers=workers, dataset=Noisy(40, accident))
 
     before, state = state_after(loader(int), 12)
     resumed = loader(lambda index: (tmp_path / str(index)).touch(exist_ok=False))
     resumed.load_state_dict(state)
-    assert sorted(indices(resumed)) == sorted(int(path.name) for path in tmp_path.iterdir())
-    assert len(list(tmp_path.iterdir())) == 40 - len(indices(before))
+    rest, loaded = set(indices(resumed)), {int(path.name) for path in tmp_path.iterdir()}
+    assert rest == set(range(40)) - set(indices(before))
+    assert len(loaded - rest) == 2 * max(workers, 1)
 
 
-def test_a_stream_with_a_state_is_not_replayed():
+def test_a_stream_with_a_state_is_not_replayed_if_that_is_too_dear():
     _, state = state_after(make("stream with state", 0), 3)
-    (resumed := make("stream with state", 0)).load_state_dict(state)
-    assert len(indices(resumed)) == resumed.dataset.loaded == 3
+    resumed = make("stream with state", 0, policy=Policy(replay_timeout=1e-6))
+    resumed.load_state_dict(state)
+    assert len(indices(resumed)) == 3
+    assert resumed.dataset.loaded == 3 + 2  # one batch checks the state
+
+
+class Scheduled(Noisy):
+    step = 0
+
+    def __getitem__(self, index):
+        self.step += 1
+        return super().__getitem__(index) | {"step": self.step}
+
+    def state_dict(self):
+        return {"step": self.step}
+
+    def load_state_dict(self, state):
+        self.step = state["step"]
+
+
+@each_value(workers=[0, 2], done=[1, 7, 11])
+def test_a_map_style_datasets_own_state_is_saved(workers, done):
+    def loader():
+        options = {"persistent_workers": bool(workers), "policy": Policy(replay_timeout=1e-6)}
+        return make(workers=workers, dataset=Scheduled(), **options)
+
+    with loader() as first, loader() as resumed:
+        take(batches := iter(first), done)
+        state, rest = stored(first.state_dict()), exact([*batches, *first])
+        resumed.load_state_dict(state)
+        assert exact([*resumed, *resumed]) == rest
+
+
+def test_such_states_are_not_spread_over_another_number_of_workers():
+    _, state = state_after(make(dataset=Scheduled()), 3)
+    with pytest.raises(LoaderError, match="num_workers was 2 and is 1"):
+        make(workers=1, dataset=Scheduled()).load_state_dict(state)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_unseeded_randomness_is_no_obstacle(workers, warnings_logged):
+    def loader():
+        dataset = Calling(lambda index: {"index": index, "noise": os.urandom(4)}, 12)
+        return StatefulDataLoader(dataset, 2, num_workers=workers)
+
+    _, state = state_after(loader(), 3)
+    (resumed := loader()).load_state_dict(state)
+    assert indices(resumed) == list(range(6, 12))
+    assert warnings_logged() == []
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_edit_between_two_runs_is_reported(workers):
+    def loader(scale, **options):
+        dataset = Calling(lambda index: scale * index, 9)
+        return StatefulDataLoader(dataset, None, num_workers=workers, policy=Policy(**options))
+
+    _, state = state_after(loader(1), 6)
+    (resumed := loader(2)).load_state_dict(state)
+    assert list(resumed) == [12, 14, 16]
+    assert "have changed" in resumed.stats().inexact_recoveries[0].cause
+    (resumed := loader(2, on_replay_failure="raise")).load_state_dict(state)
+    with pytest.raises(LoaderError, match="have changed"):
+        list(resumed)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("key", [np.int64, Fraction, lambda index: (index, "a")])
+def test_a_state_is_plain_whatever_the_indices_are(key, workers):
+    def loader():
+        dataset = Calling(lambda index: [str(index), random.random()])
+        return StatefulDataLoader(dataset, None, sampler=[*map(key, range(9))], num_workers=workers)
+
+    take(batches := iter(first := loader()), 5)
+    state, rest = stored(first.state_dict()), list(batches)
+    (resumed := loader()).load_state_dict(state)
+    assert list(resumed) == rest
+
+
+@pytest.mark.parametrize("dataset", [range(300), Shards((3,))], ids=["map", "stream"])
+def test_a_state_stops_growing(dataset):
+    def size():
+        for _ in range(12):
+            list(loader)
+        return len(pickle.dumps(loader.state_dict()))
+
+    options = {"persistent_workers": True, "policy": Policy(replay_timeout=1e-4)}
+    with StatefulDataLoader(dataset, 30, num_workers=1, **options) as loader:
+        first = size()
+        assert size() < first + 200
 
 
 @pytest.mark.parametrize("counts", [(2, 3, 1), slow((3, 0, 2)), (0, 2, 0), slow((3, 1, 1))])
@@ -303,7 +395,7 @@ def test_a_foreign_or_future_state_is_refused():
     for wrong, text in [
         ({"_snapshot": 1}, "not the state of"),
         (None, "not the state of"),
-        (state | {"version": 3}, "Upgrade"),
+        (state | {"version": 4}, "Upgrade"),
         ({name: value for name, value in state.items() if name != "epoch"}, "lacks epoch"),
     ]:
         with pytest.raises(LoaderError, match=text):

@@ -1,7 +1,6 @@
 """Datasets made of the packages that people use, with workers killed on the way."""
 
 import os
-import time
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from sources import Accident, kill, no_accident
 from support import exact, in_forked_trainer, seed_everything, take
 from torch.utils.data import DataLoader as Stock
 
-from sturdyloader import DataLoader, Policy, StatefulDataLoader
+from sturdyloader import DataLoader, Policy, StatefulDataLoader, WorkerCrashed
 
 os.environ.update(HF_HUB_OFFLINE="1", NO_ALBUMENTATIONS_UPDATE="1")  # they would go online
 pytestmark = pytest.mark.xdist_group("datasets")  # so that only one process imports them
@@ -138,21 +137,34 @@ def order():
     return [row["id"] for row in Stock(hugging_face_stream(no_accident), None, num_workers=1)]
 
 
-@pytest.mark.slow
-def test_one_that_is_too_long_to_replay_goes_on_and_says_what_is_lost(tmp_path, order):
+@pytest.mark.parametrize("setting", ["auto", "reseed"])
+def test_one_that_is_too_long_to_replay_loses_its_buffer_only_if_told_to(setting, tmp_path, order):
     stream = hugging_face_stream(Accident(tmp_path, kill, {order[150]}))
-    stream = stream.map(lambda row: time.sleep(0.01) or row)
-    with DataLoader(stream, None, num_workers=1, policy=Policy(replay_timeout=1)) as loader:
+    policy = Policy(replay_timeout=1e-6, on_replay_failure=setting)
+    with DataLoader(stream, None, num_workers=1, policy=policy) as loader:
+        if setting == "auto":
+            with pytest.raises(WorkerCrashed, match="a replay is out of reach"):
+                list(loader)
+            return
         seen = [row["id"] for row in loader]
     assert seen[:150] == order[:150]
     assert len(set(seen)) >= 200 - 2 * 16
     assert "shuffle buffer, may be lost" in loader.stats().inexact_recoveries[0].consequence
 
 
-def test_with_other_ranks_its_buffer_is_not_lost(tmp_path, monkeypatch, order):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr("sturdyloader.recovery.replay._STATE_SHARE", 0.5)
-    stream = hugging_face_stream(Accident(tmp_path, kill, {order[150]}))
-    stream = stream.map(lambda row: {"noise": os.urandom(4)})
-    batches = DataLoader(stream, 4, num_workers=1)
-    assert torch.cat([batch["id"] for batch in batches]).tolist() == order
+@pytest.mark.parametrize("workers", [0, 1])
+def test_it_resumes_after_a_long_epoch_that_was_set_in_shared_memory(workers):
+    def loader():
+        options = {"persistent_workers": bool(workers), "policy": Policy(replay_timeout=1e-6)}
+        return StatefulDataLoader(
+            hugging_face_stream(no_accident), 8, num_workers=workers, **options
+        )
+
+    def epoch(loader, number):
+        loader.dataset.set_epoch(number)
+        return exact(list(loader))
+
+    with loader() as first, loader() as resumed:
+        assert epoch(first, 0) != epoch(first, 1)
+        resumed.load_state_dict(first.state_dict())
+        assert [epoch(resumed, 2), epoch(resumed, 3)] == [epoch(first, 2), epoch(first, 3)]

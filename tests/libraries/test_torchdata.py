@@ -194,7 +194,7 @@ def test_a_stream_that_is_too_long_to_replay_goes_on_from_its_state_with_a_warni
         return list(loader_of(Slow))
 
     assert_kills_change_nothing(program, after=(14,), policy=sturdyloader.Policy(replay_timeout=2))
-    assert "too long to replay" in (tmp_path / "log").read_text()
+    assert "cannot be replayed" in (tmp_path / "log").read_text()
 
 
 def test_a_state_that_cannot_be_loaded_raises_and_leaves_no_workers():

@@ -4,6 +4,8 @@ from comparison import undisturbed, with_kills
 from PIL import Image
 from support import exact
 
+from sturdyloader import Policy
+
 
 @pytest.fixture
 def train(tmp_path, monkeypatch):
@@ -49,7 +51,7 @@ def train(tmp_path, monkeypatch):
     return train
 
 
-@pytest.mark.parametrize("settings", [{"mosaic": 0.0}, {"cache": "ram"}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"mosaic": 0.0}, {"cache": "ram"}], ids=str)
 def test_training_ends_with_the_same_weights(train, settings):
     def program():
         return train(close_mosaic=1, **settings)
@@ -57,11 +59,12 @@ def test_training_ends_with_the_same_weights(train, settings):
     assert (with_kills(program) == undisturbed(program)) is True  # pytest's diff would take minutes
 
 
-def test_with_its_mosaic_buffer_no_batch_is_lost_but_some_differ(train):
+def test_where_its_mosaic_buffer_cannot_be_replayed_no_batch_is_lost_but_some_differ(train):
     def program():
         return train(close_mosaic=1)[0]
 
-    same = [a == b for a, b in zip(with_kills(program), undisturbed(program), strict=True)]
+    ours = with_kills(program, policy=Policy(replay_timeout=1e-6))
+    same = [a == b for a, b in zip(ours, undisturbed(program), strict=True)]
     assert len(same) == 24
     assert all(same[:3])
     assert not all(same)  # as the manual says

@@ -41,7 +41,7 @@ class DatasetJob(Job):
         home = getattr(self.collate_fn, "__module__", None) or ""
         self._may_write_to_samples = not home.startswith(("torch.utils.data.", "monai.data."))
         self._arena = Arena()
-        self._collates_in_slot = False
+        self._collate, self._collates_in_slot = self.collate_fn, False
 
     def parts(self) -> dict[str, Any]:
         functions = {"collate_fn": self.collate_fn, "worker_init_fn": self.worker_init_fn}
@@ -63,7 +63,7 @@ class DatasetJob(Job):
             self.worker_init_fn(worker)
         self._collates_in_slot = torch_workers.is_stock_collate(self.collate_fn)
         if self._collates_in_slot:
-            self.collate_fn = torch_workers.stock_collate_with(self._stack)
+            self._collate = torch_workers.stock_collate_with(self._stack)
 
     def close(self) -> None:
         torch_workers.clear_worker_info()
@@ -77,7 +77,7 @@ class DatasetJob(Job):
             self._collating_into = self._arena
             self._arena.reset()
         try:
-            batch = self.collate_fn(samples)
+            batch = self._collate(samples)
         except (RuntimeError, ValueError) as error:
             # A collate_fn of the user's own may pad, and fail for another reason.
             if final and self.batched and type(samples) is list and not self._may_write_to_samples:

@@ -109,7 +109,7 @@ def activity(phase: Phase, ref: SampleRef | None, workload: Workload) -> str:
         verb = {Phase.COLLATE: "collating", Phase.WRITE: workload.writing}.get(phase, ref.verb)
         return joined([f"while {verb} ", ref.text])
     if phase is Phase.REPLAY:
-        return "while replaying its stream"
+        return "while loading earlier batches again"
     if phase <= Phase.START:
         return "while starting"
     return f"between {workload.tasks}"

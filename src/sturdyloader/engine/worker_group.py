@@ -55,7 +55,8 @@ class WorkerGroup:
 
     def raise_unseen_failure(self) -> None:
         """Raise what has ended the workers while nobody was waiting for them."""
-        if self._mailbox.has_unseen_failure and os.getpid() == self._owner:
+        is_news = self._mailbox.has_unseen_failure and not self._fast_path.is_interrupted
+        if is_news and os.getpid() == self._owner:
             raise self._mailbox.copy_of_failure()
 
     def pid_of(self, worker: int) -> int | None:

@@ -5,7 +5,6 @@ A checksum shows such state only once it has affected a batch, and a schedule ma
 
 import dis
 import inspect
-import itertools
 import types
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,6 +16,9 @@ from sturdyloader.objects.graph import Node
 _ENTRIES = {"__getitem__", "__getitems__", "__call__", "__next__", "forward", "apply", "transform"}
 _ADDING = {"append", "appendleft", "extend", "add", "update"}
 _PLACES = ("ATTR", "GLOBAL", "DEREF")
+
+Read = tuple[str, str]
+"""The class through whose `self` a name is read, if any, and that name."""
 
 
 def numbers(parts: Mapping[str, Any]) -> dict[str, int]:
@@ -66,8 +68,12 @@ class Sizes:
         """Name one that the dataset's code reads. Counting up or adding to it is not reading."""
         functions = [node for _, node in self._nodes if type(node.value) is types.FunctionType]
         suspects = list(suspects)
-        read = {name for code in _used(functions if suspects else []) for name in _reads(code)}
-        return next((node.path for node in suspects if _name_of(node) in read), None)
+        reads = {
+            each
+            for owner, code in _used(functions if suspects else [])
+            for each in _reads(owner, code)
+        }
+        return next((node.path for node in suspects if reads & _ways_to(node)), None)
 
 
 def _nodes(parts: Mapping[str, Any]) -> list[tuple[str, Node]]:
@@ -78,12 +84,14 @@ def _is_attribute(node: Node) -> bool:
     return node.step[0] == ".{}"
 
 
-def _name_of(node: Node) -> Any:
-    """Return the name by which code reaches it, or the container that it is in."""
+def _ways_to(node: Node) -> set[Read]:
+    """Return how code reaches it, or the container that it is in."""
     while node.parent and node.step[0].startswith("["):
         node = node.parent
-    key = node.step[2]
-    return key[-1] if type(key) is tuple else key
+    key, owner = node.step[2], node.parent and node.parent.value
+    name = key[-1] if type(key) is tuple else key
+    classes = (owner if isinstance(owner, type) else type(owner)).__mro__
+    return {("", name), *((each.__name__, name) for each in classes)}
 
 
 def _is_running_iterator(value: Any) -> bool:
@@ -93,30 +101,33 @@ def _is_running_iterator(value: Any) -> bool:
     return kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__")
 
 
-def _used(functions: list[Node]) -> list[types.CodeType]:
-    """Leave out the methods that loading never names, such as one that prints statistics."""
-    methods: dict[str, list[types.CodeType]] = {}
-    codes = []
+def _used(functions: list[Node]) -> list[tuple[str, types.CodeType]]:
+    """Return code with its class's name, but no method that loading never names."""
+    methods: dict[str, list[tuple[str, types.CodeType]]] = {}
+    used = []
     for node in functions:
-        code, (*owners, name) = node.value.__code__, node.value.__qualname__.split(".")
+        *_, owner, name = f".{node.value.__qualname__}".replace("<locals>", "").split(".")
         is_bound = node.parent is not None and type(node.parent.value) is types.MethodType
-        if owners and owners[-1] != "<locals>" and name not in _ENTRIES and not is_bound:
-            methods.setdefault(name, []).append(code)
+        if owner and name not in _ENTRIES and not is_bound:
+            methods.setdefault(name, []).append((owner, node.value.__code__))
         else:
-            codes.append(code)
-    for code in codes:  # which grows
-        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-        codes += [each for name in code.co_names for each in methods.pop(name, ())]
-    return codes
+            used.append((owner, node.value.__code__))
+    for owner, code in used:  # which grows
+        used += [(owner, each) for each in code.co_consts if isinstance(each, types.CodeType)]
+        used += [each for name in code.co_names for each in methods.pop(name, ())]
+    return used
 
 
-def _reads(code: types.CodeType) -> Iterator[str]:
-    uses: Counter[Any] = Counter()
-    for step, following in itertools.pairwise(dis.get_instructions(code)):
+def _reads(owner: str, code: types.CodeType) -> Iterator[Read]:
+    reads: Counter[Read] = Counter()
+    writes: Counter[str] = Counter()
+    steps = list(dis.get_instructions(code))
+    for before, step, after in zip(steps[-1:] + steps, steps, steps[1:], strict=False):
         action, _, place = step.opname.partition("_")
-        if place in _PLACES and action == "LOAD":
-            is_method = following.opname in ("LOAD_ATTR", "LOAD_METHOD")
-            uses[step.argval] += not (is_method and following.argval in _ADDING)
+        is_adding = after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval in _ADDING
+        if place in _PLACES and action == "LOAD" and not is_adding:
+            is_own = before.argval == "self" or before.opname in ("COPY", "DUP_TOP")
+            reads[owner * (is_own and place == "ATTR"), step.argval] += 1
         elif place in _PLACES and action == "STORE":
-            uses[step.argval] -= 1
-    return (name for name, count in uses.items() if count > 0)
+            writes[step.argval] += 1
+    return (read for read, count in reads.items() if count > writes[read[1]])

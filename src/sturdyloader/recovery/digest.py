@@ -78,6 +78,7 @@ class Digest:
             return kind, value if kind in (str, bytes) else repr(value)
         if issubclass(kind, torch.Tensor):
             edition = torch_tensors.edition(value)  # which misses writes through NumPy
+            self.has_shared_parts |= value.device.type == "cpu" and not edition
             return edition and (edition, self._array(torch_tensors.as_array(value)))
         if issubclass(kind, np.ndarray | array.array | bytearray):
             return self._array(np.asarray(value))

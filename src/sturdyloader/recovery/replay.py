@@ -270,7 +270,7 @@ class Replay:
         if attempt.error is not None:  # a new start would meet a lasting error again and again
             self._stop(f"{remedy}, or catch the error inside it.")
         if not self._reseeds:
-            cost = "repeats samples" if self._is_stream else "resets that state"
+            cost = "may lose or repeat samples" if self._is_stream else "resets that state"
             reseed = spelt("on_replay_failure", "reseed")
             self._stop(f"{remedy}. Or set {reseed} to go on regardless, which {cost}.")
         salt = rng.derive(position.salt, position.progress.steps, 1)

@@ -9,6 +9,8 @@ from sturdyloader.protocol.position import HOPELESS, Anchor, Position
 WITNESS_TRIES = 2
 """A second copy tells whether a batch differs from itself."""
 
+_LEAST = 10.0  # seconds for the few batches that check a state or an edge, whatever the setting
+
 
 class Way(enum.Enum):
     REPLAY = enum.auto()  # run every request since the anchor
@@ -54,12 +56,12 @@ def for_stream(
         if anchor is None:
             continue
         seconds = position.progress.seconds - anchor.before.seconds
+        until = left if way is Way.REPLAY else max(left, _LEAST)
         if not routes and not has_copies:  # nothing but waiting is left to a trainer
-            routes.insert(0, Route(way, anchor))
-        elif seconds <= (left if routes else HOPELESS * timeout):
-            routes.insert(0, Route(way, anchor, left))
-        else:
+            until = math.inf
+        if seconds > until * (1 if routes else HOPELESS):
             continue
+        routes.insert(0, Route(way, anchor, until))
         left -= seconds
     if reseeds and witness and not edge:
         routes.append(Route(Way.UNCHECKED, witness))

@@ -1,8 +1,10 @@
 """Telling from the stack that Lightning is loading a state."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from sturdyloader.dataloader.stateful.stateful_loader import is_called_by_lightning
+from sturdyloader.dataloader.stateful.lightning import FitLoop
 
 pytestmark = pytest.mark.portable
 
@@ -16,4 +18,10 @@ pytestmark = pytest.mark.portable
     ],
 )
 def test_only_its_training_loops_count_however_far_up_they_are(module, found):
-    assert eval("ask()", {"__name__": module, "ask": lambda: is_called_by_lightning()}) == found
+    loader = SimpleNamespace(load_state_dict=None)
+    loaders = SimpleNamespace(flattened=[[], loader])
+    loop = SimpleNamespace(
+        _combined_loader=loaders, _combined_loader_states_to_load=[], trainer=None
+    )
+    names = {"__name__": module, "self": loop, "ask": lambda: FitLoop.calling(loader)}
+    assert (eval("ask()", names) is not None) == found

@@ -7,6 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from sturdyloader import Policy
 from sturdyloader.engine.supervisor import RETRY_DELAYS, Action, Reason, Supervisor
+from sturdyloader.protocol.messages import RetireRequest
 from sturdyloader.protocol.status_page import Phase, Status
 from sturdyloader.protocol.tasks import JobSpec, Reissue, Replay, Reseed, Task
 
@@ -36,7 +37,7 @@ class SupervisorMachine(RuleBasedStateMachine):
     def make(self, on_error):
         self.supervisor = make(WORKERS, max_restarts=10**9, on_error=on_error)
         self.tasks, self.poison, self.settled = [], {}, []
-        self.checkpoints = [{} for _ in range(WORKERS)]
+        self.salts = [0] * WORKERS
 
     @rule(
         worker=st.none() | workers,
@@ -67,8 +68,8 @@ class SupervisorMachine(RuleBasedStateMachine):
         elif task.probe is not None:
             self.supervisor.on_result(seat, {}, ends_pass=False)
         else:
-            self.checkpoints[worker] = {"last": bytes([task.id % 256])}
-            self.supervisor.on_result(seat, self.checkpoints[worker], ends_pass=False)
+            self.salts[worker] = task.id
+            self.supervisor.on_result(seat, {"salt": task.id}, ends_pass=False)
             self.settled.append(task.id)
 
     @rule(worker=workers, phase=st.sampled_from(Phase), position=st.none() | st.integers(0, 2))
@@ -94,7 +95,7 @@ class SupervisorMachine(RuleBasedStateMachine):
     @rule(worker=workers)
     def retire(self, worker):
         if (seat := self.supervisor.seats[worker]).occupied:
-            self.supervisor.on_retire(seat, {})
+            self.supervisor.on_retire(seat, RetireRequest())
 
     @invariant()
     def no_task_is_lost_or_doubled(self):
@@ -102,11 +103,11 @@ class SupervisorMachine(RuleBasedStateMachine):
         assert sorted(pending + self.settled) == list(range(len(self.tasks)))
 
     @invariant()
-    def each_worker_keeps_its_order_and_checkpoint(self):
+    def each_worker_keeps_its_order_and_position(self):
         for seat in self.supervisor.seats:
             ids = [number for number in self.settled if self.tasks[number].seat == seat.index]
             assert ids == sorted(ids)
-            assert seat.checkpoint == self.checkpoints[seat.index]
+            assert seat.position().salt == self.salts[seat.index]
 
     def teardown(self):
         if hasattr(self, "tasks"):
@@ -216,5 +217,5 @@ def test_a_busy_worker_gets_a_task_in_store_only_if_there_is_one_for_each(in_fli
     for number in range(in_flight):
         supervisor.submit(Task(number, b"", None))
     assert [seat.index for seat in send(supervisor)] == order
-    supervisor.on_retire(supervisor.seats[0], {})
+    supervisor.on_retire(supervisor.seats[0], RetireRequest())
     assert not supervisor.seats[0].waiting, "the others can take what it had"

@@ -142,7 +142,8 @@ class ResumableInProcess(InProcessIterator):
             runner.step(lambda: NewPass(None), Arena())
             return
         if position and position.edge:
-            edge = _for_the_trainer(position.edge)
+            own = position.edge.random.own if position.edge.random else {}
+            edge = position.edge._replace(random=RandomState(rng.capture(), own))
             self._restore(Position(position.journal, edge.before, edge=edge))
             runner.steps = runner.answers = 0
             runner.seconds = 0

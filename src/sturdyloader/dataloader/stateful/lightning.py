@@ -107,8 +107,9 @@ class FitLoop:
 
     # Resuming.
 
-    def note_loaded(self, stored: Any) -> None:
-        self._resumes[self._place] = Resume(stored, True, self._step)
+    def note_loaded(self, stored: Any, loader: Any) -> Resume:
+        resume = self._resumes[self._place] = Resume(stored, True, self._step, loader)
+        return resume
 
     def resume_for(self, loader: Any) -> Resume | None:
         states, resumes = getattr(self._loop, _UNLOADED), self._resumes

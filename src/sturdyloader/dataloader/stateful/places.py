@@ -66,8 +66,8 @@ def import_states(stored: dict[str, Any]) -> States:
 def _without_dear_replay(position: Position) -> Position:
     """Keep only the indices that a resume needs, unless all of them are few and plain."""
     journal, witness, end = position.journal, position.witness, position.progress.steps
-    runs = journal.part(0, end).runs
-    if sum(len(run.request) for run in runs) <= _MOST_BYTES and _are_plain(runs):
+    runs = journal.part(0, end).runs if position.origin else []
+    if runs and sum(len(run.request) for run in runs) <= _MOST_BYTES and _are_plain(runs):
         return position
     if witness is not None:
         step = witness.before.steps

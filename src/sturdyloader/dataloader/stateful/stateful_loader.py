@@ -65,7 +65,7 @@ class StatefulDataLoader(DataLoader[_T_co]):
             return
         state = state_format.from_stored(state_dict)
         if loop := FitLoop.calling(self):
-            loop.note_loaded(state_dict)
+            self._load_for_lightning(loop, loop.note_loaded(state_dict, self))
         else:
             layouts.adapt(state, self, any_rank=False)
             self._prepare_resume(_Pending(state))
