@@ -488,8 +488,11 @@ class Crops:
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 def test_a_crash_that_needs_a_rare_draw_is_put_down_to_its_sample(on_error):
     def loader(fail):
-        seed_everything(1)
-        return DataLoader(Crops(fail), 8, num_workers=1, policy=Policy(on_error=on_error))
+        options = {
+            "generator": torch.Generator().manual_seed(1),
+            "policy": Policy(on_error=on_error),
+        }
+        return DataLoader(Crops(fail), 8, num_workers=1, **options)
 
     if on_error == "raise":
         with pytest.raises(WorkerCrashed, match="With other random draws it loads"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import io
 import mmap
 import os
 import platform
@@ -185,7 +186,7 @@ class OwnMemory:
 def read_proc(name: str) -> str:
     """Return the start of a file in /proc, or "" if it cannot be read."""
     if IS_LINUX:
-        with contextlib.suppress(OSError), open(f"/proc/{name}", "rb", 0) as file:
+        with contextlib.suppress(OSError), io.FileIO(f"/proc/{name}") as file:
             return file.read(4096).decode(errors="replace")
     return ""
 

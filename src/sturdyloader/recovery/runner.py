@@ -95,7 +95,7 @@ class MapRunner(Runner):
         if self.salt and self.steps == 1:  # the first batch may have made more
             own.reseed(self.salt)
         if errors.excluded:  # or the next sample would get the draws on which that one crashed
-            RandomState.change(own)
+            RandomState.change(own, len(errors.excluded))
 
         def load() -> Any:
             return errors.with_retries(lambda: self.job.load(request(), arena), Signal.END)

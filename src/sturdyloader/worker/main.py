@@ -4,6 +4,7 @@ import functools
 import multiprocessing
 import os
 import pickle
+import secrets
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn, cast
@@ -216,9 +217,9 @@ class _Worker:
         with RandomState.preserved(own):
             (self._draws if task.has_own_draws and self._draws else start).restore(own)
             if not task.has_own_draws:
-                RandomState.change(own, 1)
+                RandomState.change(own, secrets.randbits(32))
             elif task.excluded and not self._draws:  # as their batch does
-                RandomState.change(own)
+                RandomState.change(own, len(task.excluded))
             try:
                 alone = self._job.single_sample(pickle.loads(task.request), task.probe)
                 self._write(self._job.load(alone, Arena()), Arena())
