@@ -94,8 +94,10 @@ benchmark: .venv-dev/ready
 	.venv-dev/bin/python benchmarks/restart.py
 	.venv-dev/bin/python benchmarks/stopping.py
 
-soak: .venv-dev/ready
+soak: .venv-libraries/ready
 	.venv-dev/bin/python benchmarks/soak.py $(ARGS)
+	.venv-libraries/bin/python benchmarks/exactness.py
+	.venv-libraries/bin/python benchmarks/exactness.py --method spawn --seeds 2000 2120
 
 .venv-dev/old/%: | .venv-dev/ready
 	.venv-dev/bin/python -m pip install --quiet --no-deps --target $@ $(subst -,==,$*)

@@ -1,38 +1,62 @@
-"""What it costs a worker to follow a dataset's own generators, and the trainer to digest it."""
+"""The CPU time of a batch beside torch's, for datasets that own generators. And a digest's time."""
 
+import itertools
 import random
-import time
+import statistics
 import timeit
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import torch
 from monai import data, transforms
 
+import sturdyloader
 from sturdyloader.randomness.own_generators import OwnGenerators
-from sturdyloader.recovery.checkpoint import OwnRecord
 from sturdyloader.recovery.digest import Digest
 
 
-def monai_share(shape, batch_size, batches=200):
+class Patient(torch.utils.data.Dataset):
+    def __init__(self, number):
+        self.shifts = [np.random.RandomState(10 * number + place) for place in range(5)]
+
+    def __len__(self):
+        return 80
+
+    def __getitem__(self, index):
+        return index + sum(shift.rand() for shift in self.shifts)
+
+
+def monai_dataset():
     steps = [
-        transforms.RandSpatialCropd("image", [side * 3 // 4 for side in shape]),
-        *(transforms.RandFlipd("image", 0.5, axis) for axis in range(len(shape))),
-        transforms.RandRotate90d("image", 0.5),
-        transforms.RandScaleIntensityd("image", 0.1, prob=1),
-        transforms.RandShiftIntensityd("image", 0.1, prob=1),
-        transforms.RandGaussianNoised("image", 0.2),
+        transforms.RandSpatialCrop((192, 192)),
+        *(transforms.RandFlip(0.5, axis) for axis in range(2)),
+        transforms.RandRotate90(0.5),
+        transforms.RandScaleIntensity(0.1, prob=1),
+        transforms.RandGaussianNoise(0.2),
     ]
-    dataset = data.Dataset([{"image": np.zeros((1, *shape), "f4")}], transforms.Compose(steps))
-    record, loading, following = OwnRecord(OwnGenerators({"dataset": dataset}), {}), 0, 0
-    for _ in range(batches):
-        began = time.perf_counter()
-        data.list_data_collate([dataset[0] for _ in range(batch_size)])
-        loaded = time.perf_counter()
-        record.update()
-        loading, following = loading + loaded - began, following + time.perf_counter() - loaded
-    work = f"MONAI, {batch_size} of {shape}, {1000 * loading / batches:.1f} ms a batch"
-    print(f"{work}: {len(record.latest)} generators add {following / loading:.1%}")
+    return data.Dataset([np.zeros((1, 256, 256), "f4")] * 4000, transforms.Compose(steps))
+
+
+def cpu_seconds():
+    me = psutil.Process()
+    return sum(sum(each.cpu_times()[:2]) for each in [me, *me.children(True)])
+
+
+def milliseconds(kind, dataset, count):
+    """With the workers' start, and while they still run."""
+    before, batches = cpu_seconds(), iter(kind(dataset, 8, True, num_workers=1))
+    for _ in itertools.islice(batches, count):
+        pass
+    return 1000 * (cpu_seconds() - before) / count
+
+
+def compare(name, dataset, count):
+    kinds = torch.utils.data.DataLoader, sturdyloader.DataLoader
+    rounds = [[milliseconds(kind, dataset, count) for kind in kinds] for _ in range(5)]
+    stock, ours = map(statistics.median, zip(*rounds, strict=True))
+    generators = len(OwnGenerators({"dataset": dataset}).find())
+    print(f"{name}, {generators:,} generators, {count:,} batches: {stock:.2f} ms, ours {ours:.2f}")
 
 
 def search_time(count):
@@ -45,7 +69,8 @@ def search_time(count):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    monai_share((128, 128, 128), 2)
-    monai_share((256, 256), 16)
+    compare("MONAI", monai_dataset(), 200)
+    for count in (250, 4000):
+        compare("500 patients", torch.utils.data.ConcatDataset(map(Patient, range(500))), count)
     for count in (1000, 100_000, 10_000_000):
         search_time(count)

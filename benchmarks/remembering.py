@@ -2,7 +2,6 @@
 
 import collections
 import ctypes
-import ctypes.util
 import functools
 import itertools
 import os
@@ -13,7 +12,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 SIZE = 24
-LIBC = ctypes.CDLL(ctypes.util.find_library("c"))
+LIBC = ctypes.CDLL(None)
 
 
 def seed_native(worker):

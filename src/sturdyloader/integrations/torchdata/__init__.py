@@ -18,5 +18,7 @@ def obstacle(loader: Any) -> str | None:
     if not getattr(torchdata, "__version__", "").startswith(_KNOWN_RELEASE):
         return f"only torchdata {_KNOWN_RELEASE}x is known"
     if not isinstance(loader.dataset, IterableDataset) and source_state.is_kept(loader.dataset):
-        return "its map-style dataset has a state_dict(), which a new worker would not continue"
+        return (
+            "its map-style dataset has a state_dict(), which only torchdata's own workers pass on"
+        )
     return None
