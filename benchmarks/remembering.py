@@ -63,7 +63,7 @@ class OwnGenerators(Pure):
 
 class LateGenerators(Pure):
     def __init__(self, folder):
-        self.by_class = {}
+        self.by_class = collections.defaultdict()
 
     def value(self, index):
         if index % 7 not in self.by_class:
@@ -95,6 +95,24 @@ class WarmingUp(Pure):
     def value(self, index):
         self.seen += 1
         return float(self.seen > 10)
+
+
+class CountingClasses(Pure):
+    def __init__(self, folder):
+        self.seen, self.strength = collections.Counter(), 0.0
+
+    def value(self, index):
+        self.seen[index % 3] += 1
+        self.strength += 1 / 30
+        return self.seen[index % 3] // 4 + int(self.strength)
+
+
+class CountingInTensor(Pure):
+    seen = None
+
+    def value(self, index):
+        self.seen = torch.zeros(()) if self.seen is None else self.seen + 1
+        return float(self.seen > 20)
 
 
 class Mixing(Pure):
@@ -156,9 +174,16 @@ class CountsEpochs(Stream):
 
 
 class CountsAtTheEnd(Stream):
+    def __init__(self, folder):
+        self.count, self.counts = 0, {"epoch": 0, "seen": 0}
+
     def __iter__(self):
-        yield from (row(index, self.epoch // 2) for index in shard(self.order))
-        self.epoch += 1
+        if not self.count:
+            self.order, self.count = list(range(SIZE)), SIZE
+        for index in shard(self.order):
+            self.counts["seen"] += 1
+            yield row(index, self.counts["epoch"] // 2)
+        self.counts["epoch"] += 1
 
 
 class ShufflesInPlace(Stream):
@@ -244,12 +269,14 @@ ALWAYS = {
     "cache": Cached,
     "own generators": OwnGenerators,
     "generators made late": LateGenerators,
+    "counter": Counting,
+    "counter that shows late": WarmingUp,
+    "counts for each class": CountingClasses,
     "counter with state_dict": CountingWithState,
 }
 LIBRARIES = {"webdataset": webdataset, "datasets": hugging_face, "litdata": litdata}
 IF_REPLAYED = {
-    "counter": Counting,
-    "counter that shows late": WarmingUp,
+    "counter in a tensor": CountingInTensor,
     "buffer": Mixing,
     "previous sample": Previous,
     "native generator": Native,

@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 
+import numpy as np
 import pytest
 import remembering
 import torch
@@ -50,25 +51,68 @@ def test_state_is_replayed_and_is_an_error_where_that_is_too_dear(name, tmp_path
         epoch(DataLoader, killed(name, tmp_path / "late"), policy=NO_TIME)
 
 
-def test_the_error_names_a_counter_that_has_not_shown_yet(tmp_path):
-    class Curriculum(remembering.Pure):
+SEEN = 0
+
+
+def count_globally():
+    global SEEN
+    SEEN += 1
+    return SEEN
+
+
+def counters():
+    class OnClass:
         seen = 0
 
-        def value(self, index):
-            self.seen += 1
-            return self.seen > 1000
+    def count():
+        nonlocal seen
+        seen, OnClass.seen = seen + 1, OnClass.seen + 1
+        return seen, OnClass.seen
 
-    dataset = Logged(Curriculum(None), tmp_path, Accident(tmp_path, kill, {17}))
-    with pytest.raises(WorkerCrashed, match=r"remembers dataset\.dataset\.seen"):
-        epoch(DataLoader, dataset, policy=NO_TIME)
+    seen = 0
+    return Calling(lambda index: [each > 20 for each in (*count(), count_globally())], 24)
+
+
+@pytest.mark.parametrize(
+    "name", ["counter", "counter that shows late", "counts for each class", ""]
+)
+def test_counters_are_put_back_without_a_replay(name, tmp_path):
+    make = functools.partial(remembering.KINDS[name], None) if name else counters
+    dataset = Logged(make(), tmp_path, Accident(tmp_path, kill, {1, 9, 17}))
+    assert epoch(DataLoader, dataset, policy=NO_TIME) == epoch(Stock, make())
+
+
+def test_the_error_names_a_buffer_that_has_not_shown_yet(tmp_path):
+    class Hoarding(remembering.Pure):
+        def value(self, index):
+            self.earlier.append(index)
+            return self.earlier[0] if len(self.earlier) > 1000 else index
+
+    (dataset := Hoarding(None)).earlier = []
+    with pytest.raises(WorkerCrashed, match=r"remembers dataset\.dataset\.earlier"):
+        epoch(DataLoader, Logged(dataset, tmp_path, Accident(tmp_path, kill, {17})), policy=NO_TIME)
 
 
 def test_probes_do_not_count_as_samples(tmp_path):
-    wanted = epoch(Stock, remembering.Counting(None))
-    assert epoch(DataLoader, killed("counter", tmp_path, times=2)) == wanted
+    wanted = epoch(Stock, remembering.Native(None))
+    assert epoch(DataLoader, killed("native generator", tmp_path, times=2)) == wanted
 
 
-@pytest.mark.parametrize(("name", "batches"), [("pure", 1), ("global generators", 1), ("cache", 2)])
+def test_a_mapped_file_is_no_excuse_for_another_batch(tmp_path):
+    class Relative(remembering.Pure):
+        first = None
+
+        def value(self, index):
+            self.first = self.rows[index : index + 1] if self.first is None else self.first
+            return self.rows[index] - self.first[0]
+
+    np.save(tmp_path / "rows.npy", np.arange(24))
+    (dataset := Relative(None)).rows = np.load(tmp_path / "rows.npy", mmap_mode="r")
+    with pytest.raises(WorkerCrashed, match="cannot be restored"):
+        epoch(DataLoader, Logged(dataset, tmp_path, Accident(tmp_path, kill, {17})), policy=NO_TIME)
+
+
+@pytest.mark.parametrize(("name", "batches"), [("pure", 1), ("global generators", 1), ("cache", 3)])
 def test_a_restart_loads_little_again(name, batches, tmp_path, monkeypatch):
     monkeypatch.setattr("sturdyloader.recovery.recorders._SHARE", float("inf"))
     got = epoch(DataLoader, dataset := killed(name, tmp_path), policy=NO_TIME)

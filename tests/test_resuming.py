@@ -230,6 +230,33 @@ def test_a_map_style_datasets_own_state_is_saved(workers, done):
         assert exact([*resumed, *resumed]) == rest
 
 
+def test_the_next_epoch_that_the_trainer_sets_is_not_overwritten():
+    with (
+        make(workers=0, dataset=Scheduled()) as first,
+        make(workers=0, dataset=Scheduled()) as second,
+    ):
+        list(first)
+        second.load_state_dict(first.state_dict())
+        assert second.dataset.step == 22
+        second.dataset.step = 100
+        assert next(iter(second))["step"].tolist() == [101, 102]
+
+
+def test_a_second_iterator_of_a_stream_does_not_end_the_first():
+    loader = make("stream", 0)
+    assert len(list(zip(loader, loader, strict=True))) == 5
+
+
+def test_a_state_dict_that_fails_matters_only_to_whoever_saves():
+    class Failing(Counted):
+        def state_dict(self):
+            raise ValueError("the file is closed")
+
+    assert len(list(loader := make("stream", 0, dataset=Failing()))) == 5
+    with pytest.raises(ValueError, match="closed"):
+        loader.state_dict()
+
+
 def test_such_states_are_not_spread_over_another_number_of_workers():
     _, state = state_after(make(dataset=Scheduled()), 3)
     with pytest.raises(LoaderError, match="num_workers was 2 and is 1"):

@@ -168,3 +168,13 @@ def test_it_resumes_after_a_long_epoch_that_was_set_in_shared_memory(workers):
         assert epoch(first, 0) != epoch(first, 1)
         resumed.load_state_dict(first.state_dict())
         assert [epoch(resumed, 2), epoch(resumed, 3)] == [epoch(first, 2), epoch(first, 3)]
+
+
+@pytest.mark.parametrize("done", [0, 3])
+def test_without_workers_a_resume_leaves_its_later_epochs_whole(done):
+    first, resumed = (StatefulDataLoader(hugging_face_stream(no_accident), 8) for _ in range(2))
+    wanted = list(first)
+    if done:
+        take(first, done)
+    resumed.load_state_dict(first.state_dict())
+    assert exact([*resumed, *resumed]) == exact(wanted[done:] + wanted)

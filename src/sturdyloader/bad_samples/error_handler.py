@@ -30,11 +30,13 @@ class ErrorHandler:
         self._page = page
         self.begin()
 
-    def begin(self, excluded: Mapping[int, PackedException] | None = None) -> None:
+    def begin(
+        self, excluded: Mapping[int, PackedException] | None = None, *, retries: bool = True
+    ) -> None:
         """`excluded` holds the positions of samples that are known to kill workers."""
         self.excluded = excluded if excluded and self.carries_on else {}
         self.skips: list[Skip] = []
-        self.retries_left = self.policy.retries
+        self.retries_left = self.policy.retries * retries
         self._failures: dict[int | None, int] = {}
 
     def try_skip(self, error: Exception, *refs: SampleRef) -> bool:

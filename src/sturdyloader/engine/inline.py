@@ -35,10 +35,8 @@ class Inline:
     def load(self, request: Any, run: Callable[[Request, Arena], Any] | None = None) -> Any:
         """Return a batch or a `Signal`. `run` may take the place of the method of that name."""
         errors, page, recovery = self._errors, self._page, self._recovery
-        errors.begin()
+        errors.begin(retries=not recovery.retry_needs_replay)  # which needs a new copy, in a worker
         page.slowest = 0, 0
-        if recovery.retry_needs_replay:  # a replay needs a new copy of the stream, in a worker
-            errors.retries_left = 0
         try:
             batch = (run or self.run)(lambda: request, Arena())
         except Exception as error:

@@ -166,7 +166,7 @@ class StartMethodChooser:
         if self._globals is not None:
             changed = self._globals.differences(Digest.of(module_state.users_globals()))
             changes += module_state.read_by(dict(getattr(self._job(), "functions", {})), changed)
-        return max(changes, default=None), self._digest.is_complete
+        return min(changes, key=len, default=None), self._digest.is_complete
 
     def use_fresh_workers(self, reason: str) -> None:
         text = f"each worker starts in a new interpreter, which is slower, because {reason}."

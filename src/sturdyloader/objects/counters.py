@@ -1,4 +1,4 @@
-"""What a source remembers in plain sight: numbers that it counts with, and lists that it fills.
+"""What a source remembers in plain sight: numbers that it counts with, and containers it fills.
 
 A checksum shows such state only once it has affected a batch, and a schedule may take hours to.
 """
@@ -6,85 +6,58 @@ A checksum shows such state only once it has affected a batch, and a schedule ma
 import dis
 import inspect
 import types
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from sturdyloader.objects import graph, members
 from sturdyloader.objects.graph import Node
 
-_ENTRIES = {"__getitem__", "__getitems__", "__call__", "__next__", "forward", "apply", "transform"}
-_ADDING = {"append", "appendleft", "extend", "add", "update"}
-_PLACES = ("ATTR", "GLOBAL", "DEREF")
+Slot = tuple[str, str, str | int]
+"""Where a number lies: its owner's path, a key of `members.WRITERS`, and its name."""
 
-Read = tuple[str, str]
+Numbers = Mapping[Slot, float]
+
+_Read = tuple[str, str]
 """The class through whose `self` a name is read, if any, and that name."""
 
-
-def numbers(parts: Mapping[str, Any]) -> dict[str, int]:
-    """Return, by path, the integers that `restore` can put back."""
-    return {path: node.value for path, node in _integers(parts).items()}
+_ENTRIES = {"__getitem__", "__getitems__", "__call__", "__next__", "forward", "apply", "transform"}
+_ADDING = {"append", "appendleft", "extend", "add", "update"}
 
 
-def restore(parts: Mapping[str, Any], values: Mapping[str, int]) -> None:
-    owners = dict(reversed(_nodes(parts))) if values else {}
-    for path, value in values.items():
-        owner, _, name = path.rpartition(".")
-        if owner in owners and (found := members.attributes(owners[owner].value)) is not None:
-            found[name] = value
+def slot_of(node: Node) -> Slot | None:
+    """Return None unless it is a number that `restore` can put back."""
+    if type(node.value) not in (int, float) or node.is_data or node.parent is None:
+        return None
+    kind, key = members.KINDS.get(node.step[1]), node.step[2]
+    return (node.parent.path, kind, key) if kind and type(key) in (str, int) else None
 
 
-def _integers(parts: Mapping[str, Any]) -> dict[str, Node]:
-    """An instance's attribute hides its class's, which has the same path."""
-    found = reversed(_nodes(parts))
-    return {path: node for path, node in found if type(node.value) is int and _is_attribute(node)}
+def restore(parts: Mapping[str, Any], numbers: Numbers) -> None:
+    """One whose owner this copy does not have is passed over."""
+    owners = defaultdict(list)  # an object and its classes have the same path
+    for node in graph.Walk(parts, lambda _: False) if numbers else ():
+        owners[node.path].append(node.value)
+    for (path, kind, key), number in numbers.items():
+        any(members.WRITERS[kind](owner, key, number) for owner in owners[path])
 
 
-class Sizes:
-    """The integers in a dataset, and the lengths of its containers."""
-
-    def __init__(self, parts: Mapping[str, Any]) -> None:
-        self._nodes = _nodes(parts)
-        self._sizes: dict[str, float] = {}
-        for path, node in reversed(self._nodes):
-            if type(node.value) in (int, float):
-                self._sizes[path] = node.value
-            elif members.is_container(node.value):
-                self._sizes[path] = members.size(node.value)
-
-    def changed_since(self, earlier: "Sizes", *kinds: type) -> list[Node]:
-        return [
-            node
-            for path, node in self._nodes
-            if issubclass(type(node.value), kinds)
-            and self._sizes.get(path) != earlier._sizes.get(path)
-        ]
-
-    def iterators(self) -> list[Node]:
-        """Return those that hide their place, such as a generator or an `itertools.cycle`."""
-        return [node for _, node in self._nodes if _is_running_iterator(node.value)]
-
-    def first_read(self, suspects: Iterable[Node]) -> str | None:
-        """Name one that the dataset's code reads. Counting up or adding to it is not reading."""
-        functions = [node for _, node in self._nodes if type(node.value) is types.FunctionType]
-        suspects = list(suspects)
-        reads = {
-            each
-            for owner, code in _used(functions if suspects else [])
-            for each in _reads(owner, code)
-        }
-        return next((node.path for node in suspects if reads & _ways_to(node)), None)
+def is_running_iterator(value: Any) -> bool:
+    """Whether it hides its place, as a generator or an `itertools.cycle` does."""
+    if type(value) is types.GeneratorType:
+        return inspect.getgeneratorstate(value) != inspect.GEN_CLOSED
+    kind = type(value)
+    return kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__")
 
 
-def _nodes(parts: Mapping[str, Any]) -> list[tuple[str, Node]]:
-    return [(node.path, node) for node in graph.Walk(parts, lambda _: False) if not node.is_data]
+def first_read(suspects: list[Node], nodes: Iterable[Node]) -> str | None:
+    """Name a suspect that the code among `nodes` reads. Adding to a container is not reading."""
+    functions = [node for node in nodes if type(node.value) is types.FunctionType and suspects]
+    reads = {each for owner, code in _used(functions) for each in _reads(owner, code)}
+    return next((node.path for node in suspects if reads & _ways_to(node)), None)
 
 
-def _is_attribute(node: Node) -> bool:
-    return node.step[0] == ".{}"
-
-
-def _ways_to(node: Node) -> set[Read]:
+def _ways_to(node: Node) -> set[_Read]:
     """Return how code reaches it, or the container that it is in."""
     while node.parent and node.step[0].startswith("["):
         node = node.parent
@@ -92,13 +65,6 @@ def _ways_to(node: Node) -> set[Read]:
     name = key[-1] if type(key) is tuple else key
     classes = (owner if isinstance(owner, type) else type(owner)).__mro__
     return {("", name), *((each.__name__, name) for each in classes)}
-
-
-def _is_running_iterator(value: Any) -> bool:
-    if type(value) is types.GeneratorType:
-        return inspect.getgeneratorstate(value) != inspect.GEN_CLOSED
-    kind = type(value)
-    return kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__")
 
 
 def _used(functions: list[Node]) -> list[tuple[str, types.CodeType]]:
@@ -118,16 +84,10 @@ def _used(functions: list[Node]) -> list[tuple[str, types.CodeType]]:
     return used
 
 
-def _reads(owner: str, code: types.CodeType) -> Iterator[Read]:
-    reads: Counter[Read] = Counter()
-    writes: Counter[str] = Counter()
+def _reads(owner: str, code: types.CodeType) -> Iterator[_Read]:
     steps = list(dis.get_instructions(code))
     for before, step, after in zip(steps[-1:] + steps, steps, steps[1:], strict=False):
-        action, _, place = step.opname.partition("_")
         is_adding = after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval in _ADDING
-        if place in _PLACES and action == "LOAD" and not is_adding:
+        if step.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF") and not is_adding:
             is_own = before.argval == "self" or before.opname in ("COPY", "DUP_TOP")
-            reads[owner * (is_own and place == "ATTR"), step.argval] += 1
-        elif place in _PLACES and action == "STORE":
-            writes[step.argval] += 1
-    return (read for read, count in reads.items() if count > writes[read[1]])
+            yield owner * (is_own and step.opname == "LOAD_ATTR"), step.argval

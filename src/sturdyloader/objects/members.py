@@ -174,3 +174,47 @@ def _global(function: Any, name: str) -> Any:
 
 def _in_module(function: Any, names: tuple[str, str]) -> Any:
     return vars(function.__globals__[names[0]])[names[1]]
+
+
+# Each writer returns whether the owner is of its kind.
+
+
+def _write_attribute(owner: Any, name: str, value: Any) -> bool:
+    return _write_item(attributes(owner), name, value)
+
+
+def _write_item(owner: Any, key: Any, value: Any) -> bool:
+    if is_dict := issubclass(type(owner), dict):
+        owner[key] = value
+    return is_dict
+
+
+def _write_class_attribute(owner: Any, name: str, value: Any) -> bool:
+    if is_home := issubclass(type(owner), type) and name in vars(owner):
+        setattr(owner, name, value)
+    return is_home
+
+
+def _write_global(owner: Any, name: str, value: Any) -> bool:
+    return type(owner) is types.FunctionType and _write_item(owner.__globals__, name, value)
+
+
+def _write_captured(owner: Any, name: str, value: Any) -> bool:
+    names = owner.__code__.co_freevars if type(owner) is types.FunctionType else ()
+    if name in names:
+        owner.__closure__[names.index(name)].cell_contents = value
+    return name in names
+
+
+WRITERS: dict[str, Callable[[Any, Any, Any], bool]] = {
+    "attribute": _write_attribute,
+    "item": _write_item,
+    "class": _write_class_attribute,
+    "global": _write_global,
+    "captured": _write_captured,
+}
+"""Stored states hold these names."""
+
+KINDS: dict[Any, str] = dict(
+    zip((_attribute, dict.__getitem__, _class_attribute, _global, _captured), WRITERS, strict=True)
+)

@@ -10,10 +10,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from sturdyloader.objects.counters import Numbers
 from sturdyloader.randomness.own_generators import RandomState
 
 _MOST_BYTES = 4 << 20  # of requests that are kept for one worker
 _TRIM_STEPS = 4096
+_NO_NUMBERS: Numbers = {}
 _step_of = operator.itemgetter(0)
 
 HOPELESS = 2.0
@@ -39,8 +41,8 @@ class Anchor(NamedTuple):
     before: Progress
     random: RandomState | None = None
     state: bytes | None = None  # from the source's own `state_dict()`
-    counters: Mapping[str, int] = {}  # by path: the numbers that a stream's passes have raised
-    changed: tuple[str, ...] = ()  # all its attributes that they have changed
+    counters: Numbers = _NO_NUMBERS  # the numbers that loading has moved
+    changed: tuple[str, ...] = ()  # the paths of all else that a stream's passes have changed
     first: Progress | None = None  # one answer later
 
 

@@ -2,11 +2,11 @@
 
 import contextlib
 import pickle
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
-from sturdyloader.objects import graph, members
+from sturdyloader.objects import counters, graph, members
 from sturdyloader.objects.checksum import fingerprint
 from sturdyloader.objects.graph import Node
 from sturdyloader.randomness import rng
@@ -16,6 +16,7 @@ States = dict[str, bytes]
 """Pickled states, by the paths of their generators."""
 
 _MOST_WATCHED = 256
+_GROWING = (dict, list, defaultdict, Counter, OrderedDict)
 
 
 class RandomState(NamedTuple):
@@ -61,6 +62,7 @@ class OwnGenerators:
         self._containers: list[Any] = []
         self._empty: list[Node] = []
         self._unset: list[tuple[dict[str, Any], str]] = []  # attributes that hold None
+        self._numbers: dict[counters.Slot, Node] = {}
         self._shape: object = None
         self._caches: defaultdict[str, StateCache] = defaultdict(StateCache)
         self.waiting: States = {}  # for generators that this copy has not made yet
@@ -78,6 +80,14 @@ class OwnGenerators:
     def count(self) -> int:
         """How many the last search has found."""
         return len(self._nodes)
+
+    def numbers(self, owners: Container[str] | None = None) -> dict[counters.Slot, float]:
+        """Return the first few that the search has met, as they may be counters."""
+        if self._present_shape() != self._shape:
+            self._search()
+        nodes = [each for each in self._numbers.items() if owners is None or each[0][0] in owners]
+        found = {slot: _look_again(node) for slot, node in nodes}
+        return {slot: value for slot, value in found.items() if type(value) in (int, float)}
 
     def are_still_none(self) -> bool:
         """Quicker than `find`, for the many datasets that have none."""
@@ -121,6 +131,7 @@ class OwnGenerators:
     def _search(self) -> None:
         self._nodes, self._containers, self._empty, self._unset = {}, [], [], []
         self._caches.clear()
+        self._numbers.clear()
         walk, long = graph.Walk(self._roots, rng.is_generator), {}
         for node in walk:
             if type(node.value) not in graph.SCALARS and _is_own(node.value):
@@ -131,11 +142,13 @@ class OwnGenerators:
                 long[id(node.value)] = node.value
             elif not node.is_data:
                 self._watch(node)
-        self._containers += [each for each in long.values() if type(each) in (dict, list)]
+        self._containers += [each for each in long.values() if type(each) in _GROWING]
         self._shape = self._present_shape()
 
     def _watch(self, node: Node) -> None:
-        if node.value is None:
+        if len(self._numbers) < _MOST_WATCHED and (slot := counters.slot_of(node)):
+            self._numbers[slot] = node
+        elif node.value is None:
             owner: Any = node.parent and node.parent.value
             if type(owner) is tuple:
                 return
@@ -149,7 +162,7 @@ class OwnGenerators:
             else:
                 self._empty.append(node)
         elif type(node.value) not in graph.SCALARS and len(self._containers) < _MOST_WATCHED:
-            if type(node.value) in (dict, list):
+            if type(node.value) in _GROWING:
                 self._containers += [node.value] if len(node.value) <= graph.LONG else []
             elif not members.is_code(node.value):
                 found = members.attributes(node.value)

@@ -22,7 +22,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from sturdyloader.objects import graph, members
+from sturdyloader.objects import counters, graph, members
+from sturdyloader.objects.counters import Slot
 from sturdyloader.objects.graph import Node
 from sturdyloader.randomness import rng
 from sturdyloader.torch_private import tensors as torch_tensors
@@ -45,30 +46,43 @@ _RUNNING = {
 
 @dataclass
 class Digest:
-    checksums: dict[str, int] = field(default_factory=dict)  # by attribute
+    checksums: dict[str, int] = field(default_factory=dict)  # by path
+    numbers: dict[Slot, float] = field(default_factory=dict)
     is_complete: bool = True  # nothing was sampled, and nothing has a position that it hides
     has_shared_parts: bool = False  # which other processes may change
     _items_left: int = _ITEMS
     _bytes_left: int = _BYTES
 
     @classmethod
-    def of(cls, roots: Mapping[str, Any]) -> "Digest":
-        digest, walk = cls(), graph.Walk(roots, _is_closed)
-        for node in walk:
+    def of(
+        cls, roots: Mapping[str, Any], *, is_quick: bool = False, nodes: list[Node] | None = None
+    ) -> "Digest":
+        """A quick one only samples large data. The objects that it meets are added to `nodes`."""
+        digest = cls(_items_left=_SAMPLE, _bytes_left=_SAMPLE_BYTES) if is_quick else cls()
+        for node in (walk := graph.Walk(roots, _is_closed)):
             if not rng.is_generator(node.value):
-                name = _attribute_of(node)
-                try:
-                    content = digest._content(node.value)
-                except Exception:  # of a kind that cannot be read, or changing in another thread
-                    content, digest.is_complete = id(node.value), False
-                digest.checksums[name] = hash((digest.checksums.get(name), content))
+                digest._add(node)
+                if nodes is not None and not node.is_data:
+                    nodes.append(node)
         digest.is_complete &= walk.is_complete
         return digest
 
     def differences(self, other: "Digest") -> list[str]:
-        """Name the attributes that differ."""
+        """Return the paths at which they differ."""
         ours, theirs = self.checksums, other.checksums
-        return sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
+        return sorted(path for path in ours | theirs if ours.get(path) != theirs.get(path))
+
+    def _add(self, node: Node) -> None:
+        try:
+            content = self._content(node.value)
+        except Exception:  # of a kind that cannot be read, or changing in another thread
+            content, self.is_complete = id(node.value), False
+        if slot := counters.slot_of(node):
+            self.numbers[slot] = node.value
+        while node.is_data and node.parent:
+            node = node.parent
+        path = node.path
+        self.checksums[path] = hash((self.checksums.get(path), content))
 
     def _content(self, value: Any) -> object:
         kind = type(value)
@@ -119,7 +133,7 @@ class Digest:
             owner = owner.base
         owner = owner.obj if type(owner) is memoryview else owner
         if isinstance(owner, _SHARED_MEMORY) or (torch.is_tensor(owner) and owner.is_shared()):
-            self.has_shared_parts = True
+            self.has_shared_parts |= values.flags.writeable
             return id(owner)  # workers see it as it is anyway
         is_whole = values.nbytes <= self._bytes_left
         self._bytes_left -= values.nbytes * is_whole
@@ -143,9 +157,3 @@ def _is_closed(value: Any) -> bool:
         return False
     is_running = str(type(value).__module__).partition(".")[0] in _RUNNING
     return is_running or rng.is_generator(value) or issubclass(type(value), io.IOBase)
-
-
-def _attribute_of(node: Node) -> str:
-    while node.parent and node.parent.parent:
-        node = node.parent
-    return node.path

@@ -4,6 +4,7 @@ import pickle
 import time
 from typing import Any
 
+from sturdyloader.errors import LoaderError
 from sturdyloader.events.types import GeneratorUsed
 from sturdyloader.objects.checksum import fingerprint
 from sturdyloader.protocol.messages import RetireRequest, WorkerExit
@@ -12,9 +13,10 @@ from sturdyloader.protocol.tasks import NewPass, Signal
 from sturdyloader.randomness import rng
 from sturdyloader.randomness.own_generators import RandomState, States
 from sturdyloader.randomness.watch import Watcher
-from sturdyloader.recovery.replay import Replay
+from sturdyloader.recovery.dataset_replay import DatasetReplay
 from sturdyloader.recovery.runner import MapRunner, Request, Runner, StreamRunner
 from sturdyloader.recovery.shared_handles import SharedHandles
+from sturdyloader.recovery.stream_replay import StreamReplay
 from sturdyloader.transport import exceptions
 from sturdyloader.transport.arena import Arena
 from sturdyloader.worker.job import Job
@@ -25,6 +27,16 @@ _WITNESS_SECONDS = 0.1
 _MOST_PASSED_OVER = 8
 _MOST_REPORTED = 32  # generators. With more, each record probably has its own
 _STICKS = "its load_state_dict() also moves the start of later passes"
+_UNSTICK = "Call its set_epoch() before each epoch, or resume from a state saved between two."
+
+
+def restore(
+    runner: Runner, position: Position, attempt: Attempt, handles: SharedHandles
+) -> Position | None:
+    """See `Replay.run`."""
+    kind: Any = StreamReplay if isinstance(runner, StreamRunner) else DatasetReplay
+    instead: Position | None = kind(runner, position, attempt, handles).run()
+    return instead
 
 
 class Recorder:
@@ -57,10 +69,8 @@ class _Anchoring(Recorder):
         position, self._attempt = self._position, attempt
         self.runner.open(self._worker)
         if position.progress.steps or position.origin:
-            replay = Replay(self.runner, position, attempt, handles)
-            if (instead := replay.run()) is not None:
+            if (instead := restore(self.runner, position, attempt, handles)) is not None:
                 raise WorkerExit(RetireRequest(Attempt(), instead))
-            self._update["varies"] = replay.varies
 
     def _take_anchor(self, *, with_state: bool) -> Anchor | None:
         """Return None while anchors have used up their share of the time."""
@@ -87,6 +97,7 @@ class _Anchoring(Recorder):
 class MapRecorder(_Anchoring):
     """A position is mostly just the generators' states. The witness shows whether it is."""
 
+    runner: MapRunner
     _latest: Anchor | None = None
     _origin: Anchor | None = None  # until it has been sent
 
@@ -102,9 +113,9 @@ class MapRecorder(_Anchoring):
         self._watcher = Watcher()
         self._latest = self._update["latest"] = self._take_anchor(with_state=self._has_state)
         assert self._latest is not None and self._latest.random is not None
-        self._own_at_start = self._latest.random.own
+        self._own_at_start, self._update["varies"] = self._latest.random.own, self.runner.varies
         if not self.runner.steps:
-            self._origin = self._latest._replace(state=None)
+            self._origin = self._latest._replace(state=None, counters={})
 
     def load(self, request: Request, arena: Arena) -> Any:
         self._loaded += 1
@@ -114,8 +125,8 @@ class MapRecorder(_Anchoring):
         anchor = self._take_anchor(with_state=True) if self._worker is None else self._latest
         if anchor is None:
             return self.runner.step(request, arena, checked=False)
-        anchor, is_clean = anchor._replace(before=self.runner.now), False
-        began = time.monotonic()
+        began, is_clean = time.monotonic(), False
+        anchor = anchor._replace(before=self.runner.now, counters=self.runner.own.numbers())
         try:
             batch = self.runner.step(request, arena, checked=True)
             is_clean = not self._job.errors.skips
@@ -127,7 +138,11 @@ class MapRecorder(_Anchoring):
         latest = self._latest
         if self._worker is None:
             pass
-        elif latest and not self._has_state and self.runner.own.are_still_none():
+        elif (
+            latest
+            and not (self._has_state or self.runner.watched)
+            and self.runner.own.are_still_none()
+        ):
             if self._watcher.has_moved() and (state := RandomState(rng.capture(), {})) != latest[1]:
                 self._latest = self._update["latest"] = Anchor(latest.before, state)
         else:
@@ -143,6 +158,9 @@ class MapRecorder(_Anchoring):
         self._passed_over += 1
         if not is_clean and self._loaded > 2 and self._passed_over < _MOST_PASSED_OVER:
             return
+        before, watched = witness.counters, self.runner.watched
+        watched |= {s[0] for s, now in self.runner.own.numbers().items() if now != before.get(s)}
+        witness = witness._replace(counters={s: before[s] for s in before if s[0] in watched})
         self._update |= {"witness": witness, "progress": witness.first}
         if self._origin is not None:
             self._update["origin"], self._origin = self._origin._replace(first=witness.first), None
@@ -189,8 +207,9 @@ class StreamRecorder(_Anchoring):
             self._retire_to_retry(error)
             self._record(witness)
             raise
-        begins_pass = runner.answers == 1 and runner.resumed_at is not None
-        if begins_pass and runner.states.checksum() == runner.resumed_at:
+        if runner.is_stuck(product):
+            if self._worker is None:
+                raise LoaderError(f"the stream cannot begin a new pass: {_STICKS}. {_UNSTICK}")
             raise WorkerExit(RetireRequest(Attempt(avoids_state=True, why=_STICKS)))
         self._record(witness)
         if product is Signal.END and runner.is_in_pass:
@@ -204,7 +223,7 @@ class StreamRecorder(_Anchoring):
     def _set_edge(self, *, is_whole: bool) -> None:
         edge = self.runner.end_pass(is_whole=is_whole)
         if self._worker is None:  # the trainer's copy is never new
-            edge = edge._replace(state=self.runner.states.of_dataset())
+            edge = edge._replace(state=self.runner.states.pickled(of_pass=False))
         self._edge = self._update["edge"] = edge
 
     def _record(self, witness: Anchor | None) -> None:

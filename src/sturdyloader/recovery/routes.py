@@ -16,7 +16,7 @@ class Way(enum.Enum):
     REPLAY = enum.auto()  # run every request since the anchor
     WITNESS = enum.auto()  # load the batch after the anchor, and skip ahead if the position allows
     EDGE = enum.auto()  # show that a pass leaves nothing for the next, and begin that
-    UNCHECKED = enum.auto()  # only for "reseed": take the source's own state on trust
+    UNCHECKED = enum.auto()  # take the anchor on trust, for "reseed" or if there is no checksum
 
 
 class Route(NamedTuple):
@@ -29,8 +29,10 @@ def for_dataset(position: Position, timeout: float, *, has_copies: bool) -> list
     witness, origin = position.witness, position.origin
     routes = [Route(Way.WITNESS, witness)] * (WITNESS_TRIES if has_copies else 1) if witness else []
     if origin and position.progress.seconds <= HOPELESS * timeout:
-        routes.append(Route(Way.REPLAY, origin, timeout))
-    return routes
+        # Only the last try may put a difference down to something outside the dataset.
+        routes += [Route(Way.REPLAY, origin, timeout), *routes[:1]]
+    # A stored state has no witness if its format is older, or its indices are not plain data.
+    return routes or [Route(Way.UNCHECKED, each) for each in [position.latest] if each]
 
 
 def for_stream(
@@ -42,13 +44,12 @@ def for_stream(
     """
     origin, start, edge = position.origin, position.pass_start, position.edge
     witness = position.witness if uses_state else None
-    if witness is None and position.latest and position.latest.state:  # before its second batch
-        witness = position.latest
+    start = None if origin and start and not start.before.steps else start
     candidates = [
         (Way.REPLAY, origin),
-        (Way.REPLAY, start if start and (start.before.steps or not origin) else None),
+        *((Way.REPLAY, each) for each in _stateless_first(start)),
         (Way.WITNESS, witness),
-        (Way.EDGE, edge),
+        *((Way.EDGE, each) for each in _stateless_first(edge)),
     ]
     routes: list[Route] = []
     left = timeout
@@ -57,7 +58,7 @@ def for_stream(
             continue
         seconds = position.progress.seconds - anchor.before.seconds
         until = left if way is Way.REPLAY else max(left, _LEAST)
-        if not routes and not has_copies:  # nothing but waiting is left to a trainer
+        if not has_copies and not (witness and way is Way.REPLAY):  # a trainer can only wait
             until = math.inf
         if seconds > until * (1 if routes else HOPELESS):
             continue
@@ -66,3 +67,8 @@ def for_stream(
     if reseeds and witness and not edge:
         routes.append(Route(Way.UNCHECKED, witness))
     return routes
+
+
+def _stateless_first(anchor: Anchor | None) -> list[Anchor | None]:
+    """Only the trainer's have a state. One from the end of a pass may make the next one empty."""
+    return [anchor._replace(state=None), anchor] if anchor and anchor.state else [anchor]

@@ -13,6 +13,7 @@ from typing import Any
 from sturdyloader.errors import LoaderError
 from sturdyloader.objects import counters
 from sturdyloader.objects.checksum import fingerprint
+from sturdyloader.objects.counters import Numbers, Slot
 from sturdyloader.protocol.messages import RetireRequest, WorkerExit
 from sturdyloader.protocol.position import Anchor, Attempt, Position, Progress
 from sturdyloader.protocol.tasks import NewPass, Signal
@@ -38,11 +39,15 @@ class Runner:
         self.job, self.own, self.worker = job, job.errors.own, worker
         self.states = SourceStates(job, may_fork=worker is not None)
         self.salt = position.salt
-        self.steps, self.answers, self.checksum, self.seconds = Progress()
+        self.now = Progress()
 
     @property
     def now(self) -> Progress:
         return Progress(self.steps, self.answers, self.checksum, self.seconds)
+
+    @now.setter
+    def now(self, progress: Progress) -> None:
+        self.steps, self.answers, self.checksum, self.seconds = progress
 
     def open(self, worker: int) -> None:
         self.job.open(worker, self.salt)
@@ -59,7 +64,7 @@ class Runner:
             self.job.resume(pickle.loads(anchor.state))
         if anchor.random is not None:
             anchor.random.restore(self.own)
-        self.steps, self.answers, self.checksum, self.seconds = anchor.before
+        self.now = anchor.before
 
     def step(self, request: Request, arena: Arena, *, checked: bool) -> Any:
         raise NotImplementedError
@@ -68,12 +73,31 @@ class Runner:
 class MapRunner(Runner):
     """A checksum covers one batch, and the numbers that it has drawn."""
 
+    def __init__(self, job: Job, position: Position, worker: int | None) -> None:
+        super().__init__(job, position, worker)
+        anchors = filter(None, (position.witness, position.latest))
+        self.watched = {slot[0] for each in anchors for slot in each.counters}  # numbers' owners
+        # Threads take their random draws in any order.
+        self.varies = position.varies or (
+            worker is not None and job.errors.policy.fetch_threads > 1
+        )
+        self.counts_with: set[Slot] = set()  # those that an anchor puts back
+
+    def anchor(self, *, with_state: bool) -> Anchor:
+        numbers = self.own.numbers(self.watched) if self.watched else {}
+        return super().anchor(with_state=with_state)._replace(counters=numbers)
+
     def open(self, worker: int) -> None:
         super().open(worker)
         if self.salt:
             self.own.reseed(self.salt, worker)
 
     def go_to(self, anchor: Anchor) -> None:
+        # One that the anchor lacks did not exist yet, and so began at its class's value or at 0.
+        first = {
+            slot: anchor.counters.get((slot[0], "class", slot[2]), 0) for slot in self.counts_with
+        }
+        counters.restore(self.job.parts(), {s: anchor.counters.get(s, first[s]) for s in first})
         super().go_to(anchor)
         self.own.wait_for(anchor.random.own if anchor.random else {})
 
@@ -128,11 +152,13 @@ class StreamRunner(Runner):
     def __init__(self, job: Job, position: Position, worker: int | None) -> None:
         super().__init__(job, position, worker)
         self.seeds = SeedLog(position)
-        self.counters: dict[str, int] = {}
+        self.counters: Numbers = {}
         self.changed: tuple[str, ...] = ()
-        self.resumed_at: int | None = None  # a checksum of the state one batch after loading one
+        self.resumed_at: object = None  # where the source stood one step after loading a state
+        self.at_first_fetch: bytes | None = None  # the global generators, if the trainer has drawn
         self._has_just_resumed = False
-        self._at_start: tuple[dict[str, int], Digest] | None = None  # of the pass under way
+        self._at_start: Digest | None = None  # of the pass under way
+        self._at_first_answer: Numbers = {}
 
     @property
     def is_in_pass(self) -> bool:
@@ -146,40 +172,47 @@ class StreamRunner(Runner):
 
     def edge(self, *, is_whole: bool) -> Anchor:
         """Return an anchor for the next pass, if the present one were to end here."""
-        kept, changed, parts = self.counters, self.changed, self.job.parts()
-        if self._at_start is not None:
-            before, digest = self._at_start
-            kept = {
-                path: number
-                for path, number in counters.numbers(parts).items()
-                if number > before.get(path, 0) or (path in kept and not is_whole)
-            }
-            changed = tuple(sorted({*changed, *digest.differences(Digest.of(parts))}))
-        return self.anchor(with_state=False)._replace(counters=kept, changed=changed)
+        anchor = self.anchor(with_state=False)._replace(counters=self.counters)
+        if (start := self._at_start) is None:
+            return anchor
+        now = Digest.of(self.job.parts(), is_quick=True)
+
+        def counts(slot: Slot, number: float) -> bool:
+            """An integer that was set once, such as a length, goes with data that a copy lacks."""
+            before = start.numbers.get(slot, 0)
+            if number == before:
+                return slot in self.counters and (not is_whole or type(number) is float)
+            is_once = number != before + 1 and number == self._at_first_answer.get(slot)
+            return type(number) is float or (number > before and not is_once)
+
+        kept = {slot: number for slot, number in now.numbers.items() if counts(slot, number)}
+        # Without workers, what changes while a pass is left unfinished may be the trainer's doing.
+        changes = start.differences(now) if is_whole or self.worker is not None else []
+        return anchor._replace(counters=kept, changed=tuple(sorted({*self.changed, *changes})))
 
     def end_pass(self, *, is_whole: bool) -> Anchor:
         if not is_whole:
             self.job.end_pass()  # now, as a generator may count the pass when it is closed
         edge = self.edge(is_whole=is_whole)
-        self.counters, self.changed, self._at_start = dict(edge.counters), edge.changed, None
+        self.counters, self.changed, self._at_start = edge.counters, edge.changed, None
         return edge
 
     def go_to(self, anchor: Anchor) -> None:
-        if anchor.random is None and anchor.before.steps:  # the trainer has begun the pass itself
-            return
         self.job.end_pass()
         counters.restore(self.job.parts(), anchor.counters)
         super().go_to(anchor)
-        self.counters, self.changed, self._at_start = dict(anchor.counters), anchor.changed, None
+        self.counters, self.changed, self._at_start = anchor.counters, anchor.changed, None
         self._has_just_resumed = anchor.state is not None and self.job.is_in_pass
         if self.job.is_in_pass:
-            self._note_start()
+            self._at_start = Digest.of(self.job.parts(), is_quick=True)
 
     def step(self, request: Request, arena: Arena, *, checked: bool = True) -> Any:
         began, decoded = time.monotonic(), request()
         load = functools.partial(self.job.load, decoded, arena)
         if begins_pass := isinstance(decoded, NewPass):
-            self._note_start()
+            self._at_start = Digest.of(self.job.parts(), is_quick=True)
+        elif self.at_first_fetch and not self.answers:
+            rng.restore(self.at_first_fetch)
         product = None
         try:
             if self._has_just_resumed:  # __iter__ runs again, so the recorded seeds do not fit
@@ -193,13 +226,20 @@ class StreamRunner(Runner):
                 self.checksum = _checksum(product, (self.answers and self.checksum) or 0)
             self.steps, self.answers = self.steps + 1, 0 if begins_pass else self.answers + 1
             self.seconds += time.monotonic() - began
-            if self._has_just_resumed and self.worker is not None:
-                self.resumed_at = self.states.checksum()
+            if self.answers == 1:
+                self._at_first_answer = self.own.numbers()
+            if self._has_just_resumed and self.answers > 1:
+                self.resumed_at = self._place(product)
             self._has_just_resumed = False
 
-    def _note_start(self) -> None:
-        parts = self.job.parts()
-        self._at_start = counters.numbers(parts), Digest.of(parts)
+    def is_stuck(self, product: Any) -> bool:
+        """Whether a new pass has just begun at the place of a state that was loaded earlier."""
+        is_first = self.answers == 1 and self.resumed_at is not None
+        return is_first and self._place(product) == self.resumed_at
+
+    def _place(self, product: Any) -> object:
+        checksum = self.states.checksum()
+        return checksum and (checksum, product is Signal.END)
 
 
 def _checksum(product: Any, start: int) -> int:

@@ -37,6 +37,7 @@ class SeedLog:
         self.unsent: list[tuple[int, Seeds]] = []
         self._goal = position.progress.steps
         self._known = {step: dict(seeds) for step, seeds in position.journal.seeds}
+        self.is_unseeded = False  # a call has plainly asked for the system's entropy
         self._home: object = None
         self._room = _MOST
         self._hooks = list(self._make_hooks())
@@ -66,7 +67,7 @@ class SeedLog:
             elif self._seeds:
                 self.unsent.append((step, self._seeds))
 
-    def _choose(self, seed: Any, kind: str = "") -> Any:
+    def _choose(self, seed: Any, kind: str = "", *, is_plain: bool = False) -> Any:
         if (os.getpid(), threading.get_ident()) != self._home:
             return seed
         frame: Any = sys._getframe(2)
@@ -76,6 +77,7 @@ class SeedLog:
         self._calls[caller + kind] += 1
         name = f"{caller}{kind} {self._calls[caller + kind]}"
         if seed is None:
+            self.is_unseeded |= bool(kind) or is_plain
             text = f"{self.entropy} {self._step} {name}".encode()
             return int.from_bytes(hashlib.blake2b(text, digest_size=16).digest(), "little")
         if self._room > 0 and type(seed) in (int, float, str, bytes) and _reads_clock(frame):
@@ -98,7 +100,7 @@ class SeedLog:
         hooks: list[tuple[Any, str, Any]] = [
             (random.Random, "seed", lambda own, a=None, version=2: method(own, choose(a), version)),
             (random, "seed", lambda a=None, version=2: python(choose(a, " global"), version)),
-            (np.random, "default_rng", lambda seed=None: new(choose(seed))),
+            (np.random, "default_rng", lambda seed=None: new(choose(seed, is_plain=True))),
             (np.random, "seed", if_given(np.random.seed)),
             (np.random.bit_generator, "randbits", randbits),
             (torch, "manual_seed", if_given(torch.manual_seed)),

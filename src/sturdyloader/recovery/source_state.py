@@ -20,7 +20,10 @@ _SECONDS = 10.0
 
 
 def is_kept(source: Any) -> bool:
-    return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+    if not (hasattr(source, "state_dict") and hasattr(source, "load_state_dict")):
+        return False
+    code = getattr(method := source.state_dict, "__code__", None)  # litdata's needs arguments
+    return code is None or code.co_argcount - len(method.__defaults__ or ()) <= 1
 
 
 def save(source: Any) -> tuple[Any, ...]:
@@ -49,24 +52,21 @@ class SourceStates:
         self._may_fork = may_fork and CAN_FORK_AFTER_IMPORTS
         self._is_stuck = False
 
-    def pickled(self, *, must_succeed: bool = False) -> bytes | None:
+    def pickled(self, *, of_pass: bool = True, must_succeed: bool = False) -> bytes | None:
+        """Unless it is `of_pass`, a stream's state is only that of its dataset."""
         if must_succeed:
-            return None if (state := self._job.source_state()) is None else codec.dumps(state)
-        return self._take(codec.dumps)
-
-    def of_dataset(self) -> bytes | None:
-        """Return a stream's state without that of its iterator. No pass goes on from it."""
-        return (
-            None if (state := self._job.source_state(of_pass=False)) is None else codec.dumps(state)
-        )
+            state = self._job.source_state(of_pass=of_pass)
+            return None if state is None else codec.dumps(state)
+        return self._take(codec.dumps, of_pass)
 
     def checksum(self) -> int | None:
         return self._take(lambda state: fingerprint(state, 0))
 
-    def _take(self, convert: Callable[[Any], _T]) -> _T | None:
+    def _take(self, convert: Callable[[Any], _T], of_pass: bool = True) -> _T | None:
         def take() -> _T | None:
             try:
-                return None if (state := self._job.source_state()) is None else convert(state)
+                state = self._job.source_state(of_pass=of_pass)
+                return None if state is None else convert(state)
             except Exception:
                 return None
 

@@ -4,21 +4,25 @@ import contextlib
 import itertools
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
+from sturdyloader.dataloader.iterable_job import IterableJob
 from sturdyloader.dataloader.iterators import InProcessIterator
+from sturdyloader.dataloader.map_job import MapJob
 from sturdyloader.dataloader.stateful import places
 from sturdyloader.dataloader.stateful.point import Epoch, ResumePoint
 from sturdyloader.dataloader.stateful.resumable import seek
 from sturdyloader.dataloader.stateful.samplers import Cursor
 from sturdyloader.dataloader.stateful.state_format import State
-from sturdyloader.engine.runtime import settings_of
+from sturdyloader.engine.inline import Inline
+from sturdyloader.engine.runtime import runtime_of, settings_of
 from sturdyloader.errors import LoaderError
 from sturdyloader.protocol.messages import CannotGoOn, WorkerExit
 from sturdyloader.protocol.position import Anchor, Attempt, Journal, Position, Progress, Record, Run
-from sturdyloader.protocol.tasks import NewPass
+from sturdyloader.protocol.tasks import NewPass, Recovery
 from sturdyloader.randomness import rng
 from sturdyloader.randomness.own_generators import RandomState
-from sturdyloader.recovery.recorders import MapRecorder, StreamRecorder
-from sturdyloader.recovery.replay import Replay
+from sturdyloader.recovery.recorders import MapRecorder, StreamRecorder, restore
 from sturdyloader.recovery.runner import MapRunner, Request, Runner, StreamRunner
 from sturdyloader.recovery.shared_handles import SharedHandles
 from sturdyloader.torch_private.base_iterators import AnyLoader
@@ -34,19 +38,16 @@ class ResumableInProcess(InProcessIterator):
     def __init__(
         self, loader: AnyLoader, point: ResumePoint, saved: State | None, earlier: Runner | None
     ) -> None:
-        """`earlier` has run the epoch before."""
+        """`saved` is from mid-epoch. Otherwise `earlier` has run or restored the last epoch."""
         self._point = point
         self._epoch = epoch = point.epoch = Epoch(Cursor(point.samplers))
-        then, workers = saved and saved["epoch"], saved and saved["workers"]
+        then, workers = saved["epoch"] if saved else None, saved and saved["workers"]
         position = places.import_position(workers["places"][0]) if workers else None
         if then and position and position.pass_start:  # its __iter__ may draw
             point.samplers.restore(then["cursor"]["start"])
         super().__init__(loader, *settings_of(loader), is_recorded=True)
         self.wrap_sampler(epoch.cursor.follow)
-        epoch.replacement_seed = self.base_seed
-        self._attempt = Attempt(is_resume=True, between_epochs=not then)
-        if self.iterable:
-            self._start_stream(position, earlier, is_under_way=bool(then))
+        epoch.replacement_seed, at_start = self.base_seed, rng.capture()
         if then:
             draws = seek(self, loader, epoch, then)
             epoch.delivered = then["delivered"]
@@ -54,10 +55,30 @@ class ResumableInProcess(InProcessIterator):
             epoch.undelivered = {number: (number, 0) for number, _ in then["undelivered"]}
             again = [(number, draws[number]) for number in epoch.undelivered]
             self.wrap_sampler(lambda rest: itertools.chain(map(self._reissue, again), rest))
-        if not self.iterable:
-            self._start_dataset(position, earlier, follows_workers=bool(then and not position))
-        elif then and position and position.pass_start:
-            self._replay_pass(position)
+        assert self._job is not None
+        new = Position(Journal())
+        self._recorder = (StreamRecorder if self.iterable else MapRecorder)(
+            self._job, position or new, None
+        )
+        runner = point.runner = self._recorder.runner
+        self._has_state = self._job.has_source_state()
+        self._begin_record(new)
+        if isinstance(runner, StreamRunner) and position:
+            self._resume_stream(runner, position, at_start)
+        elif isinstance(runner, StreamRunner):
+            if isinstance(earlier, StreamRunner):  # whose iterator may still be in use
+                edge = earlier.edge(is_whole=False)
+                runner.counters, runner.changed = edge.counters, edge.changed
+                runner.resumed_at = earlier.resumed_at
+            self._begin_pass()
+        elif position:
+            _restore_dataset(runner, position, between_epochs=False)
+            point.positions = [position]
+        elif then:  # or it would repeat the draws of the workers that saved the state
+            runner.own.reseed(epoch.delivered)
+        elif isinstance(earlier, MapRunner) and isinstance(runner, MapRunner):
+            runner.own.wait_for(earlier.own.waiting)
+            runner.watched = earlier.watched
 
     def __next__(self) -> Any:
         point, runner = self._point, self._recorder.runner
@@ -95,92 +116,82 @@ class ResumableInProcess(InProcessIterator):
             elif witness := update.get("witness"):
                 self._point.positions = [_at_witness(witness, request())]
 
-    def _use(self, recorder: MapRecorder | StreamRecorder, position: Position) -> None:
-        self._recorder, self._point.runner = recorder, recorder.runner
+    def _begin_record(self, position: Position) -> None:
         self._record = Record(position, self.policy.replay_timeout)
         self._point.positions = [position]
-        self._has_state = recorder.runner.job.has_source_state()
-
-    def _restore(self, position: Position) -> bool:
-        """Return whether the source is there. Otherwise "reseed" goes on without it."""
-        runner, generators = self._recorder.runner, rng.capture()
-        try:
-            return Replay(runner, position, self._attempt, SharedHandles(runner.job)).run() is None
-        except WorkerExit as ending:
-            refusal = ending.message
-            assert isinstance(refusal, CannotGoOn)
-            text = f"the saved state cannot be resumed, as {refusal.problem}.\n{refusal.advice}"
-            raise LoaderError(text) from None
-        finally:
-            rng.restore(generators)
-            runner.job.errors.begin()
-
-    def _start_dataset(
-        self, position: Position | None, earlier: Runner | None, *, follows_workers: bool
-    ) -> None:
-        assert self._job is not None
-        self._use(MapRecorder(self._job, new := Position(Journal()), None), position or new)
-        runner = self._recorder.runner
-        if position is not None and not self._restore(position) and position.latest:
-            runner.go_to(position.latest._replace(state=None))
-        elif follows_workers:  # or it would repeat their draws
-            runner.own.reseed(self._epoch.delivered)
-        elif position is None and earlier is not None:
-            runner.own.wait_for(earlier.own.waiting)
-
-    def _start_stream(
-        self, position: Position | None, earlier: Runner | None, *, is_under_way: bool
-    ) -> None:
-        assert self._job is not None
-        start = position.pass_start if position and is_under_way else None
-        new = Position(Journal())
-        self._use(StreamRecorder(self._job, position if position and start else new, None), new)
-        runner = self._recorder.runner
-        assert isinstance(runner, StreamRunner)
-        if start is not None:
-            runner.go_to(_for_the_trainer(start))
-            runner.step(lambda: NewPass(None), Arena())
-            return
-        if position and position.edge:
-            own = position.edge.random.own if position.edge.random else {}
-            edge = position.edge._replace(random=RandomState(rng.capture(), own))
-            self._restore(Position(position.journal, edge.before, edge=edge))
-            runner.steps = runner.answers = 0
-            runner.seconds = 0
-        elif isinstance(earlier, StreamRunner):
-            edge = earlier.end_pass(is_whole=False)
-            runner.counters, runner.changed = dict(edge.counters), edge.changed
-        runner.seeds.arrive()
-        if not is_under_way:  # or else its pass has ended already
-            self._begin_pass()
 
     def _begin_pass(self) -> None:
+        assert isinstance(self._job, IterableJob)
         self._inline.load(NewPass(None), self._run)
-        self._job.raise_if_failed()  # type: ignore[union-attr]
+        self._job.raise_if_failed()
 
-    def _replay_pass(self, position: Position) -> None:
-        """The pass has been begun, and the sampler has put the global generators back."""
-        runner, start = self._recorder.runner, position.pass_start
-        assert isinstance(runner, StreamRunner) and start is not None
-        begun = Anchor(runner.now._replace(seconds=start.before.seconds), first=start.first)
-        is_there = self._restore(position._replace(pass_start=begun, edge=None))
+    def _resume_stream(self, runner: StreamRunner, position: Position, at_start: bytes) -> None:
+        if (start := position.pass_start) is None:  # the source has ended already
+            _restore_edge(runner, position)
+            self._begin_record(position)
+            return
+        start = _with_globals(start, at_start)
+        runner.at_first_fetch = rng.capture()  # the sampler has put them there
+        is_there = _restore(runner, position._replace(pass_start=start, edge=None))
+        runner.at_first_fetch = None
         runner.seeds.arrive()
         if is_there:
-            self._use(self._recorder, position._replace(edge=None, latest=None))
+            self._begin_record(position._replace(edge=None, latest=None))
         else:
-            runner.go_to(_for_the_trainer(start))
+            runner.go_to(start._replace(random=None))
             self._begin_pass()
+
+
+def restore_between_epochs(loader: Any, position: Position) -> Runner:
+    """Do it as the state is loaded, since the trainer may then set its dataset's next epoch."""
+    is_stream, (policy, checks) = isinstance(loader.dataset, IterableDataset), settings_of(loader)
+    facts = loader.collate_fn, checks, loader.batch_sampler is not None, loader.drop_last
+    job = (IterableJob if is_stream else MapJob)(loader.dataset, *facts)
+    Inline(job, Recovery(), policy, runtime_of(loader))
+    runner = (StreamRunner if is_stream else MapRunner)(job, position, None)
+    if is_stream:
+        _restore_edge(runner, position)
+    else:
+        _restore_dataset(runner, position, between_epochs=True)
+    return runner
+
+
+def _restore_edge(runner: Runner, position: Position) -> None:
+    if position.edge is not None:
+        edge = _with_globals(position.edge, rng.capture())
+        _restore(runner, Position(position.journal, edge.before, edge=edge), between_epochs=True)
+
+
+def _restore_dataset(runner: Runner, position: Position, *, between_epochs: bool) -> None:
+    if not _restore(runner, position, between_epochs=between_epochs) and position.latest:
+        runner.go_to(_with_globals(position.latest, None)._replace(state=None))
+
+
+def _restore(runner: Runner, position: Position, *, between_epochs: bool = False) -> bool:
+    """Return whether the source is there. Otherwise "reseed" goes on without it."""
+    attempt, generators = Attempt(is_resume=True, between_epochs=between_epochs), rng.capture()
+    try:
+        return restore(runner, position, attempt, SharedHandles(runner.job)) is None
+    except WorkerExit as ending:
+        refusal = ending.message
+        assert isinstance(refusal, CannotGoOn)
+        text = f"the saved state cannot be resumed, as {refusal.problem}.\n{refusal.advice}"
+        raise LoaderError(text) from None
+    finally:
+        rng.restore(generators)
 
 
 def present_position(position: Position, runner: Runner, random: RandomState | None) -> Position:
     """Add what the trainer's copy of the source can tell only now."""
     if isinstance(runner, MapRunner):
+        latest = runner.anchor(with_state=False)._replace(before=position.progress)
         state = runner.states.pickled(must_succeed=True)
         return position._replace(
-            latest=Anchor(position.progress, random or runner.capture(), state)
+            latest=latest._replace(random=random or latest.random, state=state)
         )
     assert isinstance(runner, StreamRunner)
-    edge = runner.edge(is_whole=False)._replace(state=runner.states.of_dataset())
+    state = runner.states.pickled(of_pass=False, must_succeed=True)
+    edge = runner.edge(is_whole=False)._replace(state=state)
     if not runner.job.is_in_pass:
         return Position(position.journal, position.progress, edge=edge)
     latest = Anchor(runner.now, runner.capture(), runner.states.pickled(must_succeed=True))
@@ -196,6 +207,8 @@ def _at_witness(witness: Anchor, request: Any) -> Position:
     return Position(Journal())
 
 
-def _for_the_trainer(anchor: Anchor) -> Anchor:
+def _with_globals(anchor: Anchor, generators: bytes | None) -> Anchor:
     """The global generators are the trainer's, which has its own record of them."""
-    return anchor._replace(random=anchor.random and anchor.random._replace(of_globals=None))
+    return anchor._replace(
+        random=RandomState(generators, anchor.random.own if anchor.random else {})
+    )

@@ -111,7 +111,7 @@ def _anchor_out(anchor: Anchor) -> dict[str, Any]:
         "generators": generators and pickle.loads(generators),
         "own": export_states(own),
         "state": anchor.state and pickle.loads(anchor.state),
-        "counters": dict(anchor.counters),
+        "counters": list(anchor.counters.items()),
         "changed": anchor.changed,
     }
 
@@ -122,7 +122,7 @@ def _anchor_in(stored: dict[str, Any]) -> Anchor:
         Progress(*stored["before"]),
         RandomState(generators and codec.dumps(generators), import_states(stored["own"])),
         None if state is None else codec.dumps(state),
-        stored["counters"],
+        dict(stored["counters"]),
         stored["changed"],
         stored["first"] and Progress(*stored["first"]),
     )

@@ -11,7 +11,11 @@ from torch.utils.data import IterableDataset
 from sturdyloader.dataloader.iterators import uses_threads
 from sturdyloader.dataloader.loader import DataLoader
 from sturdyloader.dataloader.stateful import layouts, lightning, places, state_format
-from sturdyloader.dataloader.stateful.in_process import ResumableInProcess, present_position
+from sturdyloader.dataloader.stateful.in_process import (
+    ResumableInProcess,
+    present_position,
+    restore_between_epochs,
+)
 from sturdyloader.dataloader.stateful.lightning import FitLoop
 from sturdyloader.dataloader.stateful.point import ResumePoint
 from sturdyloader.dataloader.stateful.resumable import ResumableWorkers
@@ -37,6 +41,10 @@ class _Pending:
     facts: dict[str, Any] = field(default_factory=dict)  # about Lightning's validation
     is_new_dataset: bool = False  # Lightning has made another for this epoch
     is_new_loader: bool = False
+
+    @property
+    def is_over(self) -> bool:
+        return self.ends_epoch or self.state["epoch"] is None
 
 
 class StatefulDataLoader(DataLoader[_T_co]):
@@ -92,7 +100,20 @@ class StatefulDataLoader(DataLoader[_T_co]):
 
     def _prepare_resume(self, pending: _Pending) -> None:
         torch_iterators.drop_persistent_iterator(self)
-        _restored.discard(_identity(pending.state))
+        state = pending.state
+        if (
+            not self.num_workers
+            and pending.is_over
+            and state["workers"]
+            and not pending.is_new_dataset
+        ):
+            position, point = (
+                places.import_position(state["workers"]["places"][0]),
+                ResumePoint(self),
+            )
+            point.runner, point.positions = restore_between_epochs(self, position), [position]
+            self._resume_point = point
+        _restored.discard(_identity(state))
         self._pending = pending
 
     def _load_for_lightning(self, loop: FitLoop, resume: lightning.Resume) -> None:
@@ -166,18 +187,15 @@ class StatefulDataLoader(DataLoader[_T_co]):
         if (pending := self._pending) is None:  # another iterator has already resumed
             return iter(self)
         state, present = copy.deepcopy(pending.state), rng.capture()
-        now, is_over = state["samplers"], pending.ends_epoch or state["epoch"] is None
+        now, is_over = state["samplers"], pending.is_over
         # Loaders that were saved together share one state, and only the first goes back to it.
         is_first = now["global"] is not None and _identity(state) not in _restored
         now["global"] = now["global"] if is_first else rng.unpack(present)
         if is_over:
             now["epochs"] = _later_epochs(now["epochs"], Samplers(self).capture()["epochs"])
-            if pending.is_new_dataset:
-                state["own"] = state["workers"] = None
-            elif self.num_workers and (pending.is_new_loader or not self.persistent_workers):
-                state["workers"] = None
-            if not (self.num_workers and state["workers"]):
-                state["epoch"] = None
+            state["own"] = None if pending.is_new_dataset else state["own"]
+            if pending.is_new_loader or not (self.persistent_workers and state["workers"]):
+                state["workers"] = state["epoch"] = None
         reloads = loop is not None and loop.would_have_reloaded() and is_over
         try:
             if loop and is_first:

@@ -83,6 +83,7 @@ def _without_workers(state: dict[str, Any], dataset: Any, stream: Any) -> dict[s
     if layout["kind of dataset"] == "map-style":
         return _place(latest=_anchor(_NOWHERE, None, own))
     edge = _anchor(_NOWHERE, None, own, (dataset, (), None) if dataset else None)
+    edge["changed"] = ("its state",) * bool(dataset)  # so that this is loaded, as it was then
     if not stream or stream["ended"]:
         return _place(edge=edge)
     drawn = state["epoch"]["cursor"]["drawn"]
@@ -98,6 +99,8 @@ def _without_workers(state: dict[str, Any], dataset: Any, stream: Any) -> dict[s
         latest=latest,
         **{"pass": _anchor(_NOWHERE, None, stream["own"], first)},
     )
+    if stream["state"]:  # it is taken on trust, as it was then
+        place["anchors"]["witness"] = latest
     fetch = ("plain", layout["batch_size"] or 1)
     return place | {"journal": [(0, ("pass", None), ()), (1, fetch, ())]}
 
@@ -117,7 +120,7 @@ def _place(progress: Any = _NOWHERE, *, salt: int = 0, **anchors: Any) -> dict[s
 
 def _anchor(before: Any, generators: Any = None, own: Any = None, state: Any = None) -> Any:
     facts = {"generators": generators, "own": own or {}, "state": state}
-    return {"before": before, "first": None, **facts, "counters": {}, "changed": ()}
+    return {"before": before, "first": None, **facts, "counters": [], "changed": ()}
 
 
 def _progress(old: dict[str, Any]) -> tuple[Any, ...]:

@@ -1,0 +1,141 @@
+"""The replay of a map-style dataset, where one batch mostly shows that a new copy will do."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from sturdyloader.objects import counters, members
+from sturdyloader.objects.graph import Node
+from sturdyloader.platform import CAN_FORK_AFTER_IMPORTS, fork_call
+from sturdyloader.protocol.position import Anchor, Journal, Position
+from sturdyloader.recovery import routes
+from sturdyloader.recovery.digest import Digest
+from sturdyloader.recovery.replay import DIFFERS, Failed, Replay
+from sturdyloader.recovery.routes import Route, Way
+from sturdyloader.recovery.runner import MapRunner
+from sturdyloader.recovery.seeds import SeedLog
+
+_FORK_SECONDS = 60.0
+# Any other object differs only by its id, as one does that is made anew for each batch.
+_VALUES = (np.ndarray, torch.Tensor, str, int, float, set, dict, *members.SEQUENCES)
+
+
+class DatasetReplay(Replay[MapRunner]):
+    _SOURCE, _COST = "dataset", "resets that state"
+    _RETRIES = True
+
+    def _routes(self) -> list[Route]:
+        timeout = self._policy.replay_timeout
+        return routes.for_dataset(self._position, timeout, has_copies=self._has_copies)
+
+    def _travel(self, route: Route) -> None:
+        if route.way is Way.WITNESS:
+            self._check(route.anchor)
+        elif route.way is Way.REPLAY:
+            self._go_to(route.anchor)
+        if route.way is Way.REPLAY or not self._skip_to_position(route):
+            self._run(self._position.progress.steps)
+
+    def _skip_to_position(self, route: Route) -> bool:
+        if latest := self._position.latest:
+            self._go_to(latest)
+        return latest is not None
+
+    def _start_over(self, salt: int) -> Position:
+        self._report("it goes on with a new copy and new seeds. No sample is lost or repeated")
+        return Position(Journal(), salt=salt)
+
+    def _check(self, witness: Anchor) -> None:
+        """A cache changes only the first time that a batch is loaded. Other state does again."""
+        assert witness.first is not None
+        runner, parts, wanted = self._runner, self._job.parts(), witness.first.checksum
+        (run,) = self._position.journal.steps(witness.before.steps, witness.first.steps)
+        self._nodes: list[Node] = []
+
+        def load() -> int | None:
+            self._go_to(witness)
+            self._step(run)
+            return runner.checksum
+
+        def changes_since(earlier: Digest) -> tuple[Digest, list[Node]]:
+            self._nodes = []
+            paths = set(earlier.differences(now := Digest.of(parts, nodes=self._nodes)))
+            return now, [node for node in self._nodes if paths and node.path in paths]
+
+        as_new, known = Digest.of(parts), {*runner.own.find(), *(witness.random or ({}, {}))[1]}
+        sums, (after_one, set_up) = [load()], changes_since(as_new)
+        # A generator that this very batch has made cannot be put back to before it.
+        is_repeatable, moving = runner.own.find().keys() <= known, []
+        if sums[0] != wanted or set_up:
+            sums.append(load())
+            moving = changes_since(after_one)[1]
+        if witness.state is None and self._find_counters(witness, moving):
+            sums = [load()] if sums[0] == sums[-1] == wanted else [load(), load()]
+        elif sums[0] != wanted == sums[-1]:  # the first load may have set things up
+            sums = [sums[-1], load()]
+        if runner.varies or (sums[0] == wanted and (sums[-1] == wanted or not is_repeatable)):
+            return
+        self._handles.refuse_if_read()
+        if self._differs_from_itself(sums, load):
+            runner.varies = True
+            return
+        if sums[0] != sums[-1]:
+            raise Failed(f"{DIFFERS}, so it remembers something or has a generator out of sight")
+        # The batch is steadily another one, which may be the trainer's or the user's doing.
+        numbers = [node for node in set_up if type(node.value) in (int, float)]
+        self._refuse_if_read([n for n in numbers if counters.slot_of(n) not in runner.counts_with])
+        why = "its batches differ, so its code, settings or data have changed"
+        if not self._is_last_route:
+            raise Failed(why)
+        if not (self._attempt.between_epochs or as_new.has_shared_parts):
+            self._go_on_if_resuming(why)
+
+    def _find_counters(self, witness: Anchor, moving: list[Node]) -> bool:
+        """Return whether anchors now put some back. Nothing else that moves can be."""
+        recorded = {*witness.counters, *(self._position.latest or witness).counters}
+        owners = {slot[0] for slot in recorded}
+        slots = {node: counters.slot_of(node) for node in moving}
+        moved = {slot for slot in slots.values() if slot and slot[0] in owners}
+        others = [n for n in moving if slots[n] not in moved and issubclass(type(n.value), _VALUES)]
+        iterators = [node for node in self._nodes if counters.is_running_iterator(node.value)]
+        self._refuse_if_read(others + iterators)
+        dicts = {slot[:2] for slot in moved if slot[1] == "item"}  # which may count for each key
+        self._runner.counts_with = moved | {slot for slot in recorded if slot[:2] in dicts}
+        return bool(moved)
+
+    def _refuse_if_read(self, suspects: list[Node]) -> None:
+        if path := counters.first_read(suspects, self._nodes):
+            raise Failed(f"it remembers {path} from one batch to the next")
+
+    def _differs_from_itself(self, sums: list[int | None], load: Callable[[], Any]) -> bool:
+        """Whether two copies with the same history give different batches."""
+        if self._is_last_route:  # a few unseeded draws may have come out the same twice
+            (seeds := SeedLog(Position(Journal()))).call(0, load)
+            if seeds.is_unseeded:
+                return True
+        if self._has_copies:
+            earlier = self._attempt.checksum
+            self._attempt = self._attempt._replace(checksum=sums[0])
+            return earlier not in (None, sums[0])
+        if sums[0] == sums[-1]:
+            return False
+
+        def in_fork() -> Any:
+            torch.set_num_threads(1)  # OpenMP hangs in a fork of a process that has used it
+            return load()
+
+        with contextlib.suppress(fork_call.NoAnswer, OSError):
+            if CAN_FORK_AFTER_IMPORTS:
+                return len({fork_call.call(in_fork, _FORK_SECONDS) for _ in range(2)}) > 1
+        self._go_on_if_resuming("it has unseeded randomness, or else state that was not saved")
+        return True
+
+    def _go_on_if_resuming(self, why: str) -> None:
+        """Users edit their code between two runs, and move to other machines."""
+        if not self._attempt.is_resume or self._policy.on_replay_failure == "raise":
+            raise Failed(why)
+        self._attempt = self._attempt._replace(why=why)
+        self._report("it goes on with the remaining samples, whose values may differ")
