@@ -177,14 +177,14 @@ def test_a_stream_keeps_them_too(tmp_path):
 
 
 class Hidden:
-    """Its randomness is a plain number, as that of a library written in C might as well be."""
+    """Its randomness is no generator or counter, like that of a library written in C."""
 
     def __init__(self, source):
         self.source, self.state = source, None
 
     def __call__(self, index):
-        self.state = (self.state or self.source()) * 48271 % (2**31 - 1)
-        return self.state
+        self.state = np.int64(int(self.state or self.source()) * 48271 % (2**31 - 1))
+        return int(self.state)
 
 
 @pytest.mark.parametrize("source", [seed, torch.initial_seed], ids=["info", "initial_seed"])

@@ -455,5 +455,5 @@ def test_what_changes_only_at_the_end_of_a_pass_is_named():
     with DataLoader(dataset, None, **options) as loader:
         list(loader)
         kill_worker(loader, 0)
-        with pytest.raises(WorkerCrashed, match=r"carries dataset\.order from one pass"):
+        with pytest.raises(WorkerCrashed, match=r"carries dataset\.order\[0\] from one pass"):
             list(loader)

@@ -252,7 +252,8 @@ def test_a_state_dict_that_fails_matters_only_to_whoever_saves():
         def state_dict(self):
             raise ValueError("the file is closed")
 
-    assert len(list(loader := make("stream", 0, dataset=Failing()))) == 5
+    loader = make("stream", 0, dataset=Failing())
+    assert len(list(loader)) == 5
     with pytest.raises(ValueError, match="closed"):
         loader.state_dict()
 

@@ -72,7 +72,7 @@ class DatasetReplay(Replay[MapRunner]):
         if sums[0] != wanted or set_up:
             sums.append(load())
             moving = changes_since(after_one)[1]
-        if witness.state is None and self._find_counters(witness, moving):
+        if witness.state is None and self._find_counters(witness, moving, as_new.numbers):
             sums = [load()] if sums[0] == sums[-1] == wanted else [load(), load()]
         elif sums[0] != wanted == sums[-1]:  # the first load may have set things up
             sums = [sums[-1], load()]
@@ -93,17 +93,22 @@ class DatasetReplay(Replay[MapRunner]):
         if not (self._attempt.between_epochs or as_new.has_shared_parts):
             self._go_on_if_resuming(why)
 
-    def _find_counters(self, witness: Anchor, moving: list[Node]) -> bool:
+    def _find_counters(self, witness: Anchor, moving: list[Node], new: counters.Numbers) -> bool:
         """Return whether anchors now put some back. Nothing else that moves can be."""
         recorded = {*witness.counters, *(self._position.latest or witness).counters}
-        owners = {slot[0] for slot in recorded}
+        # An anchor lacks a number that had not moved yet, or that lies in a dict which is long now.
+        owners, followed = {slot[0] for slot in recorded}, self._runner.own.numbers()
         slots = {node: counters.slot_of(node) for node in moving}
-        moved = {slot for slot in slots.values() if slot and slot[0] in owners}
+        moved = {slot for slot in slots.values() if slot and slot in followed}
+        moved = {slot for slot in moved if slot[1] != "item" or slot[0] in owners}
         others = [n for n in moving if slots[n] not in moved and issubclass(type(n.value), _VALUES)]
         iterators = [node for node in self._nodes if counters.is_running_iterator(node.value)]
         self._refuse_if_read(others + iterators)
         dicts = {slot[:2] for slot in moved if slot[1] == "item"}  # which may count for each key
-        self._runner.counts_with = moved | {slot for slot in recorded if slot[:2] in dicts}
+        self._runner.counts_with = {
+            slot: new.get(slot, new.get((slot[0], "class", slot[2]), 0))
+            for slot in moved | {slot for slot in recorded if slot[:2] in dicts}
+        }
         return bool(moved)
 
     def _refuse_if_read(self, suspects: list[Node]) -> None:

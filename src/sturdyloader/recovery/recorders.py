@@ -7,6 +7,7 @@ from typing import Any
 from sturdyloader.errors import LoaderError
 from sturdyloader.events.types import GeneratorUsed
 from sturdyloader.objects.checksum import fingerprint
+from sturdyloader.objects.counters import Numbers
 from sturdyloader.protocol.messages import RetireRequest, WorkerExit
 from sturdyloader.protocol.position import Anchor, Attempt, Position, Progress, Update
 from sturdyloader.protocol.tasks import NewPass, Signal
@@ -68,9 +69,9 @@ class _Anchoring(Recorder):
         assert self._worker is not None
         position, self._attempt = self._position, attempt
         self.runner.open(self._worker)
-        if position.progress.steps or position.origin:
-            if (instead := restore(self.runner, position, attempt, handles)) is not None:
-                raise WorkerExit(RetireRequest(Attempt(), instead))
+        is_new = not (position.progress.steps or position.origin)
+        if not is_new and (instead := restore(self.runner, position, attempt, handles)):
+            raise WorkerExit(RetireRequest(Attempt(), instead))
 
     def _take_anchor(self, *, with_state: bool) -> Anchor | None:
         """Return None while anchors have used up their share of the time."""
@@ -107,6 +108,7 @@ class MapRecorder(_Anchoring):
         self._has_state = job.has_source_state()
         self._loaded = self._passed_over = self._due_step = 0
         self._due = 0.0
+        self._first_numbers: Numbers = {}
 
     def start(self, attempt: Attempt, handles: SharedHandles) -> None:
         super().start(attempt, handles)
@@ -159,7 +161,8 @@ class MapRecorder(_Anchoring):
         if not is_clean and self._loaded > 2 and self._passed_over < _MOST_PASSED_OVER:
             return
         before, watched = witness.counters, self.runner.watched
-        watched |= {s[0] for s, now in self.runner.own.numbers().items() if now != before.get(s)}
+        first = self._first_numbers = self._first_numbers or before
+        watched |= {s[0] for s, now in self.runner.own.numbers().items() if now != first.get(s)}
         witness = witness._replace(counters={s: before[s] for s in before if s[0] in watched})
         self._update |= {"witness": witness, "progress": witness.first}
         if self._origin is not None:

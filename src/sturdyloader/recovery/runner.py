@@ -81,7 +81,7 @@ class MapRunner(Runner):
         self.varies = position.varies or (
             worker is not None and job.errors.policy.fetch_threads > 1
         )
-        self.counts_with: set[Slot] = set()  # those that an anchor puts back
+        self.counts_with: Numbers = {}  # those that an anchor puts back, as a new copy has them
 
     def anchor(self, *, with_state: bool) -> Anchor:
         numbers = self.own.numbers(self.watched) if self.watched else {}
@@ -93,11 +93,8 @@ class MapRunner(Runner):
             self.own.reseed(self.salt, worker)
 
     def go_to(self, anchor: Anchor) -> None:
-        # One that the anchor lacks did not exist yet, and so began at its class's value or at 0.
-        first = {
-            slot: anchor.counters.get((slot[0], "class", slot[2]), 0) for slot in self.counts_with
-        }
-        counters.restore(self.job.parts(), {s: anchor.counters.get(s, first[s]) for s in first})
+        numbers = {slot: anchor.counters.get(slot, new) for slot, new in self.counts_with.items()}
+        counters.restore(self.job.parts(), numbers)
         super().go_to(anchor)
         self.own.wait_for(anchor.random.own if anchor.random else {})
 

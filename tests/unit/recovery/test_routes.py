@@ -48,7 +48,7 @@ def test_only_reseeding_takes_a_state_on_trust_and_never_between_passes():
 def test_a_dataset_is_replayed_only_after_its_witness_has_failed():
     position = Position(Journal(), at(50).before, origin=at(0), witness=at(49))
     ways = [route.way for route in for_dataset(position, 300, has_copies=True)]
-    assert ways == [Way.WITNESS, Way.WITNESS, Way.REPLAY]
+    assert ways == [Way.WITNESS, Way.WITNESS, Way.REPLAY, Way.WITNESS]
 
 
 @pytest.mark.parametrize(("timeout", "size"), [(10, 8), (10**6, 100_000)], ids=["time", "memory"])
