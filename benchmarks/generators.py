@@ -1,13 +1,13 @@
 """The CPU time of a batch beside torch's, for datasets that own generators. And a digest's time."""
 
 import itertools
+import os
 import random
 import statistics
 import timeit
 from types import SimpleNamespace
 
 import numpy as np
-import psutil
 import torch
 from monai import data, transforms
 
@@ -38,17 +38,13 @@ def monai_dataset():
     return data.Dataset([np.zeros((1, 256, 256), "f4")] * 4000, transforms.Compose(steps))
 
 
-def cpu_seconds():
-    me = psutil.Process()
-    return sum(sum(each.cpu_times()[:2]) for each in [me, *me.children(True)])
-
-
 def milliseconds(kind, dataset, count):
-    """With the workers' start, and while they still run."""
-    before, batches = cpu_seconds(), iter(kind(dataset, 8, True, num_workers=1))
-    for _ in itertools.islice(batches, count):
+    """Of all processes, with their start and end."""
+    before, loader = sum(os.times()[:4]), kind(dataset, 8, True, num_workers=1)
+    for _ in itertools.islice(loader, count):
         pass
-    return 1000 * (cpu_seconds() - before) / count
+    getattr(loader, "close", int)()
+    return 1000 * (sum(os.times()[:4]) - before) / count
 
 
 def compare(name, dataset, count):
@@ -69,7 +65,7 @@ def search_time(count):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    compare("MONAI", monai_dataset(), 200)
+    compare("MONAI", monai_dataset(), 100)
     for count in (250, 4000):
         compare("500 patients", torch.utils.data.ConcatDataset(map(Patient, range(500))), count)
     for count in (1000, 100_000, 10_000_000):

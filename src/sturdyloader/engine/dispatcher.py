@@ -58,6 +58,7 @@ class Dispatcher:
         self.mailbox = Mailbox()
         self.emit = self.totals.events.emit
         self._supervisor = Supervisor(self.spec, self.policy)
+        self._may_leave_out = self.policy.on_error != "raise" and self.spec.recovery.keeps_position
         self._last_deaths: dict[int, Death] = {}  # by seat
         self.held_locks = HeldLocks(self.chooser.parts_of_job, self.policy)
         self._has_warned_of_shortage = False
@@ -233,7 +234,7 @@ class Dispatcher:
     def _result_of(self, worker: WorkerHandle, message: ResultMessage) -> Result:
         seat, outcome, pace = worker.seat, message.outcome, self.totals.pace
         result = Result(seat.running[0].id, seat.index)
-        if seat.record is not None:
+        if self._may_leave_out:
             result.request = seat.running[0].request
         if message.load_time:
             pace.note_load_time(seat.index, message.load_time)

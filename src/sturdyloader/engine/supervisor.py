@@ -169,11 +169,15 @@ class Supervisor:
     def on_result(self, seat: Seat, update: Update | None, *, ends_pass: bool) -> None:
         """The worker has answered its oldest task. Without an `update`, it could not start."""
         task = seat.running.popleft()
-        if update is not None and task.probe is not None:
+        if update is None or seat.record is None:
+            pass
+        elif task.probe is not None:
             seat.attempt = seat.attempt._replace(**update)
-        elif update is not None and seat.record is not None:
+        elif update or task.excluded:  # a worker's first result always has an update
             seat.record.add(task.request, task.excluded, update)
             seat.attempt = _NO_ATTEMPT
+        else:
+            seat.record.plain.append(task.request)
         seat.answered += 1
         seat.deaths_at_start = 0
         if task.wanted and self._recovery.may_load_twice:

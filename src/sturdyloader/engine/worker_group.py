@@ -175,15 +175,14 @@ class WorkerGroup:
 
 def _open(result: Result, dispatcher: Dispatcher) -> None:
     result.decode()
-    budget, recovery = dispatcher.skips, dispatcher.spec.recovery
-    if result.request and (budget.samples or result.skips):
-        request, result.request = result.request, b""
+    if result.request and (dispatcher.skips.samples or result.skips):
+        request, result.request, recovery = result.request, b"", dispatcher.spec.recovery
         if recovery.skip_shortens_epoch:
-            budget.note_step(result.worker, ends_pass=result.ends_pass)
-        elif result.error is None and recovery.keeps_position:
-            budget.note_loaded(pickle.loads(request), result.skips, recovery)
+            dispatcher.skips.note_step(result.worker, ends_pass=result.ends_pass)
+        elif result.error is None:
+            dispatcher.skips.note_loaded(pickle.loads(request), result.skips, recovery)
     if result.skips:
-        refused = budget.charge(result.skips, dispatcher.policy, recovery)
+        refused = dispatcher.skips.charge(result.skips, dispatcher.policy, dispatcher.spec.recovery)
         if refused is not None and result.error is None:
             result.batch, result.error = None, refused
         result.skips = None

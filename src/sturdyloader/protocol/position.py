@@ -14,6 +14,7 @@ from sturdyloader.objects.counters import Numbers
 from sturdyloader.randomness.own_generators import RandomState
 
 _MOST_BYTES = 4 << 20  # of requests that are kept for one worker
+_OVERHEAD = 150  # bytes of the objects around each
 _TRIM_STEPS = 4096
 _NO_NUMBERS: Numbers = {}
 _step_of = operator.itemgetter(0)
@@ -46,12 +47,11 @@ class Anchor(NamedTuple):
     first: Progress | None = None  # one answer later
 
 
-class Run(NamedTuple):
-    """A request, which repeats from this step until the next run begins."""
+Run = tuple[int, bytes, tuple[int, ...]]
+"""A step, the request that repeats from there until the next run, and its excluded positions.
 
-    step: int
-    request: bytes
-    excluded: tuple[int, ...] = ()  # the positions of samples that kill workers
+One is made for each batch, and a plain tuple costs the trainer least.
+"""
 
 
 @dataclass
@@ -113,23 +113,31 @@ class Record:
         self._fields: dict[str, Any] = position._asdict()
         self._longest = HOPELESS * replay_timeout
         self._size = 0
+        self.plain: list[bytes] = []  # appending here is `add` without the rest, and quicker
 
     def position(self) -> Position:
+        self._enter(self.plain)
         progress = self._fields["progress"]._replace(steps=self._steps)
         fields: Any = self._fields | {"journal": self._journal, "progress": progress}
         return Position(**fields)
 
     def add(self, request: bytes, excluded: Mapping[int, Any], update: Update) -> None:
-        runs, left_out = self._journal.runs, tuple(excluded)
-        if not runs or runs[-1].request != request or runs[-1].excluded != left_out:
-            runs.append(Run(self._steps, request, left_out))
-            self._size += len(request) + 150  # with the objects around it
-        self._steps += 1
-        if update:
-            self._journal.seeds += update.pop("seeds", ())
-            self._fields.update(update)
+        if self.plain:
+            self._enter(self.plain)
+        self._enter([request], tuple(excluded))
+        self._journal.seeds += update.pop("seeds", ())
+        self._fields.update(update)
         if "witness" in update or "pass_start" in update or not self._steps % _TRIM_STEPS:
             self._trim()
+
+    def _enter(self, requests: list[bytes], excluded: tuple[int, ...] = ()) -> None:
+        runs = self._journal.runs
+        for step, request in enumerate(requests, self._steps):
+            if not runs or runs[-1][1] != request or runs[-1][2] != excluded:
+                runs.append((step, request, excluded))
+                self._size += len(request) + _OVERHEAD
+        self._steps += len(requests)
+        requests.clear()
 
     def _trim(self) -> None:
         """Forget the anchors from which a replay is out of reach, and the requests since them."""
@@ -142,4 +150,4 @@ class Record:
             anchors = filter(None, map(fields.get, ("pass_start", "edge", "witness")))
             first = min((each.before.steps for each in anchors), default=self._steps)
             self._journal = self._journal.part(first, self._steps)
-            self._size = sum(len(run.request) + 150 for run in self._journal.runs)
+            self._size = sum(len(run[1]) + _OVERHEAD for run in self._journal.runs)

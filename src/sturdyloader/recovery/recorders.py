@@ -25,6 +25,7 @@ from sturdyloader.worker.job import Job
 _SHARE = 0.02  # of a worker's time that anchors may take
 _BURST = 0.03  # seconds that they may take at once
 _WITNESS_SECONDS = 0.1
+_WITNESS_SHARE = 0.002
 _MOST_PASSED_OVER = 8
 _MOST_REPORTED = 32  # generators. With more, each record probably has its own
 _STICKS = "its load_state_dict() also moves the start of later passes"
@@ -121,7 +122,7 @@ class MapRecorder(_Anchoring):
 
     def load(self, request: Request, arena: Arena) -> Any:
         self._loaded += 1
-        if self._loaded < self._due_step and time.monotonic() < self._due:
+        if self._loaded < self._due_step and self.runner.ended_at < self._due:
             return self.runner.step(request, arena, checked=False)
         # The trainer draws between two batches that it loads itself.
         anchor = self._take_anchor(with_state=True) if self._worker is None else self._latest
@@ -153,7 +154,8 @@ class MapRecorder(_Anchoring):
                 self._update["latest"] = anchor
             if anchor and anchor.random and not self._position.progress.steps:
                 self._report_draws(self._own_at_start, anchor.random.own)
-        return super().take_update()
+        update, self._update = self._update, {}
+        return update
 
     def _note_witness(self, witness: Anchor, is_clean: bool, began: float) -> None:
         """A batch in which something failed may not fail again, so a clean one is preferred."""
@@ -171,8 +173,8 @@ class MapRecorder(_Anchoring):
         now = time.monotonic()
         checking = now - began - (witness.first.seconds - witness.before.seconds)
         # State shows more clearly after many batches, however quick those are.
-        self._passed_over, self._due_step = 0, 2 * self._loaded
-        self._due = now + max(_WITNESS_SECONDS, 2 * checking / _SHARE)
+        self._passed_over, self._due_step = 0, 4 * self._loaded - 2
+        self._due = now + max(_WITNESS_SECONDS, checking / _WITNESS_SHARE)
 
 
 class StreamRecorder(_Anchoring):

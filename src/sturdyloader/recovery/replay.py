@@ -120,12 +120,11 @@ class Replay(abc.ABC, Generic[_Runner]):
         """Return whether it went without an exception. One counts in the checksum."""
         if time.monotonic() - self._began > self._route.until:
             raise Failed(self._too_slow())
-        excluded: Any = dict.fromkeys(run.excluded)
+        _, request, positions = run
+        excluded: Any = dict.fromkeys(positions)
         self._job.errors.begin(excluded, retries=self._RETRIES)
         with contextlib.suppress(Exception):
-            self._runner.step(
-                functools.partial(pickle.loads, run.request), Arena(), checked=checked
-            )
+            self._runner.step(functools.partial(pickle.loads, request), Arena(), checked=checked)
             return True
         return False
 

@@ -81,6 +81,7 @@ class MapRunner(Runner):
         self.varies = position.varies or (
             worker is not None and job.errors.policy.fetch_threads > 1
         )
+        self.ended_at = 0.0  # the latest step
         self.counts_with: Numbers = {}  # those that an anchor puts back, as a new copy has them
 
     def anchor(self, *, with_state: bool) -> Anchor:
@@ -99,15 +100,18 @@ class MapRunner(Runner):
         self.own.wait_for(anchor.random.own if anchor.random else {})
 
     def step(self, request: Request, arena: Arena, *, checked: bool) -> Any:
-        began, product = time.monotonic(), None
+        began, product, errors = time.monotonic(), None, self.job.errors
         try:
-            return (product := self._load(request, arena))
+            if errors.excluded or errors.retries_left or self.own.waiting or self.salt:
+                return (product := self._load(request, arena))
+            return (product := self.job.load(request(), arena))
         except Exception as error:
             product = type(error).__qualname__
             raise
         finally:
             self.steps += 1
-            self.seconds += time.monotonic() - began
+            self.ended_at = now = time.monotonic()
+            self.seconds += now - began
             if checked:
                 self.checksum = _checksum(product, rng.mark())
 

@@ -69,7 +69,7 @@ class StreamReplay(Replay[StreamRunner]):
         """No batch of the next pass is known. So begin it again and again, and compare."""
         runner, parts = self._runner, self._job.parts()
         fetches = [run for run in self._position.journal.runs if not _begins_pass(run)]
-        trial = [Run(0, codec.dumps(NewPass(None))), *fetches[-1:] * _TRIAL_BATCHES]
+        trial = [(0, codec.dumps(NewPass(None)), ()), *fetches[-1:] * _TRIAL_BATCHES]
         if edge.state is not None:
             self._go_to(edge)
             if all(map(self._step, trial[:2])) and runner.checksum == fingerprint(Signal.END, 0):
@@ -106,9 +106,7 @@ class StreamReplay(Replay[StreamRunner]):
             else "it begins its next pass with new seeds, and without what the last one left for it"
         )
         begin = next(filter(_begins_pass, reversed(position.journal.runs)), None)
-        begun = (
-            [begin._replace(step=0)] if begin and not (edge and position.progress.answers) else []
-        )
+        begun = [(0, *begin[1:])] if begin and not (edge and position.progress.answers) else []
         start = edge or position.pass_start
         return Position(
             Journal(begun),
@@ -120,4 +118,4 @@ class StreamReplay(Replay[StreamRunner]):
 
 
 def _begins_pass(run: Run) -> bool:
-    return isinstance(pickle.loads(run.request), NewPass)
+    return isinstance(pickle.loads(run[1]), NewPass)

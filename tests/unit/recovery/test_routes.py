@@ -60,6 +60,6 @@ def test_the_trainer_forgets_requests_that_no_replay_can_use(timeout, size):
         record.add(request, {}, update)
         if step == 15:
             early = record.position()
-    assert [run.request for run in early.journal.steps(0, 16)] == requests[:16]
+    assert [run[1] for run in early.journal.steps(0, 16)] == requests[:16]
     late = record.position()
-    assert (late.origin, [run.request for run in late.journal.runs]) == (None, requests[90:])
+    assert (late.origin, [run[1] for run in late.journal.runs]) == (None, requests[90:])

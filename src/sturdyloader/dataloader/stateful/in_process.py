@@ -18,7 +18,7 @@ from sturdyloader.engine.inline import Inline
 from sturdyloader.engine.runtime import runtime_of, settings_of
 from sturdyloader.errors import LoaderError
 from sturdyloader.protocol.messages import CannotGoOn, WorkerExit
-from sturdyloader.protocol.position import Anchor, Attempt, Journal, Position, Progress, Record, Run
+from sturdyloader.protocol.position import Anchor, Attempt, Journal, Position, Progress, Record
 from sturdyloader.protocol.tasks import NewPass, Recovery
 from sturdyloader.randomness import rng
 from sturdyloader.randomness.own_generators import RandomState
@@ -202,7 +202,7 @@ def present_position(position: Position, runner: Runner, random: RandomState | N
 def _at_witness(witness: Anchor, request: Any) -> Position:
     """The trainer draws between two batches, so no more than one can be loaded again."""
     with contextlib.suppress(Exception):  # an index need not be picklable without workers
-        journal = Journal([Run(witness.before.steps, codec.dumps(request))])
+        journal = Journal([(witness.before.steps, codec.dumps(request), ())])
         return Position(journal, witness.first or Progress(), witness=witness)
     return Position(Journal())
 

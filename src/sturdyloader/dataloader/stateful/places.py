@@ -35,14 +35,14 @@ def export_position(position: Position, *, is_stream: bool) -> Place:
         "entropy": position.entropy,
         "varies": position.varies,
         "new starts": position.new_starts,
-        "journal": [(run.step, _request_out(run.request), run.excluded) for run in journal.runs],
+        "journal": [(step, _request_out(request), out) for step, request, out in journal.runs],
         "seeds": journal.seeds,
         "anchors": {name: anchor and _anchor_out(anchor) for name, anchor in anchors.items()},
     }
 
 
 def import_position(place: Place) -> Position:
-    runs = [Run(step, _request_in(request), out) for step, request, out in place["journal"]]
+    runs = [(step, _request_in(request), out) for step, request, out in place["journal"]]
     stored = {field: place["anchors"][name] for name, field in _ANCHORS.items()}
     return Position(
         Journal(runs, list(place["seeds"])),
@@ -67,7 +67,7 @@ def _without_dear_replay(position: Position) -> Position:
     """Keep only the indices that a resume needs, unless all of them are few and plain."""
     journal, witness, end = position.journal, position.witness, position.progress.steps
     runs = journal.part(0, end).runs if position.origin else []
-    if runs and sum(len(run.request) for run in runs) <= _MOST_BYTES and _are_plain(runs):
+    if runs and sum(len(request) for _, request, _ in runs) <= _MOST_BYTES and _are_plain(runs):
         return position
     if witness is not None:
         step = witness.before.steps
@@ -89,7 +89,7 @@ def _are_plain(runs: list[Run]) -> bool:
             return value.dtype.kind not in "OV"
         return type(value) in graph.SCALARS - {complex, range} or type(value) is torch.Tensor
 
-    return all(is_plain(_request_out(run.request)) for run in runs)
+    return all(is_plain(_request_out(request)) for _, request, _ in runs)
 
 
 def _request_out(data: bytes) -> tuple[Any, ...]:
