@@ -7,6 +7,7 @@ raised as a `LoaderError`.
 """
 
 import errno
+import math
 import time
 import weakref
 from dataclasses import dataclass, replace
@@ -32,15 +33,19 @@ from sturdyloader.platform import Channel, error_number, explain_shortage, locks
 from sturdyloader.policy import Policy
 from sturdyloader.protocol.messages import (
     HUGE,
+    QUICK_PART,
     CannotGoOn,
+    Ending,
     ResultMessage,
     RetireRequest,
+    WorkerReady,
     WorkerWarning,
 )
 from sturdyloader.protocol.tasks import JobSpec, Signal, Task
 from sturdyloader.text.private_text import joined
 from sturdyloader.text.units import size_text
 from sturdyloader.transport import exceptions
+from sturdyloader.transport.codec import COPY_LIMIT
 from sturdyloader.transport.ring import Ring, Slot
 
 
@@ -111,8 +116,10 @@ class Dispatcher:
             supervisor.submit(mailbox.inbox.popleft())
         mailbox.wants_slots = True  # set first, so that a slot freed meanwhile wakes the loop
         self.ring.collect()
-        admits, lacks_slots = self.memory.admits, False
+        admits, lacks_slots = self.memory.admits if self.memory.holds_back else None, False
         passed_over: list[Seat] = []
+        if self.spec.workload.is_pool:
+            supervisor.reassign()
         while (seat := supervisor.next_seat(passed_over)) is not None:
             task = supervisor.next_task(seat)
             if admits and not admits(task, is_alone := supervisor.is_any_waiting_to_be_alone()):
@@ -125,6 +132,21 @@ class Dispatcher:
                 passed_over.append(seat)
                 lacks_slots = True
         mailbox.wants_slots = lacks_slots
+
+    def recall_parts(self) -> float:
+        """Take back the parts that wait behind a slow one. Return when to look again."""
+        now, due = time.monotonic(), math.inf
+        for worker in self.workers.running.values():
+            if now > worker.recall_at:
+                # By the second look, a claim that was made just before the first has arrived.
+                last, seat = worker.page.recall_parts(), worker.seat
+                worker.recall_at = now + QUICK_PART if last is None else math.inf
+                if last is not None:
+                    self._supervisor.on_recall(seat, last)
+                    task = seat.running[0]
+                    self.mailbox.post_part(task, Result(task.id, seat.index, batch=Signal.NOTHING))
+            due = min(due, worker.recall_at)
+        return due
 
     def receive_results(self, ready: list[Channel]) -> bool:
         """Read the channels that are `ready`. Return whether there is more to do than send."""
@@ -172,6 +194,12 @@ class Dispatcher:
         for message, _ in worker.channel.take_arrived(to_the_end=to_the_end):
             if type(message) is tuple:
                 self._on_result(worker, ResultMessage._make(message))
+            elif type(message) is list:
+                self._supervisor.on_part(seat)
+                task = seat.running[0]
+                self.mailbox.post_part(task, Result(task.id, seat.index, message[0]))
+            elif isinstance(message, WorkerReady):
+                self._supervisor.on_ready(seat)
             elif isinstance(message, RetireRequest):
                 self._on_retirement(worker, message)
             elif isinstance(message, WorkerWarning):
@@ -190,17 +218,20 @@ class Dispatcher:
             self.totals.restarts[worker.seat.index] += 1
 
     def _on_result(self, worker: WorkerHandle, message: ResultMessage) -> None:
-        seat, slot, calls = worker.seat, worker.lent.popleft(), self.memory.calls
+        seat, slot = worker.seat, worker.lent.popleft()
         result = self._result_of(worker, message) if seat.running[0].wanted else None
         if result is not None and not self._supervisor.has_produced:
             self.chooser.keep_method()
-        if calls is not None:
-            calls.on_end(worker, seat.running[0], message.added_memory)
+        if self.memory.of_calls:  # its result is in the worker and in the slot at once
+            self.memory.on_call_end(worker, seat.running[0], 2 * message.needed)
+            worker.recall_at = math.inf
+            assert result is not None
+            result.was_quick = message.slowest[0] < QUICK_PART / 2 and message.needed < COPY_LIMIT
         ends_pass = message.outcome is Signal.END
         update = None if message.during_start else message.update
         self._supervisor.on_result(seat, update, ends_pass=ends_pass)
         if message.load_time or seat.answered == 2:  # the worker has just measured itself
-            self.memory.note_size(worker)
+            self.memory.gauge.note_size(worker)
         if result is None:
             return
         if self.spec.positions:
@@ -218,9 +249,11 @@ class Dispatcher:
             if error.errno is None:  # raised by a signal handler
                 raise
             result.encoded, result.error = None, failures.mapping_error(message.used, error)
-        is_huge = self.spec.workload.memory_is_per_task and slot.size > HUGE
-        if is_huge and slot.number in self.ring.slots:
-            self.ring.give_away(slot, result.lease)
+        if self.spec.workload.memory_is_per_task and slot.number in self.ring.slots:
+            if result.lease is not None:  # a part that is kept must not keep the whole result
+                result.lease.must_copy = True
+            if slot.size > HUGE:
+                self.ring.give_away(slot, result.lease)
 
     def _warn_of_shortage(self, needed: int, code: int) -> None:
         if not self._has_warned_of_shortage:
@@ -262,12 +295,24 @@ class Dispatcher:
     def start_workers(self) -> None:
         """Fill the empty seats."""
         for seat in () if self.is_steady else self._supervisor.seats:
-            if not seat.occupied and seat.start_at <= time.monotonic():
+            is_over = self.mailbox.is_draining and seat.ending is not Ending.NONE
+            if not (seat.occupied or is_over) and seat.start_at <= time.monotonic():
                 try:
                     self.workers.start(seat, may_dump_core=not self.totals.has_dumped_core)
                     self._supervisor.on_start(seat)
                 except OSError as error:
                     self._on_refused(seat, error_number(error))
+
+    def drain(self) -> bool:
+        """Have each worker end once it has nothing more to do. Return whether all have."""
+        for worker in self.workers.running.values():
+            if not worker.page.is_asked_to_retire:
+                self.workers.retire(worker.seat.index, None)
+        return not self.workers.running and not any(s.refusals for s in self._supervisor.seats)
+
+    @property
+    def lacks_ready_worker(self) -> bool:
+        return self._supervisor.lacks_ready_worker
 
     def reap_workers(self) -> None:
         """Act on the spawner's news: which processes have started, and which have ended."""
@@ -306,10 +351,16 @@ class Dispatcher:
             self.workers.remove(worker, is_dead=is_dead)
             self._supervisor.on_retire(seat, worker.retirement)
             return
+        if worker.has_hung_in_openmp:
+            self.workers.remove(worker, is_dead=is_dead)
+            self._supervisor.on_retire(seat, RetireRequest())
+            return
         death = self.workers.handle_exit(worker, code, is_dead=is_dead)
         self._last_deaths[seat.index] = death
-        if (calls := self.memory.calls) and death.sample and death.event.out_of_memory:
-            calls.on_end(worker, seat.running[0], worker.memory - worker.page.idle_memory)
+        if self.memory.of_calls and death.sample and death.event.out_of_memory:
+            added = worker.memory - worker.page.idle_memory
+            self.memory.on_call_end(worker, seat.running[0], added)
+            worker.is_blameless = self.memory.is_crowded
         self.held_locks.suspect(death.leading_to)
         if death.may_have_dumped_core:  # more core files would add nothing, and may fill the disk
             self.totals.has_dumped_core = True
@@ -335,6 +386,8 @@ class Dispatcher:
         workers = self.workers
         if workers.spawner_is_ready:
             mailbox = self.mailbox
+            if self.spec.workload.is_pool:
+                workers.run_sigterm_handlers()
             workers.stop_all(lambda: mailbox.stop_by or 0, lambda: mailbox.clean_up_by)
         if not (in_order := workers.spawner_is_ready and not workers.running):
             workers.close(grace=0)

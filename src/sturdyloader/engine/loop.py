@@ -125,6 +125,7 @@ class Loop:
     def _serve(self) -> None:
         dispatcher, mailbox, fast_path = self.dispatcher, self.mailbox, self.fast_path
         ready: list[Channel] = []
+        is_pool = dispatcher.spec.workload.is_pool
         while not self._is_ending:
             with dispatcher.lock:
                 fast_path.disable()
@@ -135,11 +136,14 @@ class Loop:
                     break
                 self._check_timers()
                 dispatcher.start_workers()
+                if mailbox.is_draining and dispatcher.drain():
+                    break
                 dispatcher.send_tasks()
                 self._set_timer()
+                recall_due = dispatcher.recall_parts() if is_pool else math.inf
                 fast_path.enable_if_wanted()
             mailbox.announce()
-            ready = fast_path.wait_in_loop(self._timer_due)
+            ready = fast_path.wait_in_loop(min(self._timer_due, recall_due))
             if time.monotonic() > dispatcher.relauncher.suspend_at:
                 self._suspend()
         with dispatcher.lock:
@@ -165,7 +169,8 @@ class Loop:
 
     def _set_timer(self) -> None:
         dispatcher = self.dispatcher
-        if dispatcher.is_steady and not dispatcher.memory.admits:  # which may move the next check
+        # Holding back may move the next check.
+        if dispatcher.is_steady and not dispatcher.memory.holds_back:
             return
         dispatcher.check_if_steady()
         polling = time.monotonic() + _POLL_SECONDS if dispatcher.needs_polling else math.inf

@@ -35,6 +35,7 @@ class Mailbox:
         self.stop_by: float | None = None  # the time at which busy workers are killed
         self.clean_up_by = 0.0  # the same, for workers that are running their finalizers
         self.exiting = False
+        self.is_draining = False  # no task will come, and the workers may take their time to end
         self._errand: Callable[[], None] | None = None  # the caller runs it when it next waits
         self.is_in_demand = False  # the caller has submitted or waited since this was last cleared
         self.waker: Waker | None = Waker()
@@ -85,6 +86,12 @@ class Mailbox:
             self.arrivals += 1
         if task is not None and task.callback is not None:
             self.callbacks.put(functools.partial(task.callback, result))
+
+    def post_part(self, task: Task, result: Result) -> None:
+        """Tell the task's callback of a part's result, or that parts have been taken from it."""
+        assert task.callback is not None
+        result.parts_left = task.parts
+        self.callbacks.put(functools.partial(task.callback, result))
 
     def announce(self) -> None:
         """Best called just before blocking: the caller wakes up to wait for the GIL."""

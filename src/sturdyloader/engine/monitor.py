@@ -1,6 +1,7 @@
 """The periodic checks of the workers and their launcher, for hangs and missed deadlines."""
 
 import functools
+import math
 import time
 import weakref
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from sturdyloader.engine.stalls import Stalls
 from sturdyloader.events import types as events
 from sturdyloader.events.types import indented
 from sturdyloader.platform import procinfo
+from sturdyloader.platform.job_memory import outrank_trainer
 from sturdyloader.protocol.status_page import Phase, Status
 from sturdyloader.text.private_text import formatted
 
@@ -26,6 +28,10 @@ _SLOW = "{worker}, has made no progress {activity} for {seconds:.3g} s.{sequel}{
 _LEFT_TO_WAIT = (
     " It may only be waiting, as for storage or a lock, so it is left to. The setting hang_timeout "
     "would limit that."
+)
+_OPENMP = (
+    "a forked worker hung in OpenMP, whose threads this process had already started. New workers "
+    "compute in one thread. For more, give the Pool a spawn context."
 )
 
 
@@ -46,7 +52,8 @@ class Monitor:
         self._dispatcher = dispatcher
         self._workers, self._emit = dispatcher.workers, dispatcher.emit
         self._tick = tick_length(dispatcher.policy)
-        self._last_check = self._last_rss_check = time.monotonic()
+        self._last_check = time.monotonic()
+        self._last_rss_check = -math.inf
         self._launcher_hangs = HangDetector(dispatcher.policy, may_wait_for_input=False)
         self._dumps: list[StackDump] = []
         monitor = weakref.proxy(self)  # a cycle would keep the workers' descriptors open
@@ -75,6 +82,7 @@ class Monitor:
         if now - self._last_rss_check > _RSS_CHECK_SECONDS:
             self._last_rss_check = now
             workers.oom.age()
+            outrank_trainer(workers.pids.values(), workers.oom.cgroup.limit())
             self._emit(events.Heartbeat())
             for seat, pid in workers.pids.items():
                 worker = workers.running[seat]
@@ -101,8 +109,17 @@ class Monitor:
 
     def _check_worker(self, worker: WorkerHandle, elapsed: float) -> None:
         pid = worker.process.pid
-        if pid is None or not worker.seat.running or worker.channel.ended or worker.hang:
+        is_awaited = worker.seat.running or (
+            not worker.seat.is_ready and self._dispatcher.lacks_ready_worker
+        )
+        if pid is None or not is_awaited or worker.channel.ended or worker.hang:
             worker.hangs.reset()
+            return
+        may_hang = worker.spec.workload.is_pool and worker.hangs.stuck_for and not worker.abandon_at
+        if may_hang and procinfo.hangs_in_openmp(pid):
+            worker.has_hung_in_openmp = self._workers.avoids_openmp = True
+            self._emit(events.Notice(_OPENMP, once=True))
+            self._workers.kill(worker, for_a_rerun=True)
             return
         status, measure = worker.page.read(), functools.partial(procinfo.activity, pid)
         alarm = worker.hangs.observe(elapsed, status, worker.seat.answered, measure)

@@ -1,6 +1,7 @@
 """The worker processes: starting, killing and reaping them. What follows is the dispatcher's."""
 
 import itertools
+import math
 import multiprocessing
 import pickle
 import time
@@ -19,7 +20,7 @@ from sturdyloader.launch.spawners import Spawner
 from sturdyloader.memory.sizes import Growth, Sizes
 from sturdyloader.platform import Channel, StackLog, lifetime, signals, wait
 from sturdyloader.platform.cgroups import MemoryCgroup, OomWatch
-from sturdyloader.platform.job_memory import Room
+from sturdyloader.platform.job_memory import Room, outrank_trainer
 from sturdyloader.platform.ranks import ProcessRef, this_process
 from sturdyloader.policy import Policy
 from sturdyloader.protocol.messages import Ending, RetireRequest, TaskMessage, WorkerConfig
@@ -31,7 +32,9 @@ from sturdyloader.transport.ring import Ring, Slot
 EXIT_SECONDS = 1.0  # for a worker that has closed its channel to end
 RETIRE_SECONDS = 5.0  # for one that has asked to be replaced, whose own threads may never end
 KILL_SECONDS = 5.0  # for SIGKILL to work; longer means that the worker is stuck in the kernel
+HANDLER_SECONDS = 30.0  # for a pool's worker that handles SIGTERM to end
 _REAP_SECONDS = 0.5
+_PARTS_SECONDS = 0.01
 
 _keys = itertools.count()
 
@@ -55,10 +58,12 @@ class WorkerHandle:
     retirement: RetireRequest | None = None  # if it has asked to be replaced
     hang: tuple[str, Status] | None = None  # the cause and its status, if we are ending it for one
     has_used_up_replay: bool = False  # that is the hang
+    has_hung_in_openmp: bool = False
     sizes: Sizes = field(default_factory=Sizes)
     retires_for: Room | None = None  # set if we have asked it to retire for lack of memory
     is_blameless: bool = False  # its task is not why we are ending it
     lacked: Room | None = None  # if we are ending it for memory
+    recall_at: float = math.inf  # when the parts that it has not begun are taken back
     kill_at: float | None = None  # when it is killed, unless it has ended
     abandon_at: float | None = None  # when we stop waiting for that kill to work
 
@@ -66,7 +71,10 @@ class WorkerHandle:
         dropped = [number for number in self.known_slots if number not in ring.slots]
         loan = (slot.number, slot.size, slot.allowance) if slot else None
         options = task.probe, task.has_own_draws, task.excluded, len(task.handles)
-        message = TaskMessage(task.request, task.wanted, loan, dropped, *options)
+        message = TaskMessage(task.request, task.wanted, loan, dropped, *options, task.parts)
+        if task.parts is not None:
+            self.page.offer_parts(task.parts.start)
+            self.recall_at = time.monotonic() + _PARTS_SECONDS
         if slot is None or slot.number in self.known_slots:
             self.channel.send(tuple(message), task.handles)
         else:
@@ -79,7 +87,7 @@ class WorkerHandle:
         """Name that position in its oldest task."""
         task = self.seat.running[0]
         if task.name is not None:
-            return task.name(position)
+            return task.name(position if task.parts is None else task.parts.start)
         if isinstance(request := pickle.loads(task.request), NewPass):
             return SampleRef("the start of its stream")
         item = "" if position is None else f"item {position} of "
@@ -109,7 +117,7 @@ class WorkerManager:
         self._ring = ring
         self._trainer = this_process()
         self._trial: WorkerHandle | None = None
-        self.spawner_is_ready = self._holds_files = False
+        self.spawner_is_ready = self._holds_files = self.avoids_openmp = False
         self.oom = OomWatch(MemoryCgroup.find())
         self.running: dict[int, WorkerHandle] = {}  # by seat
         self._take_snapshot()
@@ -122,6 +130,10 @@ class WorkerManager:
     @property
     def awaits_pids(self) -> bool:
         return len(self.pids) < len(self.running)
+
+    def name_of(self, seat: int) -> str:
+        """Return nothing unless the job has a name for its workers."""
+        return self._spec.name and f"{self._spec.name}-{':'.join(map(str, self._identities[seat]))}"
 
     def find(self, key: int) -> WorkerHandle | None:
         return next((worker for worker in self.running.values() if worker.key == key), None)
@@ -145,13 +157,13 @@ class WorkerManager:
 
     def _start(self, seat: Seat, *, may_dump_core: bool) -> WorkerHandle:
         key, stacks, (page, handles) = next(_keys), StackLog(), StatusPage.create()
-        line = self.spawner.start(key, f"sturdyloader-worker-{seat.index}")
-        spec, policy = self._spec, self._policy
+        spec, policy, name = self._spec, self._policy, f"sturdyloader-worker-{seat.index}"
+        line = self.spawner.start(key, name, ends_helpers=spec.workload.is_pool)
         config = WorkerConfig(
             worker=seat.index,
             workers=len(self._identities),
             recovery=type(spec.recovery),
-            measures_tasks=spec.workload.memory_is_per_task,
+            runs_calls=spec.workload.memory_is_per_task,
             position=seat.position(),
             attempt=seat.attempt,
             policy=policy,
@@ -159,6 +171,8 @@ class WorkerManager:
             earlier_ending=seat.ending,
             may_dump_core=may_dump_core,
             identity=self._identities[seat.index % len(self._identities)],
+            name=self.name_of(seat.index),
+            avoids_openmp=self.avoids_openmp,
         )
         line.send(config, [*handles, *stacks.handles])
         process = self._trainer._replace(name=seat.index, pid=None)
@@ -173,6 +187,8 @@ class WorkerManager:
 
     def set_pid(self, worker: WorkerHandle, pid: int) -> None:
         worker.process = worker.process._replace(pid=pid)
+        if worker.seat.generation:  # the monitor's first check finds the first workers
+            outrank_trainer([pid], self.oom.cgroup.limit())
         self._take_snapshot()
 
     def forbid_core_files(self) -> None:
@@ -192,7 +208,7 @@ class WorkerManager:
             else:
                 self.spawner.signal(worker.key, signals.KILL)
 
-    def retire(self, seat: int, room: Room) -> None:
+    def retire(self, seat: int, room: Room | None) -> None:
         """Have it end after its present task, rather than after all that it has been sent."""
         worker = self.running[seat]
         worker.retires_for = room
@@ -210,7 +226,11 @@ class WorkerManager:
         for worker in [each for each in self.running.values() if each.process.pid]:
             if worker.abandon_at is not None and now > worker.abandon_at:
                 return worker
-            if worker.channel.ended or worker.retirement is not None:
+            # As the standard pool's, such a worker may finish its threads and finalizers.
+            is_patient = (
+                self._spec.workload.is_pool and worker.retirement and not worker.retires_for
+            )
+            if (worker.channel.ended or worker.retirement is not None) and not is_patient:
                 patience = EXIT_SECONDS if worker.retirement is None else RETIRE_SECONDS
                 worker.kill_at = worker.kill_at or now + patience
                 if now > worker.kill_at:
@@ -273,6 +293,20 @@ class WorkerManager:
         self.spawner.close(grace)
         self.spawner_is_ready = False
         self._remove_all()
+
+    def run_sigterm_handlers(self) -> None:
+        """End the workers that have none at once, and give the others time for theirs."""
+        if not any(worker.page.handles_sigterm for worker in self.running.values()):
+            return
+        for worker in self.running.values():
+            if worker.page.handles_sigterm:
+                self.spawner.signal(worker.key, signals.TERMINATE)
+                worker.channel.hang_up()
+            else:
+                self.kill(worker)
+        deadline = time.monotonic() + HANDLER_SECONDS
+        while self.running and time.monotonic() < deadline:
+            self._reap(0.002)
 
     def stop_all(
         self, deadline: Callable[[], float], cleaning_deadline: Callable[[], float]

@@ -54,8 +54,7 @@ class Stalls:
         self._on_stuck, self._on_waiting = on_stuck, on_waiting
         self._limit = dispatcher.policy.stall_timeout or 0
         # A `Pool`'s task cannot be tried twice at once, so there this setting is a plain limit.
-        is_given = self._limit != SETTINGS["stall_timeout"].default
-        self._is_a_limit = dispatcher.spec.workload.may_be_long and is_given
+        self._is_a_limit = self._limit != SETTINGS["stall_timeout"].default
         self._stalls: dict[WorkerHandle, _Stall] = {}
 
     def __contains__(self, worker: WorkerHandle) -> bool:
@@ -87,7 +86,9 @@ class Stalls:
 
     def _is_stuck(self, stall: _Stall) -> bool:
         worker, pid = stall.worker, stall.worker.process.pid or 0
-        if self._is_a_limit or procinfo.is_deadlocked(pid):
+        if worker.spec.workload.may_be_long:
+            return bool(self._is_a_limit)
+        if procinfo.is_deadlocked(pid):
             return True
         is_endless = isinstance(worker.spec.recovery, Reseed)  # then the others need no trial
         others_load = (stall.has_passed and stall.waited > self._limit * _CATCHING_UP) or (
@@ -98,7 +99,7 @@ class Stalls:
         # A new connection cures a dead one. If that stalls too, the server may be away while the
         # others load from a cache, so its sample is not to blame.
         task = worker.seat.running[0]
-        return not (task.parent or task).restarts or procinfo.wait_of_tree(pid) is Wait.LOCAL
+        return not (task.parent or task).killed_in or procinfo.wait_of_tree(pid) is Wait.LOCAL
 
     def _is_any_waiting(self) -> bool:
         """Whether a worker that has long been on one sample is at work, or waits for a reason."""

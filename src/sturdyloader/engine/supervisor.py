@@ -67,6 +67,7 @@ class Seat:
     attempt: Attempt = _NO_ATTEMPT
     ending: Ending = Ending.NONE
     occupied: bool = False
+    is_ready: bool = False  # for tasks. A pool's worker is not while it runs its initializer
     waiting: deque[Task] = field(default_factory=deque)
     running: deque[Task] = field(default_factory=deque)
     last_answered: Task | None = None  # kept only if it is safe to load again
@@ -87,6 +88,8 @@ class Seat:
         if status.phase < Phase.LOAD or not self.running:
             return None, None
         task = self.running[0]
+        if task.parts is not None:
+            return task, task.parts.start
         return task, status.position if task.probe is None else task.probe
 
 
@@ -136,13 +139,24 @@ class Supervisor:
             seat
             for seat in self.seats
             if (seat.waiting or (unassigned and len(seat.running) < self._most_running))
-            and seat.occupied
+            and seat.is_ready
             and seat not in passed_over
         ]
         return min(ready, key=_urgency) if ready else None
 
     def next_task(self, seat: Seat) -> Task:
         return (seat.waiting or self._unassigned)[0]
+
+    def reassign(self) -> None:
+        """Give a task that waits for its seat's new worker to one that is ready and idle."""
+        idle = [seat for seat in self.seats if seat.is_ready and not (seat.running or seat.waiting)]
+        for seat in self.seats if idle else ():
+            if idle and not seat.is_ready and seat.waiting and seat.waiting[0].seat is None:
+                idle.pop().waiting.append(seat.waiting.popleft())
+
+    @property
+    def lacks_ready_worker(self) -> bool:
+        return any(self.tasks()) and not any(seat.is_ready for seat in self.seats)
 
     def on_sent(self, seat: Seat) -> None:
         seat.running.append(task := (seat.waiting or self._unassigned).popleft())
@@ -152,8 +166,11 @@ class Supervisor:
         return any(task.runs_alone for seat in self.seats for task in seat.waiting)
 
     def on_start(self, seat: Seat) -> None:
-        """A worker has been asked for. It can be sent tasks already."""
-        seat.occupied, seat.answered = True, 0
+        """A worker has been asked for. A loader's can be sent tasks already."""
+        seat.occupied, seat.is_ready, seat.answered = True, not self._workload.is_pool, 0
+
+    def on_ready(self, seat: Seat) -> None:
+        seat.is_ready, seat.deaths_at_start = True, 0
 
     def on_started(self, seat: Seat) -> None:
         seat.refusals, seat.start_at = 0, 0
@@ -186,6 +203,17 @@ class Supervisor:
             seat.deaths_without_progress, self.has_produced = 0, True
         if task.probe is None:
             seat.step = seat.step + 1 if task.wanted and not ends_pass else 0
+
+    def on_part(self, seat: Seat) -> None:
+        task = seat.running[0]
+        assert task.parts is not None
+        task.parts, task.runs_alone, seat.deaths_without_progress = task.parts[1:], False, 0
+
+    def on_recall(self, seat: Seat, last: int) -> None:
+        """The worker will begin no part after that one."""
+        task = seat.running[0]
+        assert task.parts is not None
+        task.parts = range(task.parts.start, last + 1)
 
     def on_retire(self, seat: Seat, request: RetireRequest) -> None:
         """The worker has ended at its own request."""
@@ -237,7 +265,14 @@ class Supervisor:
         if task is not None and task.probe is None:
             probe = Task(task.id, task.request, seat.index, wanted=False, parent=task)
             seat.waiting.extendleft(
-                replace(probe, probe=each, has_own_draws=own, deaths=[], excluded=task.excluded)
+                replace(
+                    probe,
+                    probe=each,
+                    has_own_draws=own,
+                    deaths=[],
+                    killed_in=[],
+                    excluded=task.excluded,
+                )
                 for each, own in reversed(self._probes(task, position, from_outside))
             )
             seat.attempt = seat.attempt._replace(draws=None)
@@ -274,7 +309,7 @@ class Supervisor:
     def reset_deaths(self) -> None:
         """Before any batch: all workers are gone, and the next ones start in another way."""
         for task in self.tasks():
-            task.deaths, task.restarts = [], 0
+            task.deaths, task.killed_in = [], []
         for seat in self.seats:
             self._requeue(seat)
             seat.waiting = deque(task for task in seat.waiting if task.probe is None)
@@ -283,7 +318,7 @@ class Supervisor:
             seat.deaths_at_start = seat.deaths_without_progress = 0
 
     def _blame(self, seat: Seat, task: Task, position: int | None) -> None:
-        (task.parent or task).restarts += 1
+        (task.parent or task).killed_in.append(seat.index)
         if task.probe is not None:
             is_to_blame = seat.answered == 0  # or an earlier task may have damaged the worker
         else:
@@ -342,19 +377,20 @@ class Supervisor:
 
     def _requeue(self, seat: Seat) -> None:
         """The worker is gone. Whatever it had not answered waits for the next one."""
-        seat.occupied = False
+        seat.occupied = seat.is_ready = False
         tasks, seat.waiting = [*seat.running, *seat.waiting], deque()
         seat.running.clear()
         for task in reversed(tasks):
-            # A task that may fail stays where it has killed, so that its deaths can be refunded.
+            # One that has killed stays, so that the decision about it finds it here.
             stays = task.seat is not None or (task.deaths and self._recovery.fails_alone)
             (seat.waiting if stays else self._unassigned).appendleft(task)
 
     def _refund(self, seat: Seat, task: Task) -> None:
         """Deaths whose cause is found and removed use none of the restart budget."""
-        for _ in range(min(task.restarts, len(seat.restarts))):
-            seat.restarts.pop()
-        task.restarts = 0
+        for index in task.killed_in:
+            if restarts := self.seats[index].restarts:
+                restarts.pop()
+        task.killed_in.clear()
         seat.deaths_without_progress = 0
 
 

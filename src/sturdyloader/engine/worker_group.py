@@ -128,6 +128,19 @@ class WorkerGroup:
         if _stop(self._loop, self._owner):
             self._loop.join(launcher_too=False)
 
+    def drain(self) -> None:
+        """All tasks have settled. The workers end when they are done, however long that takes."""
+        self._mailbox.is_draining = True
+        self._mailbox.wake_loop()
+
+    @property
+    def free_memory(self) -> int | None:
+        rooms = self._loop.dispatcher.memory.gauge.rooms
+        return rooms.soft.free if rooms else None
+
+    def name_of(self, worker: int) -> str:
+        return self._loop.dispatcher.workers.name_of(worker) or f"sturdyloader-worker-{worker}"
+
     def wait_until_stopped(self, seconds: float) -> bool:
         """Return whether the workers have ended and cleaned up by then."""
         return os.getpid() != self._owner or self._loop.wait_until_stopped(seconds)
@@ -191,9 +204,11 @@ def _open(result: Result, dispatcher: Dispatcher) -> None:
 def _call_back(dispatcher: Dispatcher, callback: Callback, result: Result) -> None:
     had_slot = result.lease is not None
     _open(result, dispatcher)
-    if had_slot or dispatcher.mailbox.wants_slots:  # a task may be waiting for it
+    if had_slot or (
+        dispatcher.mailbox.wants_slots and result.parts_left is None
+    ):  # a task may be waiting for it
         dispatcher.mailbox.wake_loop()
-    if result.error is None:
+    if result.error is None and not (result.parts_left is not None and result.is_empty):
         dispatcher.totals.count_batch(None)
     callback(result)
 
@@ -215,7 +230,7 @@ class WorkerView:
 
     @property
     def name(self) -> str:
-        return f"sturdyloader-worker-{self._worker}"
+        return self._group.name_of(self._worker)
 
     @property
     def pid(self) -> int | None:

@@ -68,7 +68,7 @@ class ProcessLog:
         exiting.call_at_exit(self._at_exit, priority=99)  # after the workers have stopped
 
     def memory(self, pids: list[int]) -> Record:
-        room = self._memory.room(pids, self._ranks, precisely=True)
+        room = self._memory.rooms(pids, self._ranks, precisely=True).soft
         used = {"memory": room.limit - room.free, "limit": room.limit, "limit_from": room.origin}
         return used | {"trainer_memory": resident_memory(os.getpid())}
 

@@ -18,6 +18,7 @@ from sturdyloader.launch.user_code import MAIN_KEYS
 from sturdyloader.platform import Channel, lifetime, signals
 from sturdyloader.platform.exiting import (
     exit_quickly,
+    wait_for_threads,
 )
 from sturdyloader.platform.handles import Handle, Passed
 
@@ -128,4 +129,5 @@ def run_fresh_worker(descriptor: int) -> None:
         load.apply_environment()
         descriptors = [handle.detach() for handle in handles]
         load.entry(channel, functools.partial(load.open_job, descriptors))
+        wait_for_threads()
     exit_quickly(run_exit_hooks=True)

@@ -85,7 +85,7 @@ class _Launcher:
         self._workers: dict[int, int] = {}  # key to pid
         self._stopped: set[int] = set()  # the pids of those that we have killed on their own
         self._crashed: set[int] = set()
-        self._is_closed = False
+        self._is_closed = self._ends_helpers = False
 
     def hold(
         self,
@@ -201,6 +201,7 @@ class _Launcher:
             thread.join()
 
     def _start(self, request: launcher_messages.Start, end: Handle) -> None:
+        self._ends_helpers = request.ends_helpers
         try:
             if _SPARE not in self._workers:
                 self._fork_spare()
@@ -255,6 +256,8 @@ class _Launcher:
                 del self._workers[key]
                 if ending[0] != 0 and key != _SPARE and pid not in self._stopped:
                     self._crashed.add(pid)
+                    if self._ends_helpers:  # before its task can run again
+                        self._end_what_crashes_left()
                 self._stopped.discard(pid)
                 has_let_go = key == _SPARE and self._spare_due == math.inf
                 self._control.send(

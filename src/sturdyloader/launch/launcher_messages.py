@@ -88,6 +88,7 @@ def use_one_thread() -> None:
 class Start(NamedTuple):
     key: int
     name: str
+    ends_helpers: bool
 
 
 class SendSignal(NamedTuple):

@@ -31,7 +31,8 @@ class Spawner(Protocol):
     @property
     def launcher_pid(self) -> int | None: ...
 
-    def start(self, key: int, name: str) -> Channel: ...
+    def start(self, key: int, name: str, *, ends_helpers: bool = False) -> Channel:
+        """With `ends_helpers`, what the worker has started ends as soon as it crashes."""
 
     def signal(self, key: int, number: int) -> None: ...
 
@@ -68,9 +69,9 @@ class LauncherSpawner:
         self.control.send((payload.user_code, payload.load), payload.handles)
         self.environment = payload.load.environment
 
-    def start(self, key: int, name: str) -> Channel:
+    def start(self, key: int, name: str, *, ends_helpers: bool = False) -> Channel:
         channel, end = Channel.pair()
-        self.control.send(launcher_messages.Start(key, name), [end])
+        self.control.send(launcher_messages.Start(key, name, ends_helpers), [end])
         channel.let_go_of(end)
         return channel
 
@@ -117,7 +118,7 @@ class FreshSpawner:
         self._messages: list[SpawnerMessage] = [launcher_messages.Ready()]
         self._witness = signals.Witness()
 
-    def start(self, key: int, name: str) -> Channel:
+    def start(self, key: int, name: str, *, ends_helpers: bool = False) -> Channel:
         channel, end = Channel.pair()
         self._children[key] = child = children.start(self._context, children.run_fresh_worker, end)
         channel.meet(child.pid)

@@ -10,6 +10,7 @@ from sturdyloader.protocol.messages import RetireRequest, WorkerExit
 from sturdyloader.text.units import size_text
 
 _LEAST = 64 << 20
+_FIRST_TASKS = 3
 _RISES = 3  # each by an eighth of the growth so far, so that one jump or a plateau says nothing
 
 
@@ -33,6 +34,19 @@ class Sizes:
         tasks = max(answered - self._answered, 1)
         self.step = max(size - (self._highest or size), 0) // tasks
         self.latest, self._highest, self._answered = size, max(size, self._highest), answered
+
+    def note_copied(self, size: int) -> None:
+        self.copied = size
+        if self._answered <= _FIRST_TASKS:
+            self.first_copied = size
+
+    def is_smaller_than(self, before: "Sizes | None") -> bool:
+        """Whether it began smaller than its predecessor ended. A replayed stream may not."""
+        if before is None or before is self:
+            return True
+        if before.copied > before.grown / 2:
+            return self.copied > self.first_copied + before.copied / 4
+        return self.first < before.latest - before.grown / 4
 
     @property
     def grown(self) -> int:
@@ -91,4 +105,4 @@ class MemoryLimit:
         if self._memory.upper_bound() <= self._limit or self._memory.measure() <= self._limit:
             return None
         allocator.release_free_memory()
-        return size if (size := self._memory.measure()) > self._limit else None
+        return size if (size := self._memory.measure_exactly()) > self._limit else None

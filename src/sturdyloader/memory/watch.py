@@ -1,8 +1,4 @@
-"""Acting before memory runs out: spare slots go first, then workers that have grown.
-
-What is left to do after that depends on the tasks, and is up to `calls` or `batches`.
-A job that is close to its limit and gets no closer is left alone.
-"""
+"""Keeping a group's workers within the job's memory: read the gauge, and carry out the decision."""
 
 import contextlib
 import math
@@ -14,24 +10,21 @@ from typing import Any
 from sturdyloader.events import types as events
 from sturdyloader.events.totals import Totals
 from sturdyloader.memory import notices
-from sturdyloader.memory.batches import BatchMemory
-from sturdyloader.memory.calls import NEGLIGIBLE, CallMemory
-from sturdyloader.memory.gauge import MemoryGauge, reserve
-from sturdyloader.memory.sizes import Growth, Sizes
+from sturdyloader.memory.admission import NEGLIGIBLE, Admission, Running
+from sturdyloader.memory.decision import LEAST, Decider, Decision, Reading
+from sturdyloader.memory.gauge import STEADY_SECONDS, Gauge, TaskSize
+from sturdyloader.memory.sizes import Growth
 from sturdyloader.memory.workers import Worker, Workers
 from sturdyloader.objects import graph
 from sturdyloader.platform import procinfo
 from sturdyloader.platform.job_memory import Room
 from sturdyloader.policy import Policy
-from sturdyloader.protocol.tasks import JobSpec, Replay
+from sturdyloader.protocol.tasks import JobSpec, Replay, Task
 from sturdyloader.transport.ring import Ring
 
-_LEAST_GROWTH = 32 << 20
-_LEAST_FALL = 4 << 20
-_RETIRING_SECONDS = 0.1  # from a reading until a worker that is asked to has ended, at least
-_RETIRING_TASKS = 3
-_MEASURING_SHARE = 0.15  # of the loop's time, close to the limit
-_GROWTH_SHARE = 0.005  # of the loop's time, to look for growth far from it
+WAITING_SECONDS = 60.0  # without growth or work, after which even a large call holds up no other
+_ALONE_SECONDS = 30.0  # that a call which is repeated alone gets to begin growing
+_GROWTH_SHARE = 0.005  # of the loop's time, to look for growth far from the limit
 
 
 class MemoryWatch:
@@ -51,22 +44,21 @@ class MemoryWatch:
         self._policy, self._pinned, self._parts_of_job = policy, pinned, parts_of_job
         self._workers, self._ring, self._totals = workers, ring, totals
         self._emit, self._seats = totals.events.emit, spec.workers
-        limit = policy.memory_limit
-        self._gauge = None if limit is None else MemoryGauge(limit, workers)
-        self.calls = CallMemory(workers, self._gauge) if spec.workload.memory_is_per_task else None
-        self._batches = BatchMemory(workers, spec.workers, self._emit)
-        # Asked before a task is sent. It is None while every task may be.
-        self.admits = self.calls.admits if self.calls else None
-        self._growth_due = 0.0
-        # A stream may not be replayable, and its size jumps with each shard that it loads.
-        self._tasks_ahead = 0 if isinstance(spec.recovery, Replay) else _RETIRING_TASKS
-        self._lowest = self._reported = float("inf")  # free bytes
-        self._retired: dict[int, Sizes] = {}  # by seat
-        self._measuring_due = 0.0
+        self.of_calls = spec.workload.memory_is_per_task
+        self._is_stream = isinstance(spec.recovery, Replay)
+        self.gauge = Gauge(policy.memory_limit, workers, of_calls=self.of_calls)
+        self._decider, self._admission = Decider(spec.workers), Admission()
+        self._is_outdated = True  # the latest reading, as a large call has ended since
+        self._growth_due, self._reported = 0.0, math.inf
 
     @property
     def next_check(self) -> float:
-        return self._gauge.next_reading if self._gauge else math.inf
+        return self.gauge.next_reading
+
+    @property
+    def holds_back(self) -> bool:
+        """Whether `admits` has to be asked."""
+        return self.of_calls or self._decider.at_once < self._seats
 
     def explain_retirement(self, worker: Worker, size: int) -> events.Notice | None:
         """Return None unless it retires for memory. `size` is what it has reported, or 0."""
@@ -76,35 +68,70 @@ class MemoryWatch:
             return notices.worker_too_large(worker.process, worker.sizes.grown, room.limit)
         return None
 
-    def note_size(self, worker: Worker) -> None:
-        """The worker may have measured itself again."""
-        if worker.seat.answered > 1 or (worker.seat.answered and not worker.seat.running):
-            worker.sizes.observe(worker.page.idle_memory, worker.seat.answered)
-
     def check(self) -> None:
-        if self._gauge is None:
+        if (reading := self._read()) is None:
             return
-        room = self.calls.measure(self._gauge) if self.calls else self._gauge.read()
-        workers = list(self._workers.running.values())
-        for worker in workers:
-            self.note_size(worker)
-        # Other loaders and ranks may be about to take as much again.
-        growth = self._tasks_ahead * sum(worker.sizes.step for worker in workers)
-        wanted = reserve(room) + growth * self._gauge.rivals(room)
-        deficit = wanted - self._gauge.free_in(room, _RETIRING_SECONDS)
-        is_falling = self._note_free(room)
-        if deficit > 0 and is_falling:
-            self._make_room(room, workers, deficit + reserve(room))
-        if self.calls is not None:
-            self.calls.make_room(room)
-        else:
-            self._batches.check(room, self._gauge, is_falling)
-            self.admits = self._batches.admits if self._batches.holds_back else None
+        if self._is_stream:  # its size jumps with each shard that it loads
+            reading = reading._replace(uses=[use._replace(step=0) for use in reading.uses])
+        at_once, (soft, hard) = self._decider.at_once, reading.rooms
+        decision = self._decider.decide(reading._replace(batch=self._ring.largest_batch))
+        if abs(soft.free - self._reported) > soft.limit / 20:
+            self._reported = soft.free
+            self._emit(events.Heartbeat())
+        if decision.prefetches_less:
+            self._prefetch_less(soft)
+        if hard is not None:
+            self._end_workers(decision, hard)
+        if self._decider.at_once != at_once and not self.of_calls:
+            self._emit(notices.workers_at_once(self._decider.at_once, self._seats, soft.limit))
+
+    def admits(self, task: Task, is_any_waiting_to_be_alone: bool) -> bool:
+        workers = self._workers.running.values()
+        if not self.of_calls:
+            return sum(len(worker.seat.running) for worker in workers) < self._decider.at_once
+        if any(worker.abandon_at for worker in workers):  # its memory is about to come free
+            return False
+        busy, admission = [worker for worker in workers if worker.seat.running], self._admission
+        needs_calm = is_any_waiting_to_be_alone or any(w.seat.running[0].runs_alone for w in busy)
+        need = admission.need_of(task.kind)
+        if need is not None and need < NEGLIGIBLE and not (needs_calm or admission.is_crowded):
+            return True
+        if self._is_outdated or (needs_calm and self.gauge.rooms is None):
+            self._read()
+        rooms, now = self.gauge.rooms, time.monotonic()
+        if admission.must_wait(task.kind, now):
+            return False
+        # A call that goes on and on, such as a listener, may be waiting for this one.
+        sizes = [self.gauge.task_of(worker, now) for worker in busy]
+        working = [s for s in sizes if now - max(s.rose_at, s.worked_at) <= WAITING_SECONDS]
+        counted = [size for size in working if not _is_small_and_steady(size, now)]
+        if needs_calm:
+            for size in () if counted else sizes:
+                size.task.runs_alone = False
+            return not counted and (task.runs_alone or not is_any_waiting_to_be_alone)
+        may_grow = any((admission.need_of(s.task.kind) or 0) >= NEGLIGIBLE for s in working)
+        if rooms is None or not (counted or may_grow):
+            return True
+        running = [Running(s.task.kind, s.added, now - s.rose_at > STEADY_SECONDS) for s in sizes]
+        return admission.fits(task.kind, rooms.soft, running)
+
+    def on_call_end(self, worker: Worker, task: Task, at_least: int) -> None:
+        """The call has finished, or was killed for memory."""
+        need = max(at_least, self.gauge.take_peak(worker, task))
+        self._admission.learn(task.kind, need)
+        self._is_outdated |= need >= NEGLIGIBLE
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether a call that lacks memory now cannot be blamed for that."""
+        return self._admission.is_crowded
 
     def check_growth(self) -> None:
         """Warn once if the workers keep growing. The memory of calls comes and goes."""
         began, totals = time.monotonic(), self._totals
-        is_pointless = self.calls or self._policy.max_worker_memory or totals.has_warned_of_growth
+        is_pointless = (
+            self.of_calls or self._policy.max_worker_memory or totals.has_warned_of_growth
+        )
         if not is_pointless and began >= self._growth_due:
             with contextlib.suppress(OSError):  # no descriptor is free just now
                 self._look_at_workers()
@@ -118,8 +145,8 @@ class MemoryWatch:
                 worker.growth.observe(private, worker.memory)
         grown = sum(worker.growth.grown for worker in workers if worker.growth)
         free = self._workers.oom.cgroup.headroom()
-        if self._gauge and self._gauge.latest:
-            free = min(free, max(self._gauge.latest.free, 0))
+        if self.gauge.rooms:
+            free = min(free, max(self.gauge.rooms.soft.free, 0))
         for worker in workers:
             if worker.growth and worker.growth.is_alarming(grown, free):
                 self._totals.has_warned_of_growth = True
@@ -127,62 +154,37 @@ class MemoryWatch:
                 self._emit(notices.worker_growing(worker.process, worker.growth, free, longest))
                 return
 
-    def _note_free(self, room: Room) -> bool:
-        """Return whether less is free than ever since memory was last given back."""
-        if abs(room.free - self._reported) > room.limit / 20:
-            self._reported = room.free
-            self._emit(events.Heartbeat())
-        if any(worker.retires_for or worker.lacked for worker in self._workers.running.values()):
-            self._lowest = float("inf")
-        if is_falling := room.free < self._lowest - _LEAST_FALL:
-            self._lowest = room.free
-        return is_falling
+    def _read(self) -> Reading | None:
+        reading, self._is_outdated = self.gauge.read(), False
+        if reading is not None and self.of_calls:
+            added = sum(use.added for use in reading.uses)
+            self._admission.note_room(reading.rooms.hard, added, reading.time)
+        return reading
 
-    def _make_room(self, room: Room, workers: list[Worker], wanted: float) -> None:
-        self._measure_copied_pages(workers)
-        least = _LEAST_GROWTH + 2 * self._ring.largest_batch  # which the allocator may keep
-        grown = [each for each in workers if each.sizes.grown >= least and self._would_help(each)]
-        if grown or room.free < reserve(room) / 2:
-            pinned = len(self._pinned())
-            if (spare := self._ring.keep_fewer(self._seats + 2, NEGLIGIBLE, pinned)) > 0:
-                self._emit(notices.prefetching_less(spare, room.limit))
-                wanted -= spare
-            self._look_at_trainer(room, workers)
-        wanted -= sum(worker.sizes.grown for worker in workers if worker.retires_for)
-        for worker in sorted(grown, key=lambda worker: -worker.sizes.grown):
-            if wanted > 0 and not (worker.retires_for or worker.abandon_at):
-                wanted -= worker.sizes.grown
-                self._retired[worker.seat.index] = worker.sizes
-                self._workers.retire(worker.seat.index, room)
+    def _prefetch_less(self, room: Room) -> None:
+        if (spare := self._ring.keep_fewer(self._seats + 2, NEGLIGIBLE, len(self._pinned()))) > 0:
+            self._emit(notices.prefetching_less(spare, room.limit))
+        self._look_at_trainer(room, list(self._workers.running.values()))
 
-    def _would_help(self, worker: Worker) -> bool:
-        """Not if it came back as large as the one before, as a replayed stream may."""
-        before = self._retired.get(worker.seat.index)
-        if before is None or before is worker.sizes:
-            return True
-        if before.copied > before.grown / 2:
-            return worker.sizes.copied > worker.sizes.first_copied + before.copied / 4
-        return worker.sizes.first < before.latest - before.grown / 4
-
-    def _measure_copied_pages(self, workers: list[Worker]) -> None:
-        """Reading a Python object copies its page, which changes no size that is quick to read."""
-        began, launcher = time.monotonic(), self._workers.launcher.pid
-        if launcher is None or began < self._measuring_due:
-            return
-        inherited = procinfo.allocated_memory(launcher)
-        for worker in workers:
-            if (pid := worker.process.pid) and worker.sizes.first:
-                before, private = procinfo.allocated_memory(pid), procinfo.private_memory(pid)
-                own = max(before, procinfo.allocated_memory(pid)) - inherited
-                worker.sizes.copied = max(private - max(own, 0) - _LEAST_GROWTH, 0)
-                if worker.seat.answered <= _RETIRING_TASKS:
-                    worker.sizes.first_copied = worker.sizes.copied
-        self._measuring_due = began + (time.monotonic() - began) / _MEASURING_SHARE
+    def _end_workers(self, decision: Decision, room: Room) -> None:
+        for seat in decision.replace:
+            self.gauge.retired[seat] = self._workers.running[seat].sizes
+            self._workers.retire(seat, room)
+        if decision.kill is not None:
+            # A call that is not to blame is repeated alone all the same.
+            victim = self._workers.running[decision.kill]
+            victim.is_blameless = decision.is_blameless and not self.of_calls
+            self._workers.kill_for_memory(decision.kill, room)
 
     def _look_at_trainer(self, room: Room, workers: list[Worker]) -> None:
         totals = self._totals
         grown = procinfo.allocated_memory(os.getpid()) - totals.trainers_first_size
-        least = max(2 * _LEAST_GROWTH, sum(worker.sizes.grown for worker in workers))
+        least = max(2 * LEAST, sum(worker.sizes.grown for worker in workers))
         if totals.trainers_first_size and grown > least and not totals.has_warned_of_trainer:
             totals.has_warned_of_trainer = True
             self._emit(notices.trainer_growing(grown, max(room.free, 0), room.limit))
+
+
+def _is_small_and_steady(size: TaskSize, now: float) -> bool:
+    patience = _ALONE_SECONDS if size.task.runs_alone else STEADY_SECONDS
+    return size.peak < NEGLIGIBLE and now - size.rose_at > patience

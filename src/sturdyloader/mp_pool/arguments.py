@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from sturdyloader.launch import serialized_job
+from sturdyloader.mp_pool import tensor_writes
 from sturdyloader.platform import Mapping, Segment
 from sturdyloader.platform.handles import Handle
 from sturdyloader.torch_private import tensors as torch_tensors
@@ -25,22 +26,23 @@ class Packed(NamedTuple):
     handles: list[Handle]
     memory: SlotWriter | None  # kept mapped, so that it counts as this process's
     storages: list[torch.UntypedStorage]  # kept, so that workers can open them by name
+    tensors: list[torch.Tensor]  # the caller's, of which the worker gets copies
+
+    @property
+    def size(self) -> int:
+        return self.request[1] + len(self.request[0][0])
 
     @property
     def is_large(self) -> bool:
         return bool(self.handles) or len(self.request[0][0]) > _LEAST_SHARED // 4
 
 
-class TooLarge(Exception):
-    pass
-
-
 class _Arena(Arena):
     """It makes a segment of `size` bytes, or one that grows, once an array calls for it."""
 
-    def __init__(self, size: int, small_only: bool) -> None:
-        super().__init__(None, size if size or not Segment.GROWS else 1 << 62)
-        self._size, self._small_only = size, small_only
+    def __init__(self, size: int, in_message: bool) -> None:
+        super().__init__(None, size if size or in_message or not Segment.GROWS else 1 << 62)
+        self._size = size
         self.segment: Segment | None = None
 
     @property
@@ -50,8 +52,6 @@ class _Arena(Arena):
     def allocate(self, size: int) -> tuple[Bytes, int | None]:
         if size < _LEAST_SHARED:
             return np.empty(size, np.uint8), None
-        if self._small_only:
-            raise TooLarge
         if self._slot is None and self._allowance:
             try:
                 self.segment = Segment(size=self._size)
@@ -66,15 +66,23 @@ class _Arena(Arena):
 class _Leaves(LeafWriter):
     """A tensor that is in shared memory stays shared, so that the caller sees what is written."""
 
-    def __init__(self, arena: Arena) -> None:
+    def __init__(self, arena: Arena, *, writes_back: bool) -> None:
         super().__init__(arena)
+        self._writes_back = writes_back
+        self.tensors: list[torch.Tensor] = []
         self.storages: list[torch.UntypedStorage] = []
 
     def tensor(self, tensor: torch.Tensor) -> Any:
         is_dense = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
         if is_dense and type(tensor) in pickling.REGISTERED and tensor.is_shared():
             return pickling.REGISTERED[type(tensor)](tensor)
-        return super().tensor(tensor)
+        reduced = super().tensor(tensor)
+        is_plain = type(tensor) in pickling.REGISTERED
+        if not (self._writes_back and is_plain and tensor_writes.can_follow(tensor)):
+            return reduced
+        self.tensors.append(tensor)
+        reduced = tensor.__reduce_ex__(5) if reduced is NotImplemented else reduced
+        return tensor_writes.rebuild, (len(self.tensors) - 1, *reduced[:2]), *reduced[2:]
 
     def storage(self, storage: torch.UntypedStorage) -> Any:
         if storage.device.type == "cpu" and cast(Any, storage).is_shared():
@@ -82,15 +90,18 @@ class _Leaves(LeafWriter):
         return super().storage(storage)
 
 
-def pack(value: Any, size: int = 0, *, small_only: bool = False) -> Packed:
-    arena, collector = _Arena(size, small_only), serialized_job.HandleCollector()
-    leaves = _Leaves(arena)
+def pack(
+    value: Any, size: int = 0, *, in_message: bool = False, writes_back: bool = False
+) -> Packed:
+    """Arrays that travel `in_message` take no descriptor."""
+    arena, collector = _Arena(size, in_message), serialized_job.HandleCollector()
+    leaves = _Leaves(arena, writes_back=writes_back)
     with collector.spawning():
         encoded = codec.encode_with(leaves, value, arena)
-    if arena.wanted and not (size or Segment.GROWS):
-        return pack(value, arena.wanted)
+    if arena.wanted and not (size or in_message or Segment.GROWS):
+        return pack(value, arena.wanted, writes_back=writes_back)
     handles = collector.handles + ([arena.segment.handle] if arena.segment and arena.used else [])
-    return Packed((encoded, arena.used), handles, arena.slot, leaves.storages)
+    return Packed((encoded, arena.used), handles, arena.slot, leaves.storages, leaves.tensors)
 
 
 def unpack(request: Request, handles: list[Handle]) -> Any:
@@ -103,5 +114,6 @@ def unpack(request: Request, handles: list[Handle]) -> Any:
         buffers = [memory[start : start + length] for start, length in spans]
         if not isinstance(structure, bytes):
             structure = cast(Any, memory[structure[0] : sum(structure)])
+    tensor_writes.arrived.clear()
     serialized_job.receive([handle.duplicate().detach() for handle in handles])
     return pickle.loads(cast(bytes, structure), buffers=buffers)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined]
 from typing import Any
 
-from sturdyloader.mp_pool import arguments
+from sturdyloader.mp_pool import arguments, tensor_writes
 from sturdyloader.objects.brief import brief
 from sturdyloader.platform import exiting
 from sturdyloader.platform.handles import Handle
@@ -62,20 +62,21 @@ class CallJob(Job):
         self._handles = handles
         self._is_first_try = True
 
-    def load(self, request: arguments.Request, arena: Arena) -> list[Any]:
+    def load(self, request: arguments.Request, arena: Arena) -> Any:
         self._tasks += self._is_first_try
         self.is_spent = self._tasks == self.most_tasks
         self._is_first_try = False
         self.page.enter(Phase.LOAD)
         function, keywords, items, is_spread = arguments.unpack(request, self._handles)
-        results = []
+        results, watch = [], tensor_writes.Watch() if tensor_writes.arrived else None
         try:
             for position, item in enumerate(items):
                 self.page.enter(Phase.LOAD, position)
                 results.append(self.call(function, item if is_spread else (item,), keywords))
         finally:
             exiting.flush_output()  # or `terminate` would lose it
-        return results
+        writes = watch.writes(lambda: arguments.unpack(request, self._handles)) if watch else []
+        return tensor_writes.WithWrites(results, writes) if writes else results
 
     def call(self, function: Callable[..., Any], args: Any, keywords: Mapping[str, Any]) -> Any:
         return function(*args, **keywords)

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from sturdyloader.engine.delivery import Result
 from sturdyloader.engine.worker_group import WorkerGroup
 from sturdyloader.errors import LoaderError, WorkerCrashed, WorkerHung
-from sturdyloader.mp_pool import arguments
+from sturdyloader.mp_pool import arguments, bundles, tensor_writes
 from sturdyloader.mp_pool.call_job import function_name
 from sturdyloader.mp_pool.results import Collector
 from sturdyloader.platform import explain_shortage, locks
@@ -21,8 +22,9 @@ from sturdyloader.transport import codec, exceptions
 
 Namer = Callable[[Callable[..., Any], Sequence[Any], Mapping[str, Any]], str]
 
-_SMALL_AHEAD = 64  # small chunks that wait for a worker. Of large ones, one does
+_SMALL_AHEAD = 64  # small chunks that wait for a worker, at least. Of large ones, one does
 _UNREAD = object()  # stands for the items that have not been sent
+_PATIENCE = 60.0  # seconds that a caller waits for any task to finish
 _POLL_SECONDS = 0.005  # nothing announces that a worker has taken a chunk
 
 
@@ -35,7 +37,11 @@ class Submission:
     is_spread: bool  # an item is the arguments, not the argument
     collector: Collector
     packs_at_once: bool = False  # it has one item, which the caller may change as soon as it can
+    writes_back: bool = True  # to the tensors among the arguments
     unsettled: set[object] = field(default_factory=lambda: {_UNREAD})  # that, and chunks
+
+    def __post_init__(self) -> None:
+        self.pace = bundles.Pace(function_name(self.function))
 
 
 @dataclass(eq=False)
@@ -56,23 +62,26 @@ class Feeder:
 
     def __init__(self, workers: WorkerGroup, processes: int, name_call: Namer) -> None:
         self._workers, self._processes, self._name_call = workers, processes, name_call
+        self._most_sent = processes + max(_SMALL_AHEAD, 16 * processes)
         self._thread = CallQueue("sturdyloader-feeder", linger=0.1)
         self._room, self._done = Wakeup(), Wakeup()
         self._collecting = locks.RLock()  # a callback may end the pool
         self._open: set[Submission] = set()
         self._sent: set[_Chunk] = set()
-        self._large: set[_Chunk] = set()  # that are packed, whether sent or not
+        self._large: dict[_Chunk, int] = {}  # the sizes of those that are packed, sent or not
         self._large_sent: set[_Chunk] = set()
+        self._bundler = bundles.Bundler(workers, processes)
         self._when_done: Callable[[], None] | None = None
-        self._calls_back = True
+        self._calls_back, self._is_stalled = True, False
         self.failure: BaseException | None = None
 
     def submit(self, submission: Submission, items: Iterable[Any], chunksize: int) -> None:
         chunks = self._chunks(submission, items, chunksize)
         if submission.packs_at_once:
             chunk = _Chunk(submission, 0, 1, list(items))
-            with contextlib.suppress(Exception):  # it is too large, or `_send` will say why
-                self._pack(chunk, small_only=len(self._large) > self._processes + 1)
+            self._wait_for_room_to_copy()
+            with contextlib.suppress(Exception):  # `_send` will say why
+                self._pack(chunk)
             chunks = iter([chunk])
         try:
             self._open.add(submission)
@@ -83,6 +92,23 @@ class Feeder:
         except BaseException:
             self._open.discard(submission)
             raise
+
+    def _wait_for_room_to_copy(self) -> None:
+        """Copies of waiting calls' arguments must not fill the memory.
+
+        It waits only while tasks finish, as they may be waiting for the caller.
+        """
+
+        def has_room() -> bool:
+            if len(self._large) <= self._processes + 1 or self.failure is not None:
+                return True
+            return sum(self._large.copy().values()) < (self._workers.free_memory or 1 << 32) / 4
+
+        is_callback = threading.current_thread().name.startswith("sturdyloader")
+        if not (
+            is_callback or self._is_stalled or self._done.wait_until(has_room, _PATIENCE, 0.01)
+        ):
+            self._is_stalled = True
 
     def when_done(self, action: Callable[[], None]) -> None:
         """Have `action` called once all that was submitted has settled."""
@@ -101,6 +127,7 @@ class Feeder:
         """Fail all that has not settled, with the first such error."""
         self.failure = self.failure or error
         self._room.notify()
+        self._bundler.forget()
         with self._collecting:
             for submission in self._open.copy():
                 submission.collector.abandon(self.failure, calls_back=self._calls_back)
@@ -126,7 +153,7 @@ class Feeder:
     def _has_room(self) -> bool:
         if self._large_sent and len(self._large_sent) > self._workers.busy_workers:
             return self.failure is not None
-        return self.failure is not None or len(self._sent) < self._processes + _SMALL_AHEAD
+        return self.failure is not None or len(self._sent) < self._most_sent
 
     def _chunks(self, submission: Submission, items: Iterable[Any], size: int) -> Iterator[_Chunk]:
         start = 0
@@ -145,12 +172,16 @@ class Feeder:
 
     # Any thread.
 
-    def _pack(self, chunk: _Chunk, *, small_only: bool = False) -> arguments.Packed:
+    def _pack(self, chunk: _Chunk) -> arguments.Packed:
         submission = chunk.submission
         call = submission.function, submission.keywords, chunk.items, submission.is_spread
-        chunk.packed = packed = arguments.pack(call, small_only=small_only)
+        chunk.packed = packed = arguments.pack(
+            call,
+            in_message=len(self._large) > self._processes + _SMALL_AHEAD,
+            writes_back=submission.writes_back,
+        )
         if packed.is_large:
-            self._large.add(chunk)
+            self._large[chunk] = packed.size
             if chunk.count == 1:
                 chunk.text, chunk.items = self._name(chunk, 0).text, ()
         return packed
@@ -167,11 +198,17 @@ class Feeder:
         self._sent.add(chunk)
         if packed.is_large:
             self._large_sent.add(chunk)
+        receive, name = (
+            functools.partial(self._receive, chunk),
+            functools.partial(self._name, chunk),
+        )
+        if submission.pace.bundle_size > 1 and chunk.count == 1 and not packed.is_large:
+            self._bundler.add(bundles.Call(packed.request, receive, name, submission.pace))
+            return
+        self._bundler.send(everything=True)
+        kind = submission.pace.kind
         self._workers.submit(
-            *(packed.request, None, functools.partial(self._receive, chunk)),
-            name=functools.partial(self._name, chunk),
-            handles=packed.handles,
-            kind=function_name(submission.function),
+            packed.request, None, receive, name=name, handles=packed.handles, kind=kind
         )
 
     def _name(self, chunk: _Chunk, position: int | None) -> SampleRef:
@@ -208,10 +245,19 @@ class Feeder:
         collector, packed, chunk.packed = submission.collector, chunk.packed, None
         for handle in packed.handles if packed else ():
             handle.close()
-        for chunks in (self._sent, self._large, self._large_sent):
+        self._large.pop(chunk, None)
+        self._is_stalled = False
+        submission.pace.note(result)
+        for chunks in (self._sent, self._large_sent):
             chunks.discard(chunk)
-        if (packed and packed.is_large) or len(self._sent) <= self._processes + _SMALL_AHEAD // 2:
+        if (packed and packed.is_large) or len(self._sent) <= self._most_sent - _SMALL_AHEAD // 2:
             self._room.notify()
+        if isinstance(result.batch, tensor_writes.WithWrites) and packed:
+            result.batch, writes = result.batch
+            try:
+                tensor_writes.apply(writes, packed.tensors)
+            except Exception as refusal:
+                error = refusal
         del packed
         if error is None:
             self._collect(submission, collector.add, chunk.start, result.batch)

@@ -1,18 +1,23 @@
 """`Pool`: the methods of `multiprocessing.Pool`."""
 
+import contextlib
 import dataclasses
 import functools
 import multiprocessing
 import multiprocessing.pool
+import multiprocessing.process
 import operator
 import os
 import threading
+import types
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from multiprocessing.context import BaseContext
 from types import TracebackType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 from sturdyloader import policy as policies
+from sturdyloader.engine.processes import HANDLER_SECONDS
 from sturdyloader.engine.runtime import runtime_of
 from sturdyloader.engine.worker_group import WorkerGroup, WorkerView
 from sturdyloader.errors import LoaderError
@@ -30,13 +35,28 @@ _T = TypeVar("_T")
 _TERMINATED = "the pool was terminated before this task had finished."
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _WorkerView(WorkerView):
+    """It is among `active_children()` too, which must not keep a dropped pool's workers running."""
+
     _has_ended: threading.Event
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
 
     def is_alive(self) -> bool:
         """Even if the pool has failed: then its results have the cause, and a poll would not."""
-        return not self._has_ended.is_set()
+        with contextlib.suppress(ReferenceError):
+            return not (self._has_ended.is_set() and self._group.wait_until_stopped(0))
+        return False
+
+    @property
+    def _popen(self) -> Any:
+        def poll() -> int | None:
+            with contextlib.suppress(ReferenceError):
+                return 0 if self._group.wait_until_stopped(0) else None
+            return 0
+
+        return types.SimpleNamespace(poll=poll, terminate=self.terminate)
 
 
 class Pool(multiprocessing.pool.Pool):
@@ -67,22 +87,22 @@ class Pool(multiprocessing.pool.Pool):
             raise ValueError("maxtasksperchild must be a positive int or None")
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
-        policy = self._settle_policy(
-            policies.resolve(policy), context or multiprocessing.get_context()
-        )
+        context = context or multiprocessing.get_context()
+        policy = self._settle_policy(policies.resolve(policy), context)
         self._job = job = self._make_job(
             initializer, tuple(initargs) if initializer else (), maxtasksperchild
         )
         self._runtime = runtime_of(self)
-        spec = JobSpec(processes, processes, Rerun(), workload=CALLS)
+        name = cast(Any, context).Process.__name__.replace("Process", "PoolWorker")
+        spec = JobSpec(processes, processes, Rerun(), workload=CALLS, name=name)
         self._workers = self._runtime.start_workers(job, spec, policy)
         self._feeder = Feeder(self._workers, processes, self._name_call)
         self._processes, self._owner = processes, os.getpid()
         self._state = "RUN"
         self._has_ended = threading.Event()
-        self._pool = [
-            _WorkerView(self._workers, seat, self._has_ended) for seat in range(processes)
-        ]
+        group = weakref.proxy(self._workers)
+        self._pool = [_WorkerView(group, seat, self._has_ended) for seat in range(processes)]
+        cast(Any, multiprocessing.process)._children.update(self._pool)
 
     def stats(self) -> Stats:
         """Return the totals so far. A batch is a chunk of tasks here."""
@@ -150,7 +170,7 @@ class Pool(multiprocessing.pool.Pool):
         return self._imap(func, iterable, chunksize, ordered=False)
 
     def close(self) -> None:
-        """Take no more tasks. The workers end once all have finished."""
+        """Take no more tasks. The workers end once those, and their threads, have finished."""
         if self._state == "RUN":
             self._state = "CLOSE"
             self._feeder.when_done(functools.partial(_end, self._workers, self._has_ended))
@@ -163,6 +183,7 @@ class Pool(multiprocessing.pool.Pool):
             self._feeder.stop(error)
             self._workers.close(grace=0, wait=False)
             self._feeder.abandon(error)
+            self._workers.wait_until_stopped(HANDLER_SECONDS)
             self._runtime.close(grace=0)
             self._has_ended.set()
 
@@ -170,6 +191,8 @@ class Pool(multiprocessing.pool.Pool):
         if self._state == "RUN":
             raise ValueError("Pool is still running")
         self._feeder.wait()
+        while not self._workers.wait_until_stopped(1):
+            pass
         self._runtime.close()
         self._has_ended.set()
 
@@ -238,7 +261,7 @@ class Pool(multiprocessing.pool.Pool):
         items: Sequence[Any] = iterable if isinstance(iterable, range | tuple) else list(iterable)
         if chunksize is None:
             chunksize = max(-(-len(items) // (4 * self._processes)), 1)
-        result = MapResult(len(items), callback, error_callback)
+        result = MapResult(len(items), chunksize, callback, error_callback)
         if items:
             self._submit(Submission(function, {}, is_spread, result), items, _checked(chunksize))
         return result
@@ -259,7 +282,7 @@ class Pool(multiprocessing.pool.Pool):
 
 
 def _end(workers: WorkerGroup, has_ended: threading.Event) -> None:
-    workers.close(wait=False)
+    workers.drain()
     has_ended.set()
 
 

@@ -39,12 +39,20 @@ class Collector(abc.ABC):
 class MapResult(Collector, multiprocessing.pool.AsyncResult):  # type: ignore[type-arg]
     """It is ready once every item has had its turn, even if one has failed."""
 
-    def __init__(self, length: int, callback: Callback, error_callback: Callback) -> None:
+    def __init__(
+        self, length: int, chunksize: int, callback: Callback, error_callback: Callback
+    ) -> None:
         self._values: Any = [None] * length
+        self._chunksize = chunksize
         self._left = length
         self._errors: list[BaseException] = []
         self._callbacks = callback, error_callback
         self._is_ready, self._wakeup = not length, Wakeup()
+
+    @property
+    def _number_left(self) -> int:
+        """Chunks. Progress bars read this and `_chunksize` from the standard class."""
+        return self._left and -(-self._left // self._chunksize)
 
     def ready(self) -> bool:
         return self._is_ready
@@ -106,7 +114,7 @@ class MapResult(Collector, multiprocessing.pool.AsyncResult):  # type: ignore[ty
 
 class ApplyResult(MapResult):
     def __init__(self, callback: Callback, error_callback: Callback) -> None:
-        super().__init__(1, callback, error_callback)
+        super().__init__(1, 1, callback, error_callback)
 
     def _value(self) -> Any:
         return self._values[0]

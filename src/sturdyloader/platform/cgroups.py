@@ -1,8 +1,10 @@
 """The limits that the kernel's cgroups put on this process, and its count of kills for memory."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import psutil
 
@@ -11,6 +13,7 @@ from sturdyloader.platform import IS_LINUX
 ROOT = Path("/" if IS_LINUX else os.devnull)  # elsewhere there is nothing to read
 
 _V2 = ""  # it has one tree for all controllers, which /proc/self/cgroup lists without a name
+_INHERITED = "hierarchical_memory_limit"
 _UNLIMITED = 1 << 60  # cgroup v1 spells "no limit" as a number near 2**63
 
 
@@ -93,22 +96,69 @@ class MemoryCgroup:
         return min(self._set_limits().values(), default=None)
 
     def headroom(self) -> int:
-        """Return the bytes that the job can still take before the kernel kills a process."""
-        return max(min([psutil.virtual_memory().available, *(f for _, f in self.rooms())]), 0)
+        """Return the bytes that the job can still take before it has to swap or is killed."""
+        free = (each.free for each in self.rooms())
+        return max(min([psutil.virtual_memory().available, *free]), 0)
 
-    def rooms(self) -> list[tuple[int, int]]:
-        """Return each limit, with the bytes that are free under it. Page cache counts as free."""
+    def rooms(self) -> list["CgroupRoom"]:
+        """Return what is free under each limit. Page cache counts as free."""
         rooms = []
-        for path, limit in self._set_limits().items():
-            lines = read_text(path.with_name("memory.stat")).splitlines()
-            stat = dict(line.split()[:2] for line in lines)
+        limits = self._set_limits()
+        for path in self.limits:
+            high = read_number(path.with_name("memory.high"))
+            if path not in limits and high is None:
+                continue
+            stat = _stat(path)
             names = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
-            rooms.append((limit, limit - sum(int(stat.get(name, 0)) for name in names)))
+            used = sum(stat.get(name, 0) for name in names)
+            if high is not None:  # past it the kernel only slows the job down
+                rooms.append(CgroupRoom(high, high - used, is_hard=False))
+            if (limit := limits.get(path)) is not None:
+                allowed, swapped = self._swap(path, limit, stat)
+                rooms.append(CgroupRoom(limit, limit - used, is_hard=not allowed))
+                if allowed:
+                    rooms.append(CgroupRoom(limit + allowed, limit + allowed - used - swapped))
         return rooms
 
+    def _swap(self, path: Path, limit: int, stat: dict[str, int]) -> tuple[int, int]:
+        """Return how much the group may have in swap, and how much it has."""
+        if "total_rss" in stat:  # v1 limits the sum, and never swaps a group without swappiness
+            swapped, most = stat.get("total_swap", 0), stat.get("hierarchical_memsw_limit")
+            may_swap = read_number(path.with_name("memory.swappiness")) != 0
+            limits = [0] if not may_swap else [] if most is None else [most - limit]
+        else:
+            swapped = read_number(path.with_name("memory.swap.current")) or 0
+            found = (read_number(each.with_name("memory.swap.max")) for each in self.limits)
+            limits = [each for each in found if each is not None]
+        if 0 in limits:
+            return 0, swapped
+        return max(min([*limits, swapped + _free_swap()]), 0), swapped
+
     def _set_limits(self) -> dict[Path, int]:
-        found = ((path, read_number(path)) for path in self.limits)
-        return {path: limit for path, limit in found if limit is not None and limit < _UNLIMITED}
+        found = {path: read_number(path) for path in self.limits}
+        # In v1 a container sees its own group as the top one, and a limit above it only here.
+        for path in self.limits[-1:]:
+            if found[path] is not None and path.name == "memory.limit_in_bytes":
+                found[path] = min(found[path] or 0, _stat(path).get(_INHERITED, _UNLIMITED))
+        return {
+            path: size for path, size in found.items() if size is not None and size < _UNLIMITED
+        }
+
+
+class CgroupRoom(NamedTuple):
+    limit: int
+    free: int
+    is_hard: bool = True  # the kernel kills there
+
+
+def _stat(beside: Path) -> dict[str, int]:
+    pairs = (line.split() for line in read_text(beside.with_name("memory.stat")).splitlines())
+    return {pair[0]: int(pair[1]) for pair in pairs if len(pair) == 2 and pair[1].isdecimal()}
+
+
+def _free_swap() -> int:
+    found = re.search(r"^SwapFree:\s+(\d+)", read_text(ROOT / "proc/meminfo"), re.MULTILINE)
+    return int(found[1]) << 10 if found else 0
 
 
 class OomWatch:

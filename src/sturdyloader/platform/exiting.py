@@ -7,6 +7,7 @@ import multiprocessing.spawn
 import multiprocessing.util
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, NoReturn, cast
 
@@ -46,6 +47,12 @@ def become_process(target: Callable[[], None], name: str, parent_sentinel: int) 
             function()
     finally:
         os._exit(code)
+
+
+def wait_for_threads() -> None:
+    """As multiprocessing does in a child: run its finalizers, and then join what is no daemon."""
+    _util._exit_function()
+    cast(Any, threading)._shutdown()
 
 
 def exit_quickly(*, run_exit_hooks: bool, code: int = 0) -> NoReturn:

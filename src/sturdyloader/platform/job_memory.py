@@ -2,15 +2,17 @@
 
 import contextlib
 import mmap
+import operator
 import os
+import re
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import psutil
 
-from sturdyloader.platform import IS_LINUX, procinfo, slurm
+from sturdyloader.platform import procinfo, slurm
 from sturdyloader.platform.cgroups import MemoryCgroup
 
 _MACHINE, _CGROUP, _SLURM = "the machine", "its cgroup", "Slurm"  # origins of a limit
@@ -18,56 +20,60 @@ _MACHINE, _CGROUP, _SLURM = "the machine", "its cgroup", "Slurm"  # origins of a
 
 _LISTING_SECONDS = 1.0
 _CLOSE_SHARE, _FAR_SHARE = 0.25, 0.002  # of the time for measuring, by the distance to the limit
+_LEAD = 20  # thousandths, for what the trainer may grow by until it is looked at again
 _LEAST_DOUBT = 8 << 20
 
 
 class Room(NamedTuple):
-    """The tightest of the limits."""
-
     limit: int
     free: int
     origin: str  # for messages
-    is_hard: bool = True  # the machine's is not, as it may swap or compress
-    is_split: bool = False  # the limit is this rank's share of the node's
+
+
+class Rooms(NamedTuple):
+    soft: Room  # the tightest of all limits
+    hard: Room | None  # the tightest at which the kernel kills, or that the user has given
 
 
 class JobMemory:
     """Reads the room that is left under each limit. Page cache does not count as used.
 
-    The kernel keeps the totals of cgroups and of the machine. Any other limit is split evenly
-    between the ranks of the node, and each counts itself and what it has started.
+    The kernel keeps the totals of cgroups and of the machine. For any other limit, a rank counts
+    itself and what it has started against an even share, and all ranks against the whole.
     """
 
     def __init__(self, limit: int | None, cgroup: MemoryCgroup) -> None:
-        """Without a `limit`, Slurm's applies, unless a cgroup enforces that."""
-        self._cgroup = cgroup
+        """Without a `limit`, Slurm's applies, unless a cgroup says what the job really has."""
+        self._cgroup, self._is_given = cgroup, limit is not None
         self._limit, self._origin = limit, "Policy.memory_limit"
-        if limit is None:
-            size, origin = tightest_limit(sys.maxsize, cgroup.limit(), slurm.memory_on_node())
-            if origin == _SLURM:
-                self._limit, self._origin = size, origin
-        self._machine = Room(sys.maxsize, sys.maxsize, _MACHINE, is_hard=False)
-        self._tree = TreeMemory()
+        if limit is None and cgroup.limit() is None:
+            self._limit, self._origin = slurm.memory_on_node(), _SLURM
+        self._machine = Room(sys.maxsize, sys.maxsize, _MACHINE)
+        self._tree, self._node = TreeMemory(_whole_tree), TreeMemory(_all_ranks)
 
-    def room(self, pids: Collection[int], ranks: int, *, precisely: bool = False) -> Room:
+    def rooms(self, pids: Collection[int], ranks: int, *, precisely: bool = False) -> Rooms:
         """`pids` are descendants that may be too new to have been listed."""
         with contextlib.suppress(OSError):  # no descriptor is free just now
             machine = psutil.virtual_memory()
-            self._machine = self._machine._replace(limit=machine.total, free=machine.available)
-        rooms = [self._machine]
-        rooms += [Room(*each, _CGROUP) for each in self._cgroup.rooms()]
+            self._machine = Room(machine.total, machine.available, _MACHINE)
+        soft, hard = [self._machine], list[Room]()
+        for limit, free, is_hard in self._cgroup.rooms():
+            (hard if is_hard else soft).append(Room(limit, free, _CGROUP))
         if self._limit is not None:
             share = self._limit // ranks
             origin = self._origin + f", split between {ranks} ranks" * (ranks > 1)
             used = self._tree.size(pids, share, always=precisely)
-            rooms.append(Room(share, share - used, origin, is_split=True))
-        return min(rooms, key=lambda room: room.free)
+            soft.append(Room(share, share - used, origin))
+            if self._is_given:
+                used = used if ranks == 1 else self._node.size(pids, self._limit)
+                hard.append(Room(self._limit, self._limit - used, self._origin))
+        by_free = operator.attrgetter("free")
+        return Rooms(min(hard + soft, key=by_free), min(hard, key=by_free, default=None))
 
 
 def tightest_limit(machine: int, cgroup: int | None, granted: int | None) -> tuple[int, str]:
     """Return the node's limit and its origin, for a job that sets no `memory_limit` itself."""
-    limits = (machine, _MACHINE), (cgroup, _CGROUP), (granted, _SLURM)
-    # In a tie the cgroup comes before Slurm, as it is the cgroup that enforces Slurm's grant.
+    limits = (machine, _MACHINE), ((cgroup, _CGROUP) if cgroup else (granted, _SLURM))
     return min(((size, origin) for size, origin in limits if size), key=lambda each: each[0])
 
 
@@ -78,7 +84,7 @@ class _Reading(NamedTuple):
 
 
 class TreeMemory:
-    """The memory of this process and its descendants, with the pages that they share counted once.
+    """The memory of some processes, with the pages that they share counted once.
 
     Measuring that walks all their pages, which is too slow to catch a sample that fills memory. So
     the change in each process's resident size is added to the last measurement. Copying a shared
@@ -86,7 +92,8 @@ class TreeMemory:
     measuring again, and a steady job is hardly measured at all.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, members: Callable[[], set[int]]) -> None:
+        self._members = members
         self._pids: set[int] = set()
         self._listing_due = 0.0
         self._then: dict[int, _Reading] = {}
@@ -98,7 +105,7 @@ class TreeMemory:
         """`known` may be too new to have been listed. `always` measures far from `limit` too."""
         now = time.monotonic()
         if now > self._listing_due or not self._pids.issuperset(known):
-            self._pids = _whole_tree() | {*known}
+            self._pids = self._members() | {*known}
             self._listing_due = now + _LISTING_SECONDS
         certain, possible = self._estimate()
         is_close = possible > limit / 2
@@ -132,12 +139,12 @@ class TreeMemory:
 
     def _measure(self) -> bool:
         """Return False if a process started or ended meanwhile, as the parts then do not add up."""
-        self._pids, readings, shared, total = _whole_tree(), {}, 0, 0
+        self._pids, readings, shared, total = self._members(), {}, 0, 0
         for pid in self._pids:
             before, (part, own), after = _read(pid), procinfo.proportional_memory(pid), _read(pid)
             readings[pid] = _Reading(min(before.size, after.size), before.faults, own)
             shared, total = shared + part - own, total + part
-        if is_whole := self._pids == _whole_tree():
+        if is_whole := self._pids == self._members():
             self._then, self._shared, self._total = readings, shared, total
         return is_whole
 
@@ -146,12 +153,35 @@ def _whole_tree() -> set[int]:
     return {os.getpid(), *procinfo.descendants(os.getpid())}
 
 
+def _all_ranks() -> set[int]:
+    """Ranks have one parent and one command, but for its numbers. Any that is missed is safe."""
+
+    def command(pid: int) -> str:
+        return re.sub(r"\d+", "", procinfo.read_proc(f"{pid}/cmdline"))
+
+    own, found = command(os.getpid()), _whole_tree()
+    for pid in procinfo.children(os.getppid()) if own else ():
+        if command(pid) == own:
+            found |= {pid, *procinfo.descendants(pid)}
+    return found
+
+
 def _read(pid: int) -> _Reading:
     return _Reading(procinfo.unevictable_memory(pid), procinfo.page_faults(pid))
 
 
-def volunteer_for_oom_kill() -> None:
-    """Make this process the kernel's first choice, however large the others are."""
-    if IS_LINUX:
-        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", 0) as file:
-            file.write(b"1000")
+def outrank_trainer(pids: Collection[int], limit: int | None) -> None:
+    """In the trainer: have the kernel kill these for memory before it, but only just.
+
+    The kernel chooses by size, plus an adjustment in thousandths of the memory that has run out.
+    """
+    if not (own := procinfo.read_proc("self/oom_score_adj").strip()):
+        return
+    trainer = procinfo.resident_memory(os.getpid())
+    with contextlib.suppress(OSError):
+        total = min(limit or sys.maxsize, psutil.virtual_memory().total)
+        for pid in pids:
+            gap = max(trainer - procinfo.resident_memory(pid), 0)
+            adjustment = min(int(own) + 1000 * gap // total + _LEAD, 1000)
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "wb", 0) as file:
+                file.write(b"%d" % adjustment)

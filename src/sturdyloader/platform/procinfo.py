@@ -4,7 +4,6 @@ import contextlib
 import enum
 import io
 import mmap
-import os
 import platform
 import re
 import sys
@@ -92,8 +91,8 @@ def resident_memory(pid: int) -> int:
 def private_memory(pid: int) -> int:
     """Return the bytes that only this process holds. It takes about 10 ms for each GiB."""
     # Clean pages of mapped files are left out, as the kernel can drop them.
-    if dirty := read_proc(f"{pid}/smaps_rollup").partition("Private_Dirty:")[2]:
-        return 1024 * int(dirty.split()[0])
+    if "Private_Dirty" in (sizes := _sizes(f"{pid}/smaps_rollup")):
+        return min(sizes["Private_Dirty"], sizes.get("Pss_Anon", sys.maxsize))
     try:
         if sys.platform == "win32":
             return psutil.Process(pid).memory_info().private
@@ -138,24 +137,6 @@ def _sizes(name: str) -> dict[str, int]:
     return {key: 1024 * int(size) for key, size in _SIZE_LINE.findall(read_proc(name))}
 
 
-class OwnPeak:
-    """How far the resident size of this process rose at its peak. Only Linux keeps track."""
-
-    def __init__(self) -> None:
-        self._resident = 0
-        self.take()
-
-    def take(self) -> int:
-        """Return the rise in bytes, and measure anew from the present size."""
-        peak, rise = _sizes("self/status").get("VmHWM", 0), 0
-        with contextlib.suppress(OSError):
-            if peak:
-                Path("/proc/self/clear_refs").write_text("5")
-                rise = max(peak - self._resident, 0)
-        self._resident = resident_memory(os.getpid())
-        return rise
-
-
 class OwnMemory:
     """This process's private memory, with a quick way to rule out that it has grown much."""
 
@@ -166,6 +147,17 @@ class OwnMemory:
     def measure(self) -> int:
         self._reading = self._read()
         self._size = private_memory(self._process.pid)
+        return self._size
+
+    def measure_exactly(self) -> int:
+        """Slower, but without a mapped file's pages that have yet to be written back."""
+        with contextlib.suppress(OSError):
+            text = Path("/proc/self/smaps").read_text(errors="replace") if IS_LINUX else ""
+            dirty, anonymous = (
+                map(int, re.findall(rf"^{name}: +(\d+)", text, re.MULTILINE))
+                for name in ("Private_Dirty", "Anonymous")
+            )
+            self._size = 1024 * sum(map(min, dirty, anonymous)) or self._size
         return self._size
 
     def upper_bound(self) -> int:
@@ -207,6 +199,19 @@ def is_deadlocked(pid: int) -> bool:
 
     calls = [text.split() for text in _of_threads(pid, "syscall")]
     return bool(calls) and all(map(waits_for_thread, calls))
+
+
+def hangs_in_openmp(pid: int) -> bool:
+    """Whether it waits for ever in GNU's OpenMP, for threads that a fork has left behind."""
+    if not is_deadlocked(pid):
+        return False
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        place = int(read_proc(f"{pid}/syscall").split()[-1], 16)
+        for line in Path(f"/proc/{pid}/maps").read_text(errors="replace").splitlines():
+            start, end = (int(each, 16) for each in line.split()[0].split("-"))
+            if start <= place < end:
+                return "libgomp" in line
+    return False
 
 
 def wait_of_tree(pid: int) -> Wait:

@@ -58,7 +58,8 @@ def memory_on_node() -> int | None:
         number(name) or 0
         for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE", "MEM_PER_GPU", "GPUS_ON_NODE")
     )
-    return (per_node or per_cpu * cpus or per_gpu * gpus) * MIB or None
+    # A job has only one of them. Any other is inherited from the job that submitted it.
+    return max(per_node, per_cpu * cpus, per_gpu * gpus) * MIB or None
 
 
 def has_gpus() -> bool:

@@ -1,6 +1,7 @@
 """What the trainer and a worker say on their private channel.
 
 Tasks and results travel as plain tuples: naming a class is most of the cost of a small pickle.
+The result of a task's part, if more follow, travels as a list of one `Encoded`.
 """
 
 import enum
@@ -23,6 +24,10 @@ QUICK = 0.005
 """Seconds for a batch, below which switching between threads is much of its cost."""
 
 
+QUICK_PART = 0.002
+"""Seconds after which a worker begins no further part of a task."""
+
+
 class Ending(enum.IntEnum):
     """The most abrupt way in which a seat's workers have ended so far."""
 
@@ -38,7 +43,7 @@ class WorkerConfig(NamedTuple):
     worker: int
     workers: int
     recovery: type[Recovery]
-    measures_tasks: bool  # for their peak memory
+    runs_calls: bool
     position: Position
     attempt: Attempt
     policy: Policy
@@ -46,6 +51,8 @@ class WorkerConfig(NamedTuple):
     earlier_ending: Ending
     may_dump_core: bool
     identity: tuple[int, ...]  # its number in multiprocessing
+    name: str  # there, if it matters
+    avoids_openmp: bool
 
 
 class TaskMessage(NamedTuple):
@@ -62,6 +69,7 @@ class TaskMessage(NamedTuple):
     has_own_draws: bool  # with the draws that it has in its batch
     excluded: dict[int, PackedException]  # by position: samples that are known to kill
     handles: int
+    parts: range | None
 
 
 class ResultMessage(NamedTuple):
@@ -79,7 +87,10 @@ class ResultMessage(NamedTuple):
     skips: Sequence[Skip] = ()
     suspects: Sequence[int] = ()  # the positions in the batch that raised
     during_start: bool = False  # the outcome is what the worker's set-up raised
-    added_memory: int = 0  # at the peak of a call
+
+
+class WorkerReady(NamedTuple):
+    """A pool's worker has run its initializer."""
 
 
 class RetireRequest(NamedTuple):

@@ -12,7 +12,8 @@ from sturdyloader.platform import Mapping, Segment
 from sturdyloader.platform.handles import Handle
 
 _PHASE, _POSITION, _SAMPLES, _BEAT, _STOP, _EXITED = range(6)
-_RETIRE, _IDLE_MEMORY, _SUSPECT_COUNT, _SUSPECTS = range(6, 10)
+_RETIRE, _IDLE_MEMORY, _HANDLES_SIGTERM, _CLAIMED, _RECALLED = range(6, 11)
+_SUSPECT_COUNT, _SUSPECTS = 11, 12
 _CLEANING_UP, _CLEANED_UP = 1, 2
 _MOST_SUSPECTS = 9
 _SIZE = 256
@@ -136,6 +137,14 @@ class StatusPage:
     def has_exited(self) -> bool:
         return self._fields[_EXITED] == _CLEANED_UP
 
+    def note_sigterm_handler(self, is_set: bool) -> None:
+        self._fields[_HANDLES_SIGTERM] = is_set
+
+    @property
+    def handles_sigterm(self) -> bool:
+        """Whether the user's code has set a handler in the worker."""
+        return bool(self._fields[_HANDLES_SIGTERM])
+
     def ask_to_stop(self) -> None:
         self._fields[_STOP] = 1
 
@@ -145,3 +154,16 @@ class StatusPage:
     @property
     def is_asked_to_retire(self) -> bool:
         return bool(self._fields[_RETIRE])
+
+    def claim(self, part: int) -> bool:
+        """Return whether the worker may begin this part of its task."""
+        self._fields[_CLAIMED] = part
+        return not self._fields[_RECALLED]
+
+    def offer_parts(self, first: int) -> None:
+        self._fields[_CLAIMED], self._fields[_RECALLED] = first, 0
+
+    def recall_parts(self) -> int | None:
+        """Forbid new claims. A call made a moment later returns the last part that may run."""
+        was_recalled, self._fields[_RECALLED] = self._fields[_RECALLED], 1
+        return self._fields[_CLAIMED] if was_recalled else None

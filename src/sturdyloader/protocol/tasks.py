@@ -124,7 +124,11 @@ class NewPass(NamedTuple):
 
 @dataclass(eq=False)
 class Task:
-    """It waits, runs, and settles once, with a result or an error."""
+    """It waits, runs, and settles once, with a result or an error.
+
+    One with `parts` answers for each in turn, and may settle before the last. Whoever submitted it
+    then submits the rest again.
+    """
 
     id: int
     request: bytes
@@ -136,11 +140,12 @@ class Task:
     kind: str = ""  # tasks of one kind need about the same memory
     runs_alone: bool = False  # set once it has been killed for memory
     callback: Callable[[Any], None] | None = None
+    parts: range | None = None  # those left to run, if the request is a list of requests
     probe: int | None = None  # load only this position of the `parent` task
     has_own_draws: bool = False  # the probe draws what that sample draws in its batch
     parent: "Task | None" = None
     deaths: list[int | None] = field(default_factory=list)  # the position at each death
-    restarts: int = 0  # how many it and its probes have cost
+    killed_in: list[int] = field(default_factory=list)  # the seat of each death, with its probes'
     excluded: dict[int, Any] = field(default_factory=dict)  # by position: the reason
 
 
@@ -152,6 +157,7 @@ class Workload:
     items_fail_alone: bool  # so deaths are counted for each item of a task, and need no probes
     may_be_long: bool  # so a task is slow only while it is idle
     one_thread: bool  # in each library's thread pool
+    is_pool: bool  # so workers start and end as those of multiprocessing's do
     runs_unasked: bool  # tasks must go on while no caller waits for them
     # Words for errors:
     tasks: str
@@ -165,6 +171,7 @@ BATCHES = Workload(
     items_fail_alone=False,
     may_be_long=False,
     one_thread=True,
+    is_pool=False,
     runs_unasked=False,
     tasks="batches",
     writing="writing",
@@ -176,6 +183,7 @@ CALLS = Workload(
     items_fail_alone=True,
     may_be_long=True,
     one_thread=False,
+    is_pool=True,
     runs_unasked=True,
     tasks="tasks",
     writing="returning the result of",
@@ -192,6 +200,7 @@ class JobSpec:
     _: KW_ONLY
     workload: Workload = BATCHES
     caller_may_help: bool = False  # allows the fast path. Each task must then name its worker
+    name: str = ""  # of the workers' processes, before their numbers
     pin: Callable[[Any], Any] | None = None
     has_device: Callable[[], bool] = lambda: True  # without one, nothing is pinned
     positions: Sequence[Position] = ()  # for the first workers. Each result then has its own

@@ -20,7 +20,8 @@ from sturdyloader.objects import graph
 from sturdyloader.platform import shared_files
 from sturdyloader.policy import spelt
 from sturdyloader.protocol.messages import CannotGoOn, Ending, WorkerConfig
-from sturdyloader.protocol.tasks import Reissue, Replay
+from sturdyloader.protocol.status_page import Phase
+from sturdyloader.protocol.tasks import Reissue, Replay, Rerun
 from sturdyloader.recovery import file_positions
 from sturdyloader.recovery.file_positions import BUFFERED
 from sturdyloader.text.private_text import joined, of_path
@@ -148,7 +149,9 @@ class SharedHandles:
         assert self._give_up is not None
         cause = joined([of_path(path), " is a queue, from which another worker has taken items"])
         errors = self._job.errors
-        if errors.policy.on_replay_failure != "reseed":
+        # A pool's initializer takes what each worker needs, such as a device's number.
+        is_set_up = self._recovery is Rerun and self._job.page.read().phase is Phase.START
+        if errors.policy.on_replay_failure != "reseed" and not is_set_up:
             advice = f"{spelt('on_replay_failure', 'reseed')} goes on without those items."
             self._give_up(CannotGoOn(cause, advice))
         lost = "it reads on from there. The items that the other had taken are lost"

@@ -49,7 +49,7 @@ class Lease:
         self._slot = slot
         self._mapping = mapping
         self._held = held
-        self.owns_slot = False
+        self.must_copy = False
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
@@ -57,8 +57,8 @@ class Lease:
 
     def hand_out(self) -> bool:
         """Ask to give the trainer views of the slot. If refused, copy the bytes."""
-        if self.owns_slot:
-            return True
+        if self.must_copy:
+            return False
         with fork_lock:
             self._held[:] = [held for held in self._held if held() not in (None, self)]
             if len(self._held) >= HELD_LIMIT or self._slot.detached:
@@ -177,8 +177,6 @@ class Ring:
         """Take a slot that was just published out of the ring. It is the lease's for good."""
         if lease is None:
             self._free.remove(slot)
-        else:
-            lease.owns_slot = True
         self._let_go(slot)
 
     def record_need(self, size: int) -> None:

@@ -5,29 +5,43 @@ import multiprocessing
 import os
 import pickle
 import secrets
+import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, cast
+
+import threadpoolctl
+import torch
 
 from sturdyloader.bad_samples.error_handler import ErrorHandler
 from sturdyloader.errors import LoaderError
 from sturdyloader.events.pace import Meter
 from sturdyloader.events.types import Event
 from sturdyloader.memory.sizes import MemoryLimit
-from sturdyloader.platform import Channel, Segment, StackLog, allocator, exiting, lifetime, memory
+from sturdyloader.platform import (
+    Channel,
+    Segment,
+    StackLog,
+    allocator,
+    exiting,
+    lifetime,
+    memory,
+    signals,
+)
 from sturdyloader.platform.handles import Handle
-from sturdyloader.platform.job_memory import volunteer_for_oom_kill
-from sturdyloader.platform.procinfo import OwnPeak, allocated_memory
+from sturdyloader.platform.procinfo import allocated_memory
 from sturdyloader.platform.scheduling import WakePolicy
 from sturdyloader.protocol.messages import (
     HUGE,
     QUICK,
+    QUICK_PART,
     CannotGoOn,
     ResultMessage,
     RetireRequest,
     TaskMessage,
     WorkerConfig,
     WorkerExit,
+    WorkerReady,
     WorkerWarning,
 )
 from sturdyloader.protocol.position import Update
@@ -55,8 +69,14 @@ def main(channel: Channel, open_job: Callable[[], Job]) -> None:
     stacks = StackLog(handles[config.page_handles :])
     del received, handles  # closes the page's handle, which is no longer needed
     stacks.start_recording()
-    volunteer_for_oom_kill()
     cast(Any, multiprocessing.current_process())._identity = config.identity
+    if config.name:
+        multiprocessing.current_process().name = config.name
+    if config.runs_calls:
+        signals.report_sigterm_handlers(page.note_sigterm_handler)
+    if config.avoids_openmp:
+        threadpoolctl.threadpool_limits(1, "openmp")
+        torch.set_num_threads(1)
     if not config.may_dump_core:
         lifetime.forbid_core_file(os.getpid())
     exiting.call_last(page.mark_exited)
@@ -109,17 +129,14 @@ class _Worker:
             most = self._config.policy.max_worker_memory
             limit = MemoryLimit(most, self._notify) if most else None
             wake_policy = WakePolicy()
-            self._peak = OwnPeak() if self._config.measures_tasks else None
             self._page.idle_memory = allocated_memory(os.getpid())
-            while (received := self._channel.receive()) is not None:
-                if self._page.is_asked_to_retire:
-                    raise WorkerExit(RetireRequest())
+            for received in self._messages():
                 task = TaskMessage._make(received[0])
                 if task.probe is None and self._before_probes and self._config.recovery is Reissue:
                     raise WorkerExit(RetireRequest())  # the dataset may remember the probes
                 reply = self._run_task(task, received[1])
-                if self._peak is not None:
-                    reply = self._after_call(task, reply, self._peak)
+                if self._config.runs_calls:
+                    self._after_call(task, reply)
                 self._page.enter(Phase.IDLE)
                 self._channel.send(tuple(reply))
                 reuse.tick(reply.needed)
@@ -135,6 +152,14 @@ class _Worker:
             self._page.mark_cleaning_up()
             self._job.close()
 
+    def _messages(self) -> Iterator[Any]:
+        if self._config.runs_calls:
+            self._channel.send(WorkerReady())
+        while (received := self._channel.receive()) is not None:
+            if self._page.is_asked_to_retire:
+                raise WorkerExit(RetireRequest())
+            yield received
+
     def _notify(self, event: Event) -> None:
         self._channel.send(WorkerWarning(event, self._page.read().position))
 
@@ -145,7 +170,7 @@ class _Worker:
     def _answer_everything_with(self, error: PackedException) -> None:
         self._page.enter(Phase.IDLE)
         reply = ResultMessage(error, None, None, 0, 0, None, {}, during_start=True)
-        while self._channel.receive() is not None:
+        for _ in self._messages():
             self._channel.send(tuple(reply))
 
     def _run_task(self, task: TaskMessage, handles: list[Handle]) -> ResultMessage:
@@ -172,7 +197,7 @@ class _Worker:
             if task.probe is not None:
                 self._probe(task)
             else:
-                batch = self._recorder.load(functools.partial(pickle.loads, task.request), arena)
+                batch = self._load(task, arena)
                 if task.wanted:
                     outcome = batch if isinstance(batch, Signal) else self._write(batch, arena)
         except Exception as error:
@@ -188,14 +213,26 @@ class _Worker:
         times = self._meter.end(), self._page.slowest
         return ResultMessage(outcome, position, *usage, update, *times, skips, suspects)
 
-    def _after_call(self, task: TaskMessage, reply: ResultMessage, peak: OwnPeak) -> ResultMessage:
+    def _load(self, task: TaskMessage, arena: Arena) -> Any:
+        """Of a task with parts, return the last result, and send the others as they come."""
+        if task.parts is None:
+            return self._recorder.load(functools.partial(pickle.loads, task.request), arena)
+        requests, until = pickle.loads(task.request), time.perf_counter() + QUICK_PART
+        part = task.parts.start
+        while True:
+            batch = self._recorder.load(functools.partial(requests.__getitem__, part), arena)
+            part += 1
+            is_last = part == task.parts.stop or self._job.is_spent or time.perf_counter() > until
+            if is_last or not self._page.claim(part):
+                return batch
+            self._channel.send([self._job.encode(batch, Arena())])
+            self._job.begin([])
+
+    def _after_call(self, task: TaskMessage, reply: ResultMessage) -> None:
         """An idle worker must hold neither the arguments nor a large result."""
         self._job.begin([])
         if task.slot is not None and (reply.slot_size or 0) > HUGE:
             del self._slots[task.slot[0]]
-        if self._meter.latest < QUICK:  # the call was too short to allocate much
-            return reply
-        return reply._replace(added_memory=peak.take())
 
     def _write(self, batch: Any, arena: Arena) -> codec.Encoded:
         self._page.enter(Phase.WRITE, samples=0)

@@ -194,7 +194,9 @@ class CasePool(Pool):
         is_export = getattr(function, "__module__", None) in resampling.MODULES
         leave_out = self._stage.leave_out if self._stage and is_export else None
         watcher = _Watcher(self, submission.collector, cases, leave_out)
-        super()._submit(Submission(function, submission.keywords, True, watcher), cases, 1)
+        # nnU-Net never reads a tensor again once it has handed it to a task.
+        named = Submission(function, submission.keywords, True, watcher, writes_back=False)
+        super()._submit(named, cases, 1)
 
 
 class _Watcher(Collector):

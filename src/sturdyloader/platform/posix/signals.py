@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from sturdyloader.platform import IS_LINUX
 from sturdyloader.platform.handles import Handle
@@ -24,6 +24,7 @@ _GROUP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, 
 
 STACK_REQUEST: int = signal.Signals["SIGRTMAX"] - 5 if IS_LINUX else signal.SIGURG
 KILL: int = signal.SIGKILL
+TERMINATE: int = signal.SIGTERM
 KILLED = -KILL  # the exit code that follows
 CONTINUE: int = signal.SIGCONT
 
@@ -197,6 +198,19 @@ def set_up_worker(witness: Sequence[Handle] = ()) -> None:
         unblock()
 
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore_defaults)
+
+
+def report_sigterm_handlers(report: Callable[[bool], None]) -> None:
+    """For the rest of this process, say whenever its code sets or removes one."""
+    module, pid = cast(Any, signal)._signal, os.getpid()
+    stock = module.signal
+
+    def set_handler(number: int, handler: Any) -> Any:
+        if number == signal.SIGTERM and os.getpid() == pid:
+            report(callable(handler) and handler not in _OUR_HANDLERS)
+        return stock(number, handler)
+
+    module.signal = set_handler
 
 
 def stop_reporting_stacks() -> None:

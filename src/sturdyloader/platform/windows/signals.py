@@ -2,7 +2,7 @@
 
 import contextlib
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from sturdyloader.platform.handles import Handle
 from sturdyloader.platform.windows import api
@@ -10,6 +10,7 @@ from sturdyloader.platform.windows.memory import PAGING_FILE_ADVICE
 
 # Only `ProcessTree.send_signal` knows these.
 KILL = 9
+TERMINATE = 15
 CONTINUE = 18
 
 KILLED = 1  # the exit code after `KILL`
@@ -83,3 +84,7 @@ def explain_ending(
     if starting:  # it may have died importing torch, where no code of ours could catch the error
         return f"If it printed WinError 1455, the paging file is too small. {PAGING_FILE_ADVICE}"
     return ""
+
+
+def report_sigterm_handlers(report: Callable[[bool], None]) -> None:
+    """Windows ends a process without running any."""
