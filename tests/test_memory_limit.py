@@ -1,14 +1,19 @@
 """Loaders keep the job under `Policy.memory_limit`."""
 
+import itertools
 import logging
 import multiprocessing
 import os
+import random
 import time
 import zlib
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
+import torch
+from schedulers import launch_with, slurm_variables
 from sources import Noisy, Shards
 from support import (
     in_forked_trainer,
@@ -18,7 +23,9 @@ from support import (
     slow,
     take,
     wait_until,
+    worker_pids,
 )
+from torch.utils.data import IterableDataset, get_worker_info
 
 from sturdyloader import DataLoader, NonDetMultiThreadedAugmenter, Policy, WorkerCrashed
 from sturdyloader.platform.cgroups import MemoryCgroup
@@ -224,13 +231,66 @@ def test_the_limit_of_a_cgroup_is_found_and_spare_slots_go_first(
     assert "limit of 1000 MiB, so the loader prefetches less" in line
 
 
-def test_workers_are_the_kernels_first_choice():
-    def adjustment(pid):
-        return int(Path(f"/proc/{pid}/oom_score_adj").read_text())
+def test_the_kernel_would_kill_a_worker_before_its_trainer_but_only_just():
+    def read(pid, name):
+        return int(Path(f"/proc/{pid}/{name}").read_text())
 
-    own = adjustment(os.getpid())
-    loader = DataLoader(
-        [0], num_workers=1, collate_fn=lambda _: [*map(adjustment, ("self", os.getppid()))]
-    )
-    assert list(loader) == [[1000, own]]
-    assert adjustment(os.getpid()) == own
+    own = read(os.getpid(), "oom_score_adj")
+    with DataLoader(range(9), num_workers=1) as loader:
+        batches = iter(loader)
+        (worker,) = worker_pids(loader, 1)
+        wait_until(lambda: read(worker, "oom_score") > read(os.getpid(), "oom_score"))
+        assert own < read(worker, "oom_score_adj") < own + 200
+        assert read(os.getpid(), "oom_score_adj") == own and len(list(batches)) == 9
+
+
+class Unrepeatable(IterableDataset):
+    """No replacement could go on with it. It fills a cache that it keeps."""
+
+    def __init__(self, count, cache):
+        self.count, self.cache = count, cache
+
+    def __iter__(self):
+        info = get_worker_info()
+        order = list(range(info.id, self.count, info.num_workers))
+        random.SystemRandom().shuffle(order)
+        for place, number in enumerate(order):
+            HOARD.extend(fill(5) if place < self.cache // 5 else ())
+            time.sleep(0.003)
+            yield number
+
+
+@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 20))])
+def test_near_a_limit_and_without_a_fault_the_data_are_the_same(seed):
+    draws = random.Random(seed)
+    workers, cache = draws.randint(1, 3), draws.choice([40, 80, 120])
+    room = workers * (cache + 30) + draws.randint(90, 140)
+
+    def cached(index):
+        HOARD.extend(fill(5) if len(HOARD) < cache // 5 else ())
+
+    def work(policy):
+        stream = DataLoader(Unrepeatable(120, cache), None, num_workers=workers, policy=policy)
+        numbers = sorted(stream)
+        seed_everything()
+        loader = DataLoader(Noisy(120, cached), 1, num_workers=workers, policy=policy)
+        return numbers, checksums(loader), stream.stats().restarts + loader.stats().restarts
+
+    seed_everything()
+    expected = checksums(torch.utils.data.DataLoader(Noisy(120), 1, num_workers=workers))
+    assert limited(room, work)[0] == (list(range(120)), expected, 0)
+
+
+@pytest.mark.parametrize("limit", ["the machine", "Slurm", "a rank's share"])
+def test_a_limit_that_nothing_enforces_costs_no_worker(limit, monkeypatch):
+    real, policy = psutil.virtual_memory(), Policy()
+    if limit == "Slurm":
+        launch_with(monkeypatch, slurm_variables(MEM_PER_NODE=own_memory() // MIB + 50))
+    elif limit == "the machine":
+        free = itertools.count(100 * MIB, -MIB)
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: real._replace(available=next(free)))
+    else:
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+        policy = Policy(memory_limit=8 * (own_memory() + 50 * MIB))
+    loader = DataLoader(Unrepeatable(60, 200), None, num_workers=1, policy=policy)
+    assert (sorted(loader), loader.stats().restarts) == (list(range(60)), 0)

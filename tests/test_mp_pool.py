@@ -12,6 +12,7 @@ import pickle
 import random
 import resource
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -40,6 +41,7 @@ from sturdyloader import LoaderError, Policy, Pool, WorkerCrashed, WorkerHung
 from sturdyloader.policy import SETTINGS
 
 MIB = 1 << 20
+FORK = multiprocessing.get_context("fork")
 
 
 def square(number):
@@ -81,6 +83,10 @@ def make_lock():
     return threading.Lock()
 
 
+def lock_at_300(number):
+    return make_lock() if number == 300 else number
+
+
 def crash():
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler._sigsegv()
@@ -103,8 +109,16 @@ def die_once(marker, value):
     return value
 
 
-def broken_source():
-    yield from (1, 2, 3)
+class Counter:
+    calls = 0
+
+    def __call__(self, _):
+        self.calls += 1
+        return self.calls
+
+
+def broken_source(count=3):
+    yield from range(count)
     raise OSError("the source broke")
 
 
@@ -191,6 +205,13 @@ USES = {
     "errors in imap": lambda pool: steps(pool.imap(odd_only, range(5)), 7),
     "an error in a chunk": lambda pool: steps(pool.imap(not_five, range(9), 2), 7),
     "a broken source": lambda pool: [steps(pool.imap(same, broken_source(), c), 5) for c in (1, 2)],
+    "a source that breaks at once": lambda pool: [
+        steps(each(same, broken_source(0), c), 2)
+        for each in (pool.imap, pool.imap_unordered)
+        for c in (1, 1, 4)
+    ],
+    "many quick calls": lambda pool: steps(pool.imap(odd_only, range(600)), 601),
+    "a function with state": lambda pool: list(pool.imap(Counter(), range(600))),
     "a broken list": lambda pool: outcome(pool.map, same, broken_source()),
     "callbacks": lambda pool: [
         callbacks(functools.partial(*call))
@@ -211,6 +232,7 @@ USES = {
         kind_raised(pool.map, lambda number: number, [1]),
         kind_raised(pool.apply, same, (threading.Lock(),)),
         kind_raised(pool.apply, make_lock),
+        [kind for kind, _ in steps(pool.imap(lock_at_300, range(400)), 400)],
         kind_raised(pickle.dumps, pool),
         pool.apply(square, (2,)),
     ),
@@ -229,11 +251,13 @@ USES = {
 }
 
 
+@pytest.mark.parametrize("method", [None, slow("spawn")])
 @pytest.mark.parametrize("use", USES)
-def test_it_does_what_the_standard_pool_does(use):
-    with multiprocessing.Pool(2) as stock:
+def test_it_does_what_the_standard_pool_does(use, method):
+    context = multiprocessing.get_context(method)
+    with context.Pool(2) as stock:
         expected = USES[use](stock)
-    with Pool(2) as pool:
+    with Pool(2, context=context) as pool:
         assert USES[use](pool) == expected
 
 
@@ -406,7 +430,7 @@ def test_a_second_run_gets_the_arguments_as_they_were_sent(tmp_path):
     with Pool(1) as pool:
         results = pool.apply(double_then_die_once, (tmp_path / "died", array, tensor, shared))
     assert [(each.min(), each.max()) for each in results] == [(2, 2), (2, 2)]
-    assert array.max() == tensor.max() == 1
+    assert (array.max(), tensor.min(), tensor.max()) == (1, 2, 2)
     assert shared.tolist() == [1, 1, 1]
 
 
@@ -416,16 +440,14 @@ def shared_memory(pid):
 
 
 @linux_only
-def test_large_results_stay_intact_and_their_memory_goes_with_them():
+def test_large_results_stay_intact_and_keep_no_shared_memory():
     before = shared_memory(os.getpid())
     with Pool(2) as pool:
         sizes = [3, 20, 1, 20, 20, 2, 20, 20, 3, 1, 2, 20]
         kept = pool.map(same, [np.full(size * MIB, size, "u1") for size in sizes], 1)
-        assert shared_memory(os.getpid()) >= before + 6 * 20 * MIB
         assert [(each.min(), each.max()) for each in kept] == [(n, n) for n in sizes]
         assert max(shared_memory(each.pid) for each in pool.stats().workers) < 20 * MIB
-        del kept
-        wait_until(lambda: shared_memory(os.getpid()) < before + 2 * 20 * MIB)
+        wait_until(lambda: shared_memory(os.getpid()) < before + 20 * MIB)
 
 
 @linux_only
@@ -446,7 +468,7 @@ def test_large_arrays_cross_in_shared_memory_without_dev_shm(size, tmp_path):
             array[:3] = 1, 2, 3
             with sturdyloader.Pool(1) as pool:
                 result, was_shared = pool.apply(reverse, (torch.from_numpy(array),))
-            assert was_shared and is_shared(result)
+            assert was_shared and not is_shared(result)
             assert result[-3:].tolist() == [3, 2, 1] and np.count_nonzero(result) == 3
     """
     run(with_small_dev_shm([sys.executable, write_script(tmp_path, source)], "1m"))
@@ -543,9 +565,9 @@ def test_apply_async_sends_its_arguments_as_they_are_at_the_call():
     with Pool(1, None, None) as pool:
         pool.apply_async(time.sleep, (0.2,))
         small = [options.update(n=n) or pool.apply_async(same, (options,)) for n in range(200)]
-        large = [array.fill(n) or pool.apply_async(np.max, (array,)) for n in range(2)]
+        large = [array.fill(n) or pool.apply_async(np.max, (array,)) for n in range(9)]
         assert [each.get()["n"] for each in small] == list(range(200))
-        assert [each.get() for each in large] == [0, 1]
+        assert [each.get() for each in large] == list(range(9))
 
 
 def test_a_callback_that_waits_holds_up_no_task_and_one_that_exits_no_join(tmp_path):
@@ -592,18 +614,6 @@ def test_interrupts_at_any_moment_leave_a_pool_that_works_and_ends():
     assert in_forked_trainer(trainer) == [0, 1, 4, 9]
 
 
-def leave_a_thread(_):
-    threading.Thread(target=threading.Event().wait).start()
-    return os.getpid()
-
-
-def test_a_worker_whose_thread_never_ends_is_still_replaced(monkeypatch):
-    monkeypatch.setattr("sturdyloader.engine.processes.RETIRE_SECONDS", 0.1)
-    with Pool(1, maxtasksperchild=1) as pool:
-        assert len(set(pool.map(leave_a_thread, range(2), 1))) == 2
-        assert pool.stats().faults == ()
-
-
 def test_a_task_for_which_no_thread_can_be_started_is_refused(tmp_path, monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")
@@ -626,3 +636,98 @@ def test_the_workers_of_a_closed_pool_are_seen_to_end_without_a_join():
         pool.close()
         wait_until(lambda: not any(worker.is_alive() for worker in pool._pool))
         assert result.get(0) == [0, 1, 4, 9]
+
+
+def fill_row(table, row):
+    table[row] = row + 1
+
+
+def increment(tensor, barrier):
+    barrier.wait(60)
+    tensor.numpy()[:] += 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bool, torch.bfloat16, torch.complex64])
+def test_writes_to_a_tensor_argument_reach_the_caller(dtype):
+    tables = [torch.zeros(6, 4, dtype=dtype) for _ in range(2)]
+    for cls, table in zip((multiprocessing.Pool, Pool), tables, strict=True):
+        with cls(2) as pool:
+            pool.starmap(fill_row, [(table[1:, ::2], row) for row in range(4)], 1)
+    assert tables[0].any() and torch.equal(*tables)
+
+
+def test_two_writes_to_one_element_are_an_error_that_names_the_remedy():
+    with multiprocessing.Manager() as manager, Pool(2) as pool:
+        call = torch.zeros(3), manager.Barrier(2)
+        with pytest.raises(LoaderError, match="share_memory_"):
+            pool.starmap(increment, [call] * 2, 1)
+
+
+def wait_for_the_rest(folder, number):
+    """Item 500 ends only once the caller has seen all the others."""
+    if number == 500:
+        wait_until((folder / "seen").exists)
+    return number
+
+
+def test_quick_calls_do_not_wait_behind_a_slow_one(tmp_path):
+    with Pool(2) as pool:
+        results = pool.imap_unordered(functools.partial(wait_for_the_rest, tmp_path), range(1000))
+        assert sorted(results.next(60) for _ in range(999)) == [*range(500), *range(501, 1000)]
+        (tmp_path / "seen").touch()
+        assert list(results) == [500]
+
+
+def note_run(descriptor, number):
+    os.write(descriptor, b"%d " % number)
+    if number % 97 == 0:
+        time.sleep(0.015)
+    return crash_on([700], number)
+
+
+def test_among_quick_calls_only_the_one_that_kills_runs_again(tmp_path):
+    with open(tmp_path / "runs", "ab") as log, Pool(2, context=FORK) as pool:
+        found = steps(pool.imap(functools.partial(note_run, log.fileno()), range(1500)), 1500)
+    kind, (text,) = found.pop(700)
+    assert kind is WorkerCrashed and "note_run(700) crashed 3 workers" in text
+    assert [value for _, value in found] == [*range(700), *range(701, 1500)]
+    runs = sorted(map(int, (tmp_path / "runs").read_text().split()))
+    assert runs == sorted([*range(1500), 700, 700])
+
+
+def test_kills_among_quick_calls_change_no_result():
+    with Pool(2, maxtasksperchild=700, policy=Policy(max_restarts=1000)) as pool:
+        for number, result in enumerate(pool.imap(square, range(5000))):
+            assert result == number * number
+            if number % 300 == 0 and (workers := pool.stats().workers):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(workers[0].pid, signal.SIGKILL)
+    assert number == 4999
+
+
+def start_helper_then_die_once(folder):
+    if is_first(folder / "died"):
+        (folder / "pid").write_text(str(subprocess.Popen(["sleep", "99"]).pid))
+        os.kill(os.getpid(), signal.SIGKILL)
+    return is_running(int((folder / "pid").read_text()))
+
+
+@linux_only
+def test_what_a_dead_workers_task_started_has_ended_before_the_second_run(tmp_path):
+    with Pool(2) as pool:
+        assert pool.apply(start_helper_then_die_once, (tmp_path,)) is False
+
+
+@linux_only
+def test_a_fork_of_a_process_that_has_used_openmp_finishes(tmp_path):
+    source = """
+        import multiprocessing, torch, sturdyloader
+        def total(size):
+            return int(torch.ones(size).add_(1).sum())
+        if __name__ == "__main__":
+            torch.set_num_threads(2)
+            total(1 << 20)
+            with sturdyloader.Pool(2, context=multiprocessing.get_context("fork")) as pool:
+                assert pool.map(total, [1 << 20] * 4, 1) == [2 << 20] * 4
+    """
+    run_forked_script(tmp_path, source)

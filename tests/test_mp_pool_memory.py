@@ -2,11 +2,13 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import numpy as np
 import pytest
-from support import in_forked_trainer, linux_only, own_memory, slow
+from support import in_forked_trainer, linux_only, own_memory, slow, wait_until
 from test_mp_pool import is_first
 
 from sturdyloader import Policy, Pool, WorkerCrashed
@@ -115,7 +117,7 @@ def listen(marker, size):
 @pytest.mark.parametrize("size", [0, slow(50)])
 def test_a_task_that_waits_for_the_others_holds_none_of_them_up(size, tmp_path, monkeypatch):
     if size:
-        monkeypatch.setattr("sturdyloader.memory.calls.WAITING_SECONDS", 1.5)
+        monkeypatch.setattr("sturdyloader.memory.watch.WAITING_SECONDS", 1.5)
 
     def work(pool):
         listener = pool.apply_async(listen, (tmp_path / "done", size))
@@ -126,3 +128,50 @@ def test_a_task_that_waits_for_the_others_holds_none_of_them_up(size, tmp_path, 
         return listener.get()
 
     assert run_limited(300, work, 2) == (None, 2)
+
+
+def make_result(number):
+    return np.full(8 * MIB, number, "u1")
+
+
+def test_imap_holds_back_for_a_consumer_that_pauses():
+    def work(pool):
+        results, counts = pool.imap(make_result, range(80)), []
+
+        def has_stopped():
+            time.sleep(0.1)
+            counts.append(pool.stats().batches)
+            return counts[-5:] == [max(counts[-1], 1)] * 5
+
+        wait_until(has_stopped)
+        return counts[-1] < 80, [int(each[-1]) for each in results]
+
+    assert run_limited(400, work, 2) == ((True, list(range(80))), 0)
+
+
+def test_tasks_wait_while_a_neighbour_holds_the_memory():
+    neighbour = "import time; held = b'x' * (420 << 20); print(flush=True); time.sleep(1.5)"
+
+    def work(pool):
+        pool.map(fill, [80, 80], 1)
+        with subprocess.Popen([sys.executable, "-c", neighbour], stdout=subprocess.PIPE) as other:
+            other.stdout.readline()
+            return len(pool.starmap(fill, [(80, 0)] * 6, 1))
+
+    assert run_limited(520, work, 2)[0] == 6
+
+
+def read_mapped(path):
+    began = time.monotonic()
+    volume = np.memmap(path, mode="r")
+    volume[::4096].sum()
+    time.sleep(0.3)
+    return began, time.monotonic()
+
+
+def test_a_mapped_file_does_not_count(tmp_path):
+    np.ones(200 * MIB, "u1").tofile(tmp_path / "volume")
+    spans, restarts = run_limited(
+        350, lambda pool: pool.map(read_mapped, [tmp_path / "volume"] * 9, 1)
+    )
+    assert (most_at_once(spans), restarts) == (4, 0)

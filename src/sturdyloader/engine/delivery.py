@@ -35,7 +35,7 @@ class Result:
     position: Position | None = None  # of its worker, just after it
     skips: Skips | None = None
     has_killed: bool = False  # the error is about workers that died on this task
-    parts_left: range | None = None  # set unless it settles the task
+    parts_left: range | None = None  # if set, the task goes on, and `batch` lists encoded parts
     was_quick: bool = False  # and small, so that tasks like it may travel as parts of one
 
     @property

@@ -45,7 +45,7 @@ from sturdyloader.protocol.tasks import JobSpec, Signal, Task
 from sturdyloader.text.private_text import joined
 from sturdyloader.text.units import size_text
 from sturdyloader.transport import exceptions
-from sturdyloader.transport.codec import COPY_LIMIT
+from sturdyloader.transport.codec import COPY_LIMIT, Encoded
 from sturdyloader.transport.ring import Ring, Slot
 
 
@@ -139,12 +139,10 @@ class Dispatcher:
         for worker in self.workers.running.values():
             if now > worker.recall_at:
                 # By the second look, a claim that was made just before the first has arrived.
-                last, seat = worker.page.recall_parts(), worker.seat
+                last = worker.page.recall_parts()
                 worker.recall_at = now + QUICK_PART if last is None else math.inf
                 if last is not None:
-                    self._supervisor.on_recall(seat, last)
-                    task = seat.running[0]
-                    self.mailbox.post_part(task, Result(task.id, seat.index, batch=Signal.NOTHING))
+                    self._on_parts(worker.seat, [], last)
             due = min(due, worker.recall_at)
         return due
 
@@ -191,13 +189,15 @@ class Dispatcher:
         seat, process = worker.seat, worker.process
         if worker.channel.has_unsent:
             worker.channel.flush()
+        parts: list[Encoded] = []
         for message, _ in worker.channel.take_arrived(to_the_end=to_the_end):
+            if parts and type(message) is not list:
+                self._on_parts(seat, parts)
+                parts = []
             if type(message) is tuple:
                 self._on_result(worker, ResultMessage._make(message))
             elif type(message) is list:
-                self._supervisor.on_part(seat)
-                task = seat.running[0]
-                self.mailbox.post_part(task, Result(task.id, seat.index, message[0]))
+                parts += message
             elif isinstance(message, WorkerReady):
                 self._supervisor.on_ready(seat)
             elif isinstance(message, RetireRequest):
@@ -209,6 +209,13 @@ class Dispatcher:
                 self.totals.note(event, seat.index, self.spec.workers)
             elif isinstance(message, CannotGoOn):
                 raise failures.takeover_error(message, self._last_deaths.get(seat.index))
+        if parts:
+            self._on_parts(seat, parts)
+
+    def _on_parts(self, seat: Seat, parts: list[Encoded], last: int | None = None) -> None:
+        self._supervisor.on_parts(seat, len(parts), last)
+        self.totals.batches += len(parts)
+        self.mailbox.post_parts(seat.running[0], seat.index, parts)
 
     def _on_retirement(self, worker: WorkerHandle, message: RetireRequest) -> None:
         worker.retirement = message

@@ -12,6 +12,7 @@ from sturdyloader.errors import LoaderError
 from sturdyloader.platform import Waker, locks
 from sturdyloader.platform.threads import CallQueue, Wakeup
 from sturdyloader.protocol.tasks import Task
+from sturdyloader.transport.codec import Encoded
 
 _CLOSED = "the loader was closed. Iterate again to start new workers."
 
@@ -87,10 +88,10 @@ class Mailbox:
         if task is not None and task.callback is not None:
             self.callbacks.put(functools.partial(task.callback, result))
 
-    def post_part(self, task: Task, result: Result) -> None:
-        """Tell the task's callback of a part's result, or that parts have been taken from it."""
+    def post_parts(self, task: Task, worker: int, parts: list[Encoded]) -> None:
+        """Give the task's callback the results of some parts, and tell it which are left."""
         assert task.callback is not None
-        result.parts_left = task.parts
+        result = Result(task.id, worker, batch=parts, parts_left=task.parts)
         self.callbacks.put(functools.partial(task.callback, result))
 
     def announce(self) -> None:

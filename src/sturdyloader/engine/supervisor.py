@@ -204,16 +204,14 @@ class Supervisor:
         if task.probe is None:
             seat.step = seat.step + 1 if task.wanted and not ends_pass else 0
 
-    def on_part(self, seat: Seat) -> None:
+    def on_parts(self, seat: Seat, answered: int, last: int | None) -> None:
+        """The worker has answered that many, and will begin none after the `last`."""
         task = seat.running[0]
         assert task.parts is not None
-        task.parts, task.runs_alone, seat.deaths_without_progress = task.parts[1:], False, 0
-
-    def on_recall(self, seat: Seat, last: int) -> None:
-        """The worker will begin no part after that one."""
-        task = seat.running[0]
-        assert task.parts is not None
-        task.parts = range(task.parts.start, last + 1)
+        stop = task.parts.stop if last is None else last + 1
+        task.parts = range(task.parts.start + answered, stop)
+        if answered:
+            task.runs_alone, seat.deaths_without_progress = False, 0
 
     def on_retire(self, seat: Seat, request: RetireRequest) -> None:
         """The worker has ended at its own request."""

@@ -208,7 +208,7 @@ def _call_back(dispatcher: Dispatcher, callback: Callback, result: Result) -> No
         dispatcher.mailbox.wants_slots and result.parts_left is None
     ):  # a task may be waiting for it
         dispatcher.mailbox.wake_loop()
-    if result.error is None and not (result.parts_left is not None and result.is_empty):
+    if result.error is None and result.parts_left is None:
         dispatcher.totals.count_batch(None)
     callback(result)
 

@@ -41,7 +41,8 @@ class Admission:
     def note_room(self, hard: Room | None, added: int, now: float) -> None:
         """`added` is what the running calls have taken."""
         self._hard, self._room = hard, hard.free + added if hard else 0
-        self._most_room = max(self._most_room, self._room)
+        # Without `added`, which is out of date if a call has just let go of its memory.
+        self._most_room = max(self._most_room, hard.free if hard else 0)
         if self._waiting_since is not None and now > self._waiting_since + PATIENCE:
             self._most_room, self._waiting_since = self._room, None  # it is gone for good
 

@@ -1,6 +1,7 @@
 """Getting a call to its worker, as often as it takes. Large arrays lie in shared memory."""
 
 import pickle
+from types import FunctionType
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -16,6 +17,8 @@ from sturdyloader.transport.arena import Arena, Bytes, SlotWriter
 from sturdyloader.transport.leaves import LeafWriter
 
 _LEAST_SHARED = 1 << 18  # a smaller array is quicker in the message than in fresh pages
+_LEAST_LARGE = 1 << 16
+_SCALARS = frozenset({int, float, str, bytes, bool, type(None)})
 
 Request = tuple[codec.Encoded, int]
 """The pickle, and the bytes that it uses of the segment, which is the last handle."""
@@ -27,14 +30,11 @@ class Packed(NamedTuple):
     memory: SlotWriter | None  # kept mapped, so that it counts as this process's
     storages: list[torch.UntypedStorage]  # kept, so that workers can open them by name
     tensors: list[torch.Tensor]  # the caller's, of which the worker gets copies
+    is_large: bool
 
     @property
     def size(self) -> int:
         return self.request[1] + len(self.request[0][0])
-
-    @property
-    def is_large(self) -> bool:
-        return bool(self.handles) or len(self.request[0][0]) > _LEAST_SHARED // 4
 
 
 class _Arena(Arena):
@@ -101,7 +101,21 @@ def pack(
     if arena.wanted and not (size or in_message or Segment.GROWS):
         return pack(value, arena.wanted, writes_back=writes_back)
     handles = collector.handles + ([arena.segment.handle] if arena.segment and arena.used else [])
-    return Packed((encoded, arena.used), handles, arena.slot, leaves.storages, leaves.tensors)
+    is_large = bool(handles) or len(encoded[0]) > _LEAST_LARGE
+    request = encoded, arena.used
+    return Packed(request, handles, arena.slot, leaves.storages, leaves.tensors, is_large)
+
+
+def pack_plain(call: tuple[Any, Any, Any, bool]) -> Packed | None:
+    """A quicker `pack`, for a function with numbers and strings."""
+    function, keywords, items, _ = call
+    if keywords or type(function) is not FunctionType or not _SCALARS.issuperset(map(type, items)):
+        return None
+    try:
+        data = pickle.dumps(call, 5)
+    except Exception:  # `pack` says why
+        return None
+    return Packed(((data, []), 0), [], None, [], [], len(data) > _LEAST_LARGE)
 
 
 def unpack(request: Request, handles: list[Handle]) -> Any:

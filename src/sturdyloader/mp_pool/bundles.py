@@ -14,6 +14,7 @@ from sturdyloader.engine.delivery import Result
 from sturdyloader.engine.worker_group import WorkerGroup
 from sturdyloader.platform import locks
 from sturdyloader.protocol.samples import SampleRef
+from sturdyloader.transport.codec import Encoded
 
 _LARGEST = 32
 _EVIDENCE = 4  # quick calls in a row, for each call in a bundle
@@ -25,14 +26,11 @@ class Pace:
 
     kind: str
     quick: int = 0
+    bundle_size: int = 1
 
-    def note(self, result: Result) -> None:
-        is_quick = result.was_quick or result.parts_left is not None
-        self.quick = min(self.quick + 1, _LARGEST * _EVIDENCE) if is_quick else self.quick // 4
-
-    @property
-    def bundle_size(self) -> int:
-        return max(self.quick // _EVIDENCE, 1)
+    def note(self, *, was_quick: bool) -> None:
+        self.quick = min(self.quick + 1, _LARGEST * _EVIDENCE) if was_quick else self.quick // 4
+        self.bundle_size = self.quick // _EVIDENCE or 1
 
 
 class Call(NamedTuple):
@@ -58,7 +56,7 @@ class Bundler:
         with self._lock:
             waiting = self._waiting
             while waiting and (everything or self._room > 0):
-                calls, pace = list[Call](), waiting[0].pace
+                pace, calls = waiting[0].pace, [waiting.popleft()]
                 while waiting and waiting[0].pace is pace and len(calls) < pace.bundle_size:
                     calls.append(waiting.popleft())
                 self._room -= 1
@@ -77,17 +75,24 @@ class Bundler:
             self._waiting.clear()
 
     def _on_result(self, left: deque[Call], result: Result) -> None:
-        is_recall = result.parts_left is not None and result.is_empty
-        answered = left.popleft() if left and not is_recall else None
-        if len(left) > len(result.parts_left or ()) or result.parts_left is None:
+        is_last = result.parts_left is None
+        results = [result] if is_last else [_result_of(each, result) for each in result.batch]
+        answered = [left.popleft() for _ in results]
+        if is_last or len(left) > len(result.parts_left or ()):
             with self._lock:
                 while len(left) > len(result.parts_left or ()):
                     self._waiting.appendleft(left.pop())
-                self._room += result.parts_left is None
+                self._room += is_last
             if result.worker >= 0:
                 self.send()
-        if answered is not None:
-            answered.receive(result)
+        for call, each in zip(answered, results, strict=True):
+            call.receive(each)
+
+
+def _result_of(part: Encoded, whole: Result) -> Result:
+    result = Result(whole.task_id, whole.worker, part, was_quick=True)
+    result.decode()
+    return result
 
 
 def _name_part(calls: list[Call], part: int) -> SampleRef:

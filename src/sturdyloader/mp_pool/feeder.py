@@ -139,8 +139,9 @@ class Feeder:
     def _feed(self, submission: Submission, chunks: Iterator[_Chunk]) -> None:
         try:
             while submission in self._open:
-                step = _POLL_SECONDS if self._large_sent else 0.5
-                self._room.wait_until(self._has_room, step=step)
+                if not self._has_room():
+                    step = _POLL_SECONDS if self._large_sent else 0.5
+                    self._room.wait_until(self._has_room, step=step)
                 if self.failure is not None or (chunk := next(chunks, None)) is None:
                     break
                 self._send(chunk)
@@ -175,7 +176,7 @@ class Feeder:
     def _pack(self, chunk: _Chunk) -> arguments.Packed:
         submission = chunk.submission
         call = submission.function, submission.keywords, chunk.items, submission.is_spread
-        chunk.packed = packed = arguments.pack(
+        chunk.packed = packed = arguments.pack_plain(call) or arguments.pack(
             call,
             in_message=len(self._large) > self._processes + _SMALL_AHEAD,
             writes_back=submission.writes_back,
@@ -243,14 +244,16 @@ class Feeder:
     def _receive(self, chunk: _Chunk, result: Result) -> None:
         submission, error = chunk.submission, result.error
         collector, packed, chunk.packed = submission.collector, chunk.packed, None
-        for handle in packed.handles if packed else ():
-            handle.close()
-        self._large.pop(chunk, None)
         self._is_stalled = False
-        submission.pace.note(result)
-        for chunks in (self._sent, self._large_sent):
-            chunks.discard(chunk)
-        if (packed and packed.is_large) or len(self._sent) <= self._most_sent - _SMALL_AHEAD // 2:
+        submission.pace.note(was_quick=result.was_quick)
+        self._sent.discard(chunk)
+        if packed and packed.is_large:
+            for handle in packed.handles:
+                handle.close()
+            self._large.pop(chunk, None)
+            self._large_sent.discard(chunk)
+            self._room.notify()
+        elif len(self._sent) <= self._most_sent - _SMALL_AHEAD // 2:
             self._room.notify()
         if isinstance(result.batch, tensor_writes.WithWrites) and packed:
             result.batch, writes = result.batch

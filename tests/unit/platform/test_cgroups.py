@@ -96,3 +96,38 @@ def test_a_kernel_without_the_counter_still_shows_its_limit(tmp_path):
     files = {"proc/self/cgroup": "4:memory:/\n", "sys/fs/cgroup/memory/memory.limit_in_bytes": "99"}
     cgroup = lay_out(tmp_path, files)
     assert (cgroup.limit(), cgroup.counts_kills) == (99, False)
+
+
+V1 = {"memory.limit_in_bytes": 4096, "memory.stat": "total_rss 1000\n"}
+V2 = {"memory.max": 4096, "memory.stat": "anon 1000\n"}
+
+
+def v1_with(line):
+    return V1 | {"memory.stat": V1["memory.stat"] + line}
+
+
+@pytest.mark.parametrize(
+    ("files", "swap_kib", "soft", "hard"),
+    [
+        (V2, 0, [], 4096),
+        (V2, 8, [4096], 4096 + 8192),
+        (V2 | {"memory.swap.max": 0}, 8, [], 4096),
+        (V2 | {"memory.swap.max": 1024}, 8, [4096], 5120),
+        (V2 | {"memory.swap.max": 1024}, 0, [], 4096),
+        (V2 | {"memory.high": 2048}, 0, [2048], 4096),
+        (V1, 8, [4096], 4096 + 8192),
+        (V1 | {"memory.swappiness": 0}, 8, [], 4096),
+        (v1_with("hierarchical_memsw_limit 4096"), 8, [], 4096),
+        (v1_with("hierarchical_memsw_limit 6144"), 8, [4096], 6144),
+        (v1_with("hierarchical_memory_limit 2048"), 0, [], 2048),
+    ],
+)
+def test_the_hard_limit_is_where_the_kernel_kills(
+    files, swap_kib, soft, hard, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("sturdyloader.platform.cgroups.ROOT", tmp_path)
+    texts = {name: str(value) for name, value in files.items()}
+    lay_out(tmp_path, texts | {"proc/meminfo": f"SwapFree: {swap_kib} kB\n"})
+    rooms = MemoryCgroup(tmp_path / "events", (tmp_path / next(iter(files)),)).rooms()
+    assert [each.limit for each in rooms if not each.is_hard] == soft
+    assert [each[:2] for each in rooms if each.is_hard] == [(hard, hard - 1000)]
