@@ -28,6 +28,7 @@ class Pipeline:
     has_regions: bool = False  # with an ignore label, and a mask as for brain MRI
     is_cascade: bool = False
     is_validation: bool = False
+    elastic: float = 0  # the share of samples that are deformed
     trainer: type = nnUNetTrainer
 
     def label_manager(self):
@@ -81,6 +82,9 @@ class Pipeline:
             transforms = self.trainer.get_training_transforms(
                 self.patch, angles, scales, mirrored, is_thin, masked, **options
             )
+        if self.elastic:
+            warp = next(each for each in transforms.transforms if hasattr(each, "p_elastic_deform"))
+            warp.p_elastic_deform, warp.elastic_deform_magnitude = self.elastic, (2, 12)
         previous = f"{folder}/previous" if self.is_cascade else None
         cases = nnUNetDatasetBlosc2(str(folder), None, previous)
         arguments = self.batch_size, drawn, self.patch, manager, 0.33
@@ -109,6 +113,8 @@ PIPELINES = {
     "3 labels": Pipeline(),
     "15 labels": Pipeline(1, 15),
     "100 labels": Pipeline(1, 100),
+    "elastic, 3 labels": Pipeline(1, elastic=0.2),
+    "elastic, 60 labels": Pipeline(1, 60, elastic=0.2),
     "2d": Pipeline(shape=(60, 360, 360), patch=(320, 320), batch_size=32),
     "anisotropic": Pipeline(shape=(60, 360, 360), patch=(32, 256, 256)),
     "regions": Pipeline(4, 4, has_regions=True),

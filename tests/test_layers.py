@@ -14,7 +14,7 @@ SOURCE = ROOT / "src"
 
 # A module may import those in earlier rows, and those in its own group.
 LAYERS = [
-    ["errors text policy stats"],
+    ["errors text policy stats import_hook"],
     ["platform"],
     ["torch_private"],
     ["objects shared_list"],

@@ -17,11 +17,13 @@ from sturdyloader.nnunet.recognition.releases import TABLE, definitions_in, dige
 RELEASES = {
     "nnunetv2": "2.2.1 2.3.1 2.4 2.4.1 2.4.2 2.5.1 2.5.2 2.6.0 2.6.2 2.6.3 2.6.4 2.7.0 2.8.0 2.8.1",
     "batchgeneratorsv2": "0.1.1 0.2 0.2.1 0.2.3 0.3.0 0.3.2 0.3.3 0.3.4 0.3.5 0.3.6",
+    "batchgenerators": "0.25 0.25.1 0.25.2 0.25.3 0.25.4 0.25.5",
     "acvl_utils": "0.2 0.2.1 0.2.2 0.2.3 0.2.4 0.2.5 0.2.6",
     "totalsegmentator": "2.15.0 2.16.0 2.17.0 2.18.0",
 }
 MODULES = """
     acvl_utils.cropping_and_padding.bounding_boxes
+    batchgenerators.augmentations.utils
     batchgeneratorsv2.helpers.fft_conv
     batchgeneratorsv2.helpers.scalar_type
     batchgeneratorsv2.transforms.base.basic_transform
@@ -41,8 +43,10 @@ MODULES = """
     batchgeneratorsv2.transforms.utils.random
     batchgeneratorsv2.transforms.utils.remove_label
     batchgeneratorsv2.transforms.utils.seg_to_regions
+    nnunetv2.evaluation.evaluate_predictions
     nnunetv2.inference.data_iterators
     nnunetv2.inference.export_prediction
+    nnunetv2.preprocessing.cropping.cropping
     nnunetv2.preprocessing.preprocessors.default_preprocessor
     nnunetv2.preprocessing.resampling.default_resampling
     nnunetv2.preprocessing.resampling.no_resampling

@@ -101,7 +101,7 @@ def batches_of(source, count, **settings):
     return [next(loader) for _ in range(count)]
 
 
-@pytest.mark.parametrize("name", [name for name in PIPELINES if name != "100 labels"])
+@pytest.mark.parametrize("name", [name for name in PIPELINES if not name.endswith("0 labels")])
 def test_a_hundred_samples_are_the_same(name, tmp_path, said):
     small(name).write_cases(tmp_path, 3)
     ours = batches_of(small(name).source(tmp_path), 50, fast_augmentation="on")
@@ -184,9 +184,33 @@ def test_a_trainers_own_loader_reads_for_itself(source, said):
 
 
 def test_arguments_without_a_kernel_are_named(source, said):
-    source.transforms.transforms[0].p_elastic_deform = 0.5
+    source.transforms.transforms[0].mode_image = "nearest"
     assert_same_batches(batches_of(source, 10, fast_augmentation="on"), batches_of(source, 10))
-    assert "Spatial (no kernel for p_elastic_deform=0.5)" in said()[0]
+    assert "Spatial (no kernel for mode_image='nearest')" in said()[0]
+
+
+@pytest.mark.parametrize("magnitude", [(1, 5), lambda patch_size, **_: patch_size[0] / 4])
+def test_elastic_deformation_costs_the_other_samples_nothing(source, monkeypatch, magnitude):
+    vars(source.transforms.transforms[0]).update(
+        p_elastic_deform=0.3, elastic_deform_magnitude=magnitude, p_rotation=1
+    )
+    stock, warps = batches_of(source, 20), []
+
+    def count(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "grid_sample":
+            warps.append(frame.f_locals["input"].shape[1])
+
+    loader = augmenter(source, 0, fast_augmentation="on")
+    next(loader)
+    seed_everything(3)
+    sys.setprofile(count)
+    try:
+        ours = [next(loader) for _ in range(20)]
+    finally:
+        sys.setprofile(None)
+    assert_same_batches(ours, stock)
+    images = warps.count(2)
+    assert 0 < images < 20 if callable(magnitude) else images == 0
 
 
 def test_a_release_that_computes_otherwise_costs_speed_and_not_correctness(

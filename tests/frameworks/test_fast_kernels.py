@@ -193,7 +193,7 @@ def test_no_kernel_leaves_its_arrays_whatever_it_is_given():
         for _ in range(750):
             frame = draws.choice([-(2**40), -3, 0, 0, 1, 5, 6, 9, 2**31], (2, 3))
             grid = draws.choice([np.nan, np.inf, -1e30, *[0, 0.3, -1, 1] * 9], (3, 5)).astype("f4")
-            where = frame, grid, bool(draws.integers(2))
+            where = frame, grid, array(3, "f4"), bool(draws.integers(2))
             warping.warp_image(array(4, "f4"), *where, array(4, "f4"))
             warping.warp_labels(
                 array(4, "i2"), *where, draws.integers(4), -1, array(1, "i2"), array(4, "i2")

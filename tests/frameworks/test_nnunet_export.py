@@ -20,7 +20,8 @@ import pytest
 import torch
 from support import in_forked_trainer
 
-from sturdyloader.nnunet.resampling import export, patch, supported
+from sturdyloader.nnunet.resampling import export, supported
+from sturdyloader.nnunet.wrappers import patch
 from sturdyloader.text import log
 
 MODULE = "nnunetv2.inference.export_prediction"

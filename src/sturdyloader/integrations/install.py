@@ -10,12 +10,12 @@ import functools
 import os
 import sys
 
+from sturdyloader.import_hook import patch_now_and_on_import
 from sturdyloader.text.log import say_once, warn_once
 
 TYPE_CHECKING = False  # importing typing would cost more than all the rest
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from importlib.machinery import ModuleSpec
+    from collections.abc import Callable
     from types import ModuleType
     from typing import Any
 
@@ -42,20 +42,12 @@ def install(policy: Policy | None = None) -> None:
         from sturdyloader.policy import resolve
 
         _policy = resolve(policy)
-    _patch_now_and_on_import(_patch_for)
+    patch_now_and_on_import(_patch_for)
 
 
 def follow_accelerate() -> None:
     """For our own loaders, so that `Accelerator.prepare()` keeps them without `install()`."""
-    _patch_now_and_on_import(_accelerate_patch_for)
-
-
-def _patch_now_and_on_import(patch_for: Callable[[str], Patch | None]) -> None:
-    if not any(getattr(finder, "patch_for", None) is patch_for for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Finder(patch_for))
-        for name, module in list(sys.modules.items()):
-            if module is not None and (patch := patch_for(name)):
-                patch(module)
+    patch_now_and_on_import(_accelerate_patch_for)
 
 
 def _confirm() -> None:
@@ -200,50 +192,12 @@ def _accelerate_patch_for(name: str) -> Patch | None:
 def _patch_for(name: str) -> Patch | None:
     if not name.startswith(("nnunetv2.", "totalsegmentator.")):
         return _PATCHES.get(name)
-    from sturdyloader.nnunet.patches import PATCHES
+    from sturdyloader.nnunet import patches
 
-    patch = PATCHES.get(name)
-    return None if patch is None else lambda module: patch(module, _current_policy)
+    return patches.patch_for(name, _current_policy)
 
 
 def _current_policy() -> Policy:
     from sturdyloader.policy import resolve
 
     return resolve(_policy)
-
-
-class _Finder:
-    """Has each module that has a patch patched as soon as it has been executed."""
-
-    def __init__(self, patch_for: Callable[[str], Patch | None]) -> None:
-        self.patch_for = patch_for
-        self._asking: set[str] = set()
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name in self._asking or (patch := self.patch_for(name)) is None:
-            return None
-        import importlib.util
-
-        self._asking.add(name)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._asking.discard(name)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _PatchingLoader(spec.loader, patch)  # type: ignore[assignment]
-        return spec
-
-
-class _PatchingLoader:
-    def __init__(self, loader: Any, patch: Patch) -> None:
-        self._loader = loader
-        self._patch = patch
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        self._loader.exec_module(module)
-        self._patch(module)

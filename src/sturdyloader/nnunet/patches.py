@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from sturdyloader.nnunet import resampling
+from sturdyloader.nnunet import wrappers
 from sturdyloader.nnunet.substitution import StandIn, rebind
 from sturdyloader.text.log import say_once
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 GetPolicy = Callable[[], "Policy"]
 
-_EXPORT = resampling.MODULES[0]
+_EXPORT = wrappers.EXPORTS[0]
 _TRAINER = "nnunetv2.training.nnUNetTrainer.nnUNetTrainer"
 _UNPACKING = "nnunetv2.training.dataloading.utils"
 
@@ -139,10 +139,19 @@ def _patch_trainer(module: ModuleType, policy: GetPolicy) -> None:
     cls.__init__ = __init__
 
 
-PATCHES: dict[str, Callable[[ModuleType, GetPolicy], None]] = {
+_PATCHES: dict[str, Callable[[ModuleType, GetPolicy], None]] = {
     **dict.fromkeys(_POOLS, _patch_pools),
     _TRAINER: _patch_trainer,
-    **dict.fromkeys(resampling.MODULES, lambda module, _: resampling.patch(module)),
     "nnunetv2.inference.data_iterators": _patch_readers,
     "nnunetv2.utilities.utils": _patch_listing,
 }
+
+
+def patch_for(name: str, policy: GetPolicy) -> Callable[[ModuleType], None] | None:
+    def patch(module: ModuleType) -> None:
+        if name in wrappers.WRAPPERS:
+            wrappers.patch(module)
+        if name in _PATCHES:
+            _PATCHES[name](module, policy)
+
+    return patch if name in wrappers.WRAPPERS or name in _PATCHES else None

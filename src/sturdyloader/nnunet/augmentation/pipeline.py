@@ -182,6 +182,8 @@ def _spatial(stock: Any) -> spatial.Spatial:
     axes = len(stock.patch_size)
     shape, patch = (13, 18, 15)[-axes:], (10, 13, 17)[-axes:]
     small = self_check.variant(stock, patch_size=patch, patch_center_dist_from_border=[3] * axes)
+    small = self_check.variant(small, p_elastic_deform=0)
+    elastic = {"elastic_deform_scale": (0.05, 0.3), "elastic_deform_magnitude": (1, 3)}
     trials = [
         self_check.variant(small, p_rotation=1, rotation=(-1, 1), p_scaling=1, scaling=(0.7, 1.4)),
         self_check.variant(small, p_rotation=0, p_scaling=1, scaling=2, random_crop=False),  # ties
@@ -193,7 +195,16 @@ def _spatial(stock: Any) -> spatial.Spatial:
         wrap = functools.partial(spatial.Spatial, transposes=transposes, pads_labels=pads_labels)
         pairs = itertools.product(trials, samples)
         if all(self_check.transforms_agree(trial, each, wrap, seeds=2) for trial, each in pairs):
-            return wrap(stock)
+            deforms = all(
+                self_check.transforms_agree(
+                    self_check.variant(trial, p_elastic_deform=1, **elastic),
+                    samples[0],
+                    functools.partial(wrap, deforms=True),
+                    seeds=2,
+                )
+                for trial in trials[::2]
+            )
+            return wrap(stock, deforms=deforms)
     raise Unsupported(_DIFFERS)
 
 

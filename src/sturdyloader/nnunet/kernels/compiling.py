@@ -1,4 +1,4 @@
-"""Compiling a kernel for one signature, through a cache on disk where there is one."""
+"""Compiling a kernel for its signatures, through a cache on disk where there is one."""
 
 import zlib
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _CPU = zlib.crc32(
 )
 
 
-def kernel(signature: str, **options: Any) -> Callable[[Callable[..., Any]], Any]:
+def kernel(signature: str | list[str], **options: Any) -> Callable[[Callable[..., Any]], Any]:
     def compile_now(function: Callable[..., Any]) -> Any:
         # The cache's files get this name. Unlike nodes that fill it at once must not share one.
         function.__qualname__ += f"_{_CPU:x}"

@@ -2,7 +2,9 @@
 
 `values` is a box of a crop, with its first voxel at `frame[0]`. The crop has the size `frame[1]`.
 `grid` has a row for each axis: three factors, a shift, and a bound beyond which labels are padding.
-If `is_flat`, each slice is warped by itself. A *cell* is the eight voxels around a point.
+`moves` is empty, or has the elastic offsets of each point, by axis, slice and place in the slice.
+If `is_flat`, each slice is warped by itself, and `moves` has two axes and one slice.
+A *cell* is the eight voxels around a point.
 """
 
 from typing import Any
@@ -20,6 +22,7 @@ NEAREST, TIE_TO_NEAREST, TIE_TO_LOWEST, WITHOUT_PADDING = range(4)
 _POINTS = 1024  # at a time. These rows are followed through all slices, which keeps them in cache
 _ONE, _TWO = np.float32(1), np.float32(2)
 _AT_BORDER, _OUTSIDE = -1, -2
+_WHERE = "i8[:, ::1], f4[:, ::1], f4[:, :, ::1], b1"  # frame, grid, moves, is_flat
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -47,8 +50,9 @@ def _pair(_: Any, flat: Any, at: Any) -> Any:
 
 
 @helper
-def _scaled(grid: Any, frame: Any, patch: Any, axis: int, z: int, y: int, out: Any) -> None:
+def _scaled(warp: Any, frame: Any, patch: Any, axis: int, z: int, y: int, out: Any) -> None:
     """Fill `out` with what `grid_sample` gets for the rows from `y` on."""
+    grid, moves = warp
     along_z, along_y, along_x, shift = grid[axis, 0], grid[axis, 1], grid[axis, 2], grid[axis, 3]
     half, middle = float32(frame[1, axis]) / _TWO, float32(patch[3] - 1) / _TWO
     for row in range(len(out) // patch[3]):
@@ -56,8 +60,14 @@ def _scaled(grid: Any, frame: Any, patch: Any, axis: int, z: int, y: int, out: A
         start = _multiply_add(float32(y + row - (patch[2] - 1) / 2), along_y, start)
         first = uint64(row * patch[3])
         for x in range(uint32(patch[3])):
-            place = _multiply_add(float32(int32(x)) - middle, along_x, start)
-            out[first + x] = (place + shift) / half
+            out[first + x] = _multiply_add(float32(int32(x)) - middle, along_x, start)
+    for along in range(min(len(moves), 3) if moves.size else 0):
+        line = moves[-1 - along, min(z, moves.shape[1] - 1), y * patch[3] :]
+        factor = grid[axis, 2 - along]
+        for point in range(min(len(out), len(line))):
+            out[point] = _multiply_add(line[point], factor, out[point])
+    for point in range(len(out)):
+        out[point] = (out[point] + shift) / half
 
 
 @helper
@@ -74,14 +84,14 @@ def _split(rests: Any, size: int, origin: int, cells: Any) -> None:
 
 @helper
 def _locate(
-    box: Any, frame: Any, grid: Any, is_flat: bool, patch: Any, z: int, y: int, points: Any
+    box: Any, frame: Any, warp: Any, is_flat: bool, patch: Any, z: int, y: int, points: Any
 ) -> None:
     """Find each point's cell in the box, its place in that cell, and the cell's offset."""
     cells, rests, offsets = points
     if is_flat:
         cells[0], rests[0] = z - frame[0, 0], 0
     for axis in range(is_flat, 3):
-        _scaled(grid, frame, patch, axis, z, y, rests[axis])
+        _scaled(warp, frame, patch, axis, z, y, rests[axis])
         _split(rests[axis], frame[1, axis], frame[0, axis], cells[axis])
     depth, height, width = int32(box[1] + is_flat - 1), int32(box[2] - 1), int32(box[3] - 1)
     fits = box[1] * box[2] * box[3] < 2**31
@@ -162,8 +172,8 @@ def _sample(volume: Any, is_flat: bool, points: Any, gathered: Any, out: Any) ->
             out[point] = value
 
 
-@kernel("void(f4[:, :, :, ::1], i8[:, ::1], f4[:, ::1], b1, f4[:, :, :, ::1])")
-def warp_image(values: Any, frame: Any, grid: Any, is_flat: bool, out: Any) -> None:
+@kernel(f"void(f4[:, :, :, ::1], {_WHERE}, f4[:, :, :, ::1])")
+def warp_image(values: Any, frame: Any, grid: Any, moves: Any, is_flat: bool, out: Any) -> None:
     """Outside the box the image is 0."""
     if out.size == 0:
         return
@@ -172,7 +182,7 @@ def warp_image(values: Any, frame: Any, grid: Any, is_flat: bool, out: Any) -> N
     gathered = np.zeros((4, count + 8), np.uint64)
     for y in range(0, out.shape[2], count // width):
         for z in range(out.shape[1]):
-            _locate(values.shape, frame, grid, is_flat, out.shape, z, y, points)
+            _locate(values.shape, frame, (grid, moves), is_flat, out.shape, z, y, points)
             for channel in range(min(len(values), len(out))):
                 rows = slices[channel, z, y * width : y * width + count]
                 _sample(values[channel], is_flat, points, gathered, rows)
@@ -272,9 +282,9 @@ def _settle_clear_points(
     return count
 
 
-@kernel("void(i2[:, :, :, ::1], i8[:, ::1], f4[:, ::1], b1, i8, i2, i2[::1], i2[:, :, :, ::1])")
+@kernel(f"void(i2[:, :, :, ::1], {_WHERE}, i8, i2, i2[::1], i2[:, :, :, ::1])")
 def warp_labels(
-    values: Any, frame: Any, grid: Any, is_flat: bool, rule: int, fill: int, paddings: Any, out: Any
+    values: Any, frame: Any, grid: Any, moves: Any, is_flat: bool, rule: int, fill: int, paddings: Any, out: Any
 ) -> None:
     """The rest of the crop holds `fill`, and around it each channel has its own padding."""
     if out.size == 0:
@@ -286,7 +296,7 @@ def warp_labels(
     open_points, scaled = np.empty(count, np.uint32), np.empty(count, np.float32)
     for y in range(0, out.shape[2], count // width):
         for z in range(out.shape[1]):
-            _locate(values.shape, frame, grid, is_flat, out.shape, z, y, points)
+            _locate(values.shape, frame, (grid, moves), is_flat, out.shape, z, y, points)
             for channel in range(min(len(values), len(out), len(paddings))):
                 volume, padding = values[channel], paddings[channel]
                 rows = slices[channel, z, y * width : y * width + count]
@@ -301,7 +311,7 @@ def warp_labels(
                         )
                 for axis in range(3):
                     if grid[axis, 4] < np.inf:
-                        _scaled(grid, frame, out.shape, axis, z, y, scaled)
+                        _scaled((grid, moves), frame, out.shape, axis, z, y, scaled)
                         for point in range(len(rows)):
                             rows[point] = (
                                 padding if abs(scaled[point]) > grid[axis, 4] else rows[point]

@@ -14,11 +14,12 @@ from typing import Any, cast
 
 from sturdyloader.engine.runtime import runtime_of, where_to_look_without_stats
 from sturdyloader.events.types import TaskFailed
+from sturdyloader.import_hook import patch_now_and_on_import
 from sturdyloader.mp_pool.call_job import CallJob, call_text, function_name
 from sturdyloader.mp_pool.feeder import Submission
 from sturdyloader.mp_pool.pool import Pool
 from sturdyloader.mp_pool.results import Collector
-from sturdyloader.nnunet import resampling
+from sturdyloader.nnunet import trials, wrappers
 from sturdyloader.nnunet.pools.outputs import Outputs
 from sturdyloader.policy import Policy
 from sturdyloader.text.units import counted
@@ -31,6 +32,11 @@ _MOST_FILES_SHOWN = 4
 
 _MOST_LISTED = 50
 _SLOW_IMPORTS = "scipy.ndimage", "skimage.transform", "torch._dynamo"  # that nnU-Net makes
+_RESAMPLING = (
+    *wrappers.EXPORTS,
+    "nnunetv2.inference.data_iterators",
+    "nnunetv2.preprocessing.preprocessors.default_preprocessor",
+)
 
 
 class Case(tuple[Any, ...]):
@@ -110,12 +116,11 @@ def stage(current: Stage) -> Iterator[None]:
 
 
 class CaseJob(CallJob):
+    def open(self, worker: int, salt: int) -> None:
+        patch_now_and_on_import(wrappers.patch_for)  # `install()` does not reach a spawned process
+        super().open(worker, salt)
+
     def call(self, function: Callable[..., Any], args: Any, keywords: Mapping[str, Any]) -> Any:
-        # `install()` does not reach a spawned process.
-        for module in filter(None, map(sys.modules.get, resampling.MODULES)):
-            was_its = vars(module).get(getattr(function, "__name__", "")) is function
-            resampling.patch(module)
-            function = getattr(module, function.__name__) if was_its else function
         with args.outputs.recording() if args.outputs else contextlib.nullcontext():
             return super().call(function, args, keywords)
 
@@ -127,6 +132,7 @@ class CasePool(Pool):
         self, *args: Any, module: str, is_in_training: bool = False, **options: Any
     ) -> None:
         self._stage = _stage.get()
+        self._resamples = module in _RESAMPLING
         self._is_in_training = is_in_training or self._stage is not None
         self._unfinished: set[Outputs] = set()
         self._left_out: dict[str, str] = {}
@@ -168,6 +174,8 @@ class CasePool(Pool):
 
     def _make_job(self, *args: Any) -> CallJob:
         loaded = [name for name in _SLOW_IMPORTS if name in sys.modules]
+        if self._resamples and (kernels := trials.resizing_kernels()):
+            loaded.append(kernels.__name__)  # compiled here, once, and not by each worker
         return CaseJob(*args, modules=loaded)  # type: ignore[misc]
 
     @staticmethod
@@ -191,7 +199,7 @@ class CasePool(Pool):
             for item in items
         ]
         self._unfinished.update(case.outputs for case in cases if case.outputs)
-        is_export = getattr(function, "__module__", None) in resampling.MODULES
+        is_export = getattr(function, "__module__", None) in wrappers.EXPORTS
         leave_out = self._stage.leave_out if self._stage and is_export else None
         watcher = _Watcher(self, submission.collector, cases, leave_out)
         # nnU-Net never reads a tensor again once it has handed it to a task.

@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
-from sturdyloader.nnunet.recognition.releases import PACKAGES, Source
+from sturdyloader.nnunet.recognition.releases import MODULES, PACKAGES, Source
+from sturdyloader.nnunet.wrappers import unwrapped
 
 _ABSENT = object()
 
@@ -30,6 +31,7 @@ def edit_in(
     """
     if not methods and not isinstance(subject, FunctionType):
         return f"a {type(subject).__name__} is in the place of a function"
+    subject = unwrapped(subject)
     is_instance = bool(methods) and not isinstance(subject, type)
     key = type(subject) if is_instance else subject, methods, still_run, imports
     if key not in _inspections or not _inspections[key].is_current():
@@ -136,6 +138,7 @@ class _Inspection:
             if isinstance(live, FunctionType) and _package_of(live) != "torch":
                 return False
             live = live.fget if type(live) is property else getattr(live, "__wrapped__", None)
+        live = unwrapped(live)
         if not isinstance(live, FunctionType) or live.__globals__ is not vars(module):
             return False
         written, defaults = statement.args.defaults, self._field(live, "__defaults__") or ()
@@ -171,7 +174,7 @@ _inspections: dict[tuple[Any, tuple[str, ...], tuple[str, ...], bool], _Inspecti
 
 
 def _is_followed(module: str) -> bool:
-    return module.partition(".")[0] in PACKAGES
+    return module.partition(".")[0] in PACKAGES or module in MODULES
 
 
 def _package_of(function: FunctionType) -> str:

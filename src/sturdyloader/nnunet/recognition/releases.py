@@ -16,6 +16,7 @@ from typing import Any
 
 TABLE = Path(__file__).with_name("releases.json")  # written by tools/record_releases.py
 PACKAGES = "nnunetv2", "batchgeneratorsv2", "acvl_utils", "totalsegmentator"
+MODULES = ("batchgenerators.augmentations.utils",)  # whose package is otherwise taken as it is
 
 
 class Source:

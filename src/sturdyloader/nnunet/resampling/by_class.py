@@ -1,4 +1,4 @@
-"""Resampling and labelling one class at a time, behind stand-ins for nnU-Net's managers."""
+"""Stand-ins for nnU-Net's managers, which label by cell or else resample one class at a time."""
 
 import dataclasses
 import functools
@@ -10,11 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from sturdyloader.nnunet.resampling import supported
+from sturdyloader.nnunet.resampling import by_cell, supported
 from sturdyloader.nnunet.substitution import StandIn
 
-# In float32, softmax and sigmoid cannot round a larger difference between logits away.
-_CLOSE = 1e-6
 _BLOCK = 1 << 15  # voxels: few enough to stay in the cache, and for torch to start no threads
 
 
@@ -113,7 +111,9 @@ def _largest(classes: Iterator[NDArray[Any]], count: int, softmax: bool) -> NDAr
             with np.errstate(all="ignore"):
                 wins = ~(new <= old) & (old == old)
                 if softmax:
-                    close[block] = (close[block] & ~wins) | (wins & (new - old < _CLOSE))
+                    close[block] = (close[block] & ~wins) | (
+                        wins & (new - old < by_cell.SOFTMAX_GAP)
+                    )
                 np.maximum(old, new, out=old)
             # Labels only rise, and this is much quicker than assigning through a mask.
             np.maximum(labels[block], wins * labels.dtype.type(label), out=labels[block])
@@ -134,7 +134,7 @@ def _regions(classes: Iterator[NDArray[Any]], manager: Any) -> NDArray[Any]:
     for label in manager.regions_class_order:
         for block, logits in _blocks(next(classes), np.float32):
             inside = logits > 0
-            if (close := inside & (logits < _CLOSE)).any():
+            if (close := inside & (logits < by_cell.SIGMOID_GAP)).any():
                 inside[close] = np.asarray(manager.apply_inference_nonlin(logits[close])) > 0.5
             segmentation.ravel()[block][inside] = label
     return segmentation
@@ -150,6 +150,24 @@ def _blocks(values: NDArray[Any], dtype: Any) -> Iterator[tuple[slice, NDArray[A
             yield block, values[block].astype(dtype, copy=False)
 
 
+def _segmentation(
+    manager: Any, resampling: Resampling, softmax: bool, by_class: bool = True
+) -> Any:
+    """Return None if it takes all classes at once."""
+    logits = resampling.logits
+    if not (supported.is_stock_manager(manager) and supported.are_plain_logits(logits, manager)):
+        return None
+    regions = manager.regions_class_order if manager.has_regions else None
+    softmax = not regions and (softmax or _applies_softmax(manager))
+    call = resampling.function, logits, resampling.new_shape, resampling.spacings
+    if (segmentation := by_cell.segmentation(*call, regions, softmax)) is not None or not by_class:
+        return segmentation
+    if regions:
+        return resampling.finish(_regions(resampling.classes(), manager))
+    segmentation = _largest(resampling.classes(), len(logits), softmax)
+    return None if segmentation is None else resampling.finish(segmentation)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Probabilities:
     resampling: Resampling
@@ -157,36 +175,32 @@ class _Probabilities:
 
 class _LabelManager(StandIn):
     def apply_inference_nonlin(self, logits: Any) -> Any:
-        if isinstance(logits, Resampling):
+        if not isinstance(logits, Resampling):
+            return self._inner.apply_inference_nonlin(logits)
+        if not self.needs_probabilities:
             return _Probabilities(logits)
-        return self._inner.apply_inference_nonlin(logits)
+        self.made = self._inner.apply_inference_nonlin(logits.whole()), logits
+        return self.made[0]
 
     def convert_logits_to_segmentation(self, logits: Any) -> Any:
         if isinstance(logits, Resampling):
-            if (segmentation := self._by_class(logits, softmax=False)) is not None:
+            if (segmentation := _segmentation(self._inner, logits, softmax=False)) is not None:
                 return segmentation
             logits = logits.whole()
         return self._inner.convert_logits_to_segmentation(logits)
 
     def convert_probabilities_to_segmentation(self, probabilities: Any) -> Any:
+        made, resampling = vars(self).pop("made", (None, None))
         if isinstance(probabilities, _Probabilities):
             resampling = probabilities.resampling
-            if (segmentation := self._by_class(resampling, softmax=True)) is not None:
+            if (segmentation := _segmentation(self._inner, resampling, softmax=True)) is not None:
                 return segmentation
             probabilities = self._inner.apply_inference_nonlin(resampling.whole())
+        elif probabilities is made:  # NumPy's `argmax` across classes is slow
+            segmentation = _segmentation(self._inner, resampling, softmax=True, by_class=False)
+            if segmentation is not None:
+                return segmentation
         return self._inner.convert_probabilities_to_segmentation(probabilities)
-
-    def _by_class(self, resampling: Resampling, softmax: bool) -> Any:
-        manager, logits = self._inner, resampling.logits
-        if not (
-            supported.is_stock_manager(manager) and supported.are_plain_logits(logits, manager)
-        ):
-            return None
-        if manager.has_regions:
-            return resampling.finish(_regions(resampling.classes(), manager))
-        softmax = softmax or _applies_softmax(manager)
-        segmentation = _largest(resampling.classes(), len(logits), softmax)
-        return None if segmentation is None else resampling.finish(segmentation)
 
 
 def with_stand_ins(arguments: dict[str, Any], classes: int) -> dict[str, Any]:
@@ -200,13 +214,16 @@ def with_stand_ins(arguments: dict[str, Any], classes: int) -> dict[str, Any]:
         return Resampling(function, logits, tuple(new_shape), spacings)
 
     def get_label_manager(*args: Any, **kwargs: Any) -> Any:
-        return _LabelManager(plans.get_label_manager(*args, **kwargs))
+        return _LabelManager(plans.get_label_manager(*args, **kwargs), needs_probabilities=False)
 
     changed = {
         "configuration_manager": StandIn(configuration, resampling_fn_probabilities=resample)
     }
     if "label_manager" in arguments:
-        changed["label_manager"] = _LabelManager(arguments["label_manager"])
+        needs = arguments.get("return_probabilities")
+        changed["label_manager"] = _LabelManager(
+            arguments["label_manager"], needs_probabilities=needs
+        )
     else:
         changed["plans_manager"] = StandIn(plans, get_label_manager=get_label_manager)
     return arguments | changed

@@ -26,13 +26,16 @@ _checked: dict[tuple[Any, ...], bool] = {}
 _TARGET = 5, 8, 7
 _TRIALS = (  # the shape of the logits, their spacing, and the value of one of them
     (_TARGET, [1.0, 1.0, 1.0], np.nan),
+    (_TARGET, [1.0, 1.0, 1.0], 1.0),
     ((4, 5, 6), [1.0, 1.0, 1.0], np.nan),
     ((2, 5, 6), [9.0, 1.0, 1.0], np.nan),
+    ((4, 5, 6), [1.0, 1.0, 1.0], 1.0),
+    ((2, 5, 6), [9.0, 1.0, 1.0], 1.0),
     ((2, *_TARGET[1:]), [9.0, 1.0, 1.0], 1.0),
 )
 
 
-def export(stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def export(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if (arguments := _arguments_with_stand_ins(stock, args, kwargs)) is not None:
         threads = torch.get_num_threads()
         try:
@@ -57,8 +60,6 @@ def _arguments_with_stand_ins(
     arguments = dict(zip(call.signature.parameters, call.args, strict=False)) | call.kwargs
     if any(call.signature.parameters[name].kind is _STARRED for name in call.arguments):
         _say_left_alone(stock)
-        return None
-    if arguments.get("return_probabilities"):  # every class is wanted at full size
         return None
     try:
         logits_name = next(iter(call.signature.parameters))
@@ -100,7 +101,7 @@ def _say_left_alone(
 ) -> None:
     say_once(
         f"leaving nnU-Net's {stock.__name__} alone, as {reason}. "
-        "It needs as much memory as without sturdyloader."
+        "It resamples every class at once, as without sturdyloader."
     )
 
 
@@ -109,7 +110,7 @@ def _agrees(stock: Callable[..., Any], arguments: dict[str, Any], logits_name: s
     resamples = supported.changes_shape(configuration.resampling_fn_probabilities)
     threads = torch.get_num_threads()
     try:
-        for shape, spacing, value in _TRIALS if resamples else _TRIALS[:1]:
+        for shape, spacing, value in _TRIALS if resamples else _TRIALS[:2]:
             small = arguments | {
                 logits_name: _small_logits(logits, shape, value),
                 "configuration_manager": StandIn(configuration, spacing=spacing),
@@ -161,4 +162,6 @@ def _read(path: Path) -> Any:
 
 
 def _content(array: Any) -> Any:
+    if isinstance(array, tuple):
+        return tuple(map(_content, array))
     return array.shape, array.dtype, array.tobytes()
