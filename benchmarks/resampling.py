@@ -54,7 +54,13 @@ class Export:
     def run(self, stem):
         managers = self.case.managers()[::-1]
         export_prediction.export_prediction_from_logits(
-            self.logits, self.properties, *managers, self.case.dataset(), stem, self.probabilities, 1
+            self.logits,
+            self.properties,
+            *managers,
+            self.case.dataset(),
+            stem,
+            self.probabilities,
+            1,
         )
 
     def limit(self, stem):
@@ -110,7 +116,10 @@ STEPS = {
     "Export with probabilities": (functools.partial(Export, probabilities=True), {}),
 }
 COMMANDS = {  # and the folder of their results
-    "nnUNetv2_preprocess": ("-d 1 -c 3d_fullres -np 1", f"preprocessed/{DATASET}/nnUNetPlans_3d_fullres"),
+    "nnUNetv2_preprocess": (
+        "-d 1 -c 3d_fullres -np 1",
+        f"preprocessed/{DATASET}/nnUNetPlans_3d_fullres",
+    ),
     "nnUNetv2_predict_from_modelfolder": (
         f"-m model -f 0 -i raw/{DATASET}/imagesTr -o out -device cpu --disable_tta -step_size 1",
         "out",
@@ -171,11 +180,13 @@ def compare_command(name):
     """Wall seconds."""
     (arguments, results), seconds = COMMANDS[name], []
     variables = {f"nnUNet_{each}": each for each in ("raw", "preprocessed", "results")}
-    variables = os.environ | variables | {"PYTHONPATH": str(Path(__file__).parent)}
+    paths = str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")
+    variables = os.environ | variables | {"PYTHONPATH": os.pathsep.join(paths)}
+    subprocess.run([name, "--help"], env=variables, check=True, stdout=subprocess.DEVNULL)  # warm
     for folder, prefix in ("stock", []), ("ours", ["sturdyloader", "run", "--"]):
         began = time.perf_counter()
         command = [*prefix, name, *arguments.split()]
-        subprocess.run(command, env=variables, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(command, env=variables, check=True, capture_output=True)
         seconds.append(time.perf_counter() - began)
         shutil.move(results, folder)
     return *seconds, "", "", ""

@@ -19,7 +19,7 @@ from batchgenerators.dataloading import nondet_multi_threaded_augmenter as stock
 from batchgeneratorsv2.transforms.intensity.gamma import GammaTransform
 from batchgeneratorsv2.transforms.spatial import spatial
 from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
-from nnunet_data import SPOILERS
+from nnunet_data import SPOILERS, rewrite
 from nnunet_pipelines import PIPELINES
 from nnunetv2.training.dataloading import data_loader
 from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
@@ -181,6 +181,20 @@ def test_a_trainers_own_loader_reads_for_itself(source, said):
     assert_same_batches(batches_of(source, 12, fast_augmentation="on"), batches_of(source, 12))
     assert "is on for Spatial" in said()[0]
     assert "reading (this Doubling works in another way)" in said()[0]
+
+
+@pytest.mark.parametrize("name", ["3 labels", "DA5"])
+def test_images_agree_to_a_thousandth_of_their_size_also_if_flat_and_not_normalised(name, tmp_path):
+    """Except after `LocalGamma`, whose exponent of 0.01 makes 0.85 of a rounding error of 1e-7."""
+    small(name).write_cases(tmp_path)
+    for case in tmp_path.glob("case?.b2nd"):
+        rewrite(case, lambda image: 1000 * image.clip(-0.3))
+    ours, stock = small(name).source(tmp_path), small(name).source(tmp_path)
+    for steps in ours.transforms.transforms, stock.transforms.transforms:
+        steps[:] = [each for each in steps if "LocalGamma" not in repr(each)]
+    pairs = zip(batches_of(ours, 50, fast_augmentation="on"), batches_of(stock, 50), strict=True)
+    for got, wanted in pairs:
+        assert (got["data"] - wanted["data"]).abs().max() < wanted["data"].abs().max() / 1000
 
 
 def test_arguments_without_a_kernel_are_named(source, said):

@@ -128,7 +128,7 @@ def _pairs(reference: Any, prediction: Any) -> tuple[Any, ...]:
     counts = np.bincount(which, lengths).astype(np.int64)
 
     class Weighted(np.ndarray[Any, Any]):
-        def sum(self, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        def sum(self, *_: Any, **__: Any) -> Any:
             return counts[np.asarray(self)].sum()
 
     return first[pairs // len(second)].view(Weighted), second[pairs % len(second)].view(Weighted)
@@ -142,7 +142,7 @@ def _scores_alike(stock: Function) -> bool:
 
 def nonzero_mask(stock: Function, /, *args: Any, **kwargs: Any) -> Any:
     """`create_nonzero_mask`, whose filling of holes passes over the volume again and again."""
-    data = args[0] if len(args) == 1 and not kwargs else None
+    data: Any = args[0] if len(args) == 1 and not kwargs else None
     if (
         _is_plain(data)
         and np.ndim(data) == 4

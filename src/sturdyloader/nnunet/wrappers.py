@@ -19,7 +19,9 @@ _CONVERT = "convert_predicted_logits_to_segmentation_with_correct_shape"
 
 WRAPPERS: dict[str, dict[str, str]] = {
     # `export_prediction_from_logits` looks the first one up at each call.
-    **dict.fromkeys(EXPORTS, dict.fromkeys([_CONVERT, "resample_and_save"], "resampling.export.export")),
+    **dict.fromkeys(
+        EXPORTS, dict.fromkeys([_CONVERT, "resample_and_save"], "resampling.export.export")
+    ),
     "nnunetv2.preprocessing.resampling.default_resampling": {
         "resample_data_or_seg": "resampling.volumes.resample"
     },

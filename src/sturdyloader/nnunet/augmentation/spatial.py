@@ -113,8 +113,8 @@ class Spatial:
         if getattr(self.stock, "center_deformation", True):
             means = fields.flatten(1).mean(1).numpy()
             center -= (affine.T if self.transposes else affine) @ means
-        values = fields.numpy().reshape(axes, -1, patch[-2] * patch[-1])
-        return affine, center, _Offsets(values, np.array([0, *np.abs(magnitudes)][-3:]))
+        moves = fields.numpy().reshape(axes, -1, patch[-2] * patch[-1])
+        return affine, center, _Offsets(moves, np.array([0, *np.abs(magnitudes)][-3:]))
 
     def _draw_elastic(self, name: str, drawn: list[float], /, **_: Any) -> float:
         if not self.deforms or any(callable(getattr(self.stock, each)) for each in _ELASTIC):
@@ -132,7 +132,9 @@ class Spatial:
             grid[first:, 4] = 1 - 1 / size[first:][::-1].astype(np.float32)  # reversed there too
         return grid
 
-    def _warp(self, crop: Crop, grid: Any, offsets: _Offsets, size: Point, padding: int) -> npt.NDArray[Any]:
+    def _warp(
+        self, crop: Crop, grid: Any, offsets: _Offsets, size: Point, padding: int
+    ) -> npt.NDArray[Any]:
         is_flat, is_image, rule = crop.ndim == 3, crop.dtype is np.float32, self._rule()
         out = np.empty((crop.channels, *size), crop.dtype)
         if not is_image and rule == warping.WITHOUT_PADDING and not padding:

@@ -219,7 +219,7 @@ def _rounded(value: float, is_half: bool) -> Any:
     """Round to the logits' own type, in which nnU-Net keeps them once they are resized."""
     if not is_half:
         return float64(float32(value))
-    exponent = max(np.float64(value).view(np.int64) >> 52 & 0x7FF, 1023 - 14)
+    exponent: Any = max(np.float64(value).view(np.int64) >> 52 & 0x7FF, 1023 - 14)
     large = np.int64((exponent + 42) << 52 | 1 << 51).view(np.float64)
     return value + large - large
 

@@ -284,7 +284,15 @@ def _settle_clear_points(
 
 @kernel(f"void(i2[:, :, :, ::1], {_WHERE}, i8, i2, i2[::1], i2[:, :, :, ::1])")
 def warp_labels(
-    values: Any, frame: Any, grid: Any, moves: Any, is_flat: bool, rule: int, fill: int, paddings: Any, out: Any
+    values: Any,
+    frame: Any,
+    grid: Any,
+    moves: Any,
+    is_flat: bool,
+    rule: int,
+    fill: int,
+    paddings: Any,
+    out: Any,
 ) -> None:
     """The rest of the crop holds `fill`, and around it each channel has its own padding."""
     if out.size == 0:

@@ -25,7 +25,7 @@ def segmentation(
     regions: list[int] | None,
     softmax: bool,
 ) -> NDArray[Any] | None:
-    """`regions` has the label of each. Return None if this needs every class, or torch's rounding."""
+    """`regions` has the label of each. Return None if it takes every class to decide."""
     logits, kernels = np.asarray(logits), trials.resizing_kernels()
     if not kernels or logits.dtype == np.float64 or len(logits) > _MOST_CLASSES:
         return None

@@ -106,7 +106,8 @@ def _linear(data: Array, shape: list[int], axis: int | None) -> Array | None:
 
 
 def _widen(narrow: Array, out: Array) -> None:
-    if narrow.dtype == np.float16 and narrow.flags.carray:  # NumPy converts it slowly
+    if narrow.dtype == np.float16 and narrow.flags.writeable and min(narrow.strides) >= 0:
+        # NumPy converts it slowly.
         for plane, target in zip(narrow, out, strict=True):
             torch.from_numpy(target).copy_(torch.from_numpy(plane))
     else:
