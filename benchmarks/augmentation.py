@@ -19,6 +19,8 @@ from measuring import apart, memory, speed
 from nnunet_pipelines import PIPELINES
 from workloads import Workload
 
+from sturdyloader import NonDetMultiThreadedAugmenter, Policy
+
 COLUMNS = (
     *("Pipeline", "Stock", "Ours", "Range", "The limit"),
     *("Ours ÷ stock", "Stock, peak MiB", "Ours, peak MiB"),
@@ -70,16 +72,40 @@ def compare(name, options):
     print("|", " | ".join([name, *cells, *(f"{peak:,.0f}" for peak in peaks)]), "|", flush=True)
 
 
+def costs(name, options):
+    """What a seed and the checks cost, as medians of alternating runs."""
+    variants = {"Default": {}, "With a seed": {"seed": 7}, "No checks": {"nnunet_checks": False}}
+    with tempfile.TemporaryDirectory() as folder:
+        apart(PIPELINES[name].write_cases, folder)
+        workload = Workload(source=PIPELINES[name].source(folder))
+        rates = {each: [] for each in variants}
+        for _ in range(9):
+            for each, settings in variants.items():
+                contender = functools.partial(unseeded, Policy(**settings))
+                arguments = contender, workload, options.workers, 0, 3 * options.batches
+                rates[each].append(apart(speed, *arguments)["rate"])
+    print(f"{name}:", *(f"{each} {statistics.median(rates[each]):.1f}/s." for each in variants))
+
+
+def unseeded(policy, workload, workers, _):
+    return NonDetMultiThreadedAugmenter(workload.source, None, workers, 6, policy=policy)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pipelines", nargs="*", help=f"default: {', '.join(PIPELINES)}")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--batches", type=int, default=100)
+    parser.add_argument("--costs", action="store_true", help="of a seed and of the checks")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.getLogger("sturdyloader").setLevel(logging.WARNING)
     torch.set_num_threads(1)  # OpenMP's threads do not survive the forks that keep runs apart
     threadpoolctl.threadpool_limits(1)
+    if options.costs:
+        for name in options.pipelines or ["3 labels", "validation"]:
+            costs(name, options)
+        return
     print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|", flush=True)
     for name in options.pipelines or PIPELINES:
         compare(name, options)

@@ -7,7 +7,6 @@ import argparse
 import ctypes
 import dataclasses
 import functools
-import hashlib
 import os
 import pickle
 import re
@@ -151,12 +150,12 @@ def limit_of(step):
 
 
 def equality(stock, ours):
-    """Images may differ in their last bit, and all else must be the same."""
-    verdicts = set()
+    """Images and probabilities may differ in their last bit, and all else must be the same."""
+    verdicts, is_close = set(), functools.partial(np.allclose, rtol=2.4e-7, atol=1e-12)
     for path in Path(stock).glob("case*"):
         first, second = content(path), content(Path(ours, path.name))
-        if path.name == "case.b2nd" and not np.array_equal(first, second):
-            verdicts.add("last bit" if np.allclose(first, second, 2e-7, 1e-12) else "NO")
+        if path.name in ("case.b2nd", "case.npz") and not np.array_equal(first, second):
+            verdicts.add("last bit" if all(map(is_close, first, second)) else "NO")
         else:
             verdicts.add("yes" if trials.are_equal(first, second) else "NO")
     return min(verdicts, default="NO")
@@ -166,7 +165,7 @@ def content(path):
     if path.suffix == ".b2nd":
         return blosc2.open(str(path), "r")[...]
     if path.suffix == ".npz":
-        return hashlib.sha1(np.ascontiguousarray(np.load(path)["probabilities"])).digest()
+        return np.load(path)["probabilities"]
     return pickle.loads(path.read_bytes()) if path.suffix == ".pkl" else path.read_bytes()
 
 

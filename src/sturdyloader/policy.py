@@ -17,6 +17,7 @@ SWITCH_WORDS = "false", "true", "0", "1", "no", "yes", "off", "on"
 DISABLE = _PREFIX + "DISABLE"
 _LEAST_LIMIT = 8 << 20
 _MOST_THREADS = 1024
+_LARGEST_SEED = 2**32 - 1  # that NumPy takes
 _NEAR_MISS = 0.7  # difflib's ratio
 
 
@@ -89,6 +90,12 @@ def _threads(value: Any) -> int:
     if not 1 <= (count := _count(value)) <= _MOST_THREADS:
         raise ValueError
     return count
+
+
+def _seed(value: Any) -> int:
+    if (seed := _count(value)) > _LARGEST_SEED:
+        raise ValueError
+    return seed
 
 
 def _auto_or_size(value: Any) -> int | str:
@@ -196,6 +203,11 @@ class Policy:
         (_auto_or_switch, "one of 'auto', 'on', 'off'"),
         "Compute nnU-Net's augmentation with faster kernels: on, off, or auto, which is on for "
         "unseeded augmenters with workers.",
+    )
+    seed: int | None = _setting(
+        None,
+        (_seed, f"a whole number from 0 to {_LARGEST_SEED}"),
+        "Seed the program's global generators, and make nnU-Net's batches depend on nothing else.",
     )
     fetch_threads: int = _setting(
         1,

@@ -7,6 +7,8 @@ import pytest
 import threadpoolctl
 import torch
 
+from sturdyloader import Policy, install
+
 # nnU-Net reads this when it is imported. Each of its pools would fork eight workers.
 os.environ["nnUNet_def_n_proc"] = "1"  # noqa: SIM112
 
@@ -60,3 +62,14 @@ def pristine(tmp_path_factory, worker_id):
 @pytest.fixture
 def folder(pristine, tmp_path):
     return shutil.copytree(pristine, tmp_path / "nnunet")
+
+
+@pytest.fixture
+def nnunet(folder):
+    """Runs a function in that folder, under `install()`."""
+    from nnunet_data import in_nnunet
+
+    def call(function, **settings):
+        return in_nnunet(folder, lambda: install(Policy(**settings)) or function())
+
+    return call

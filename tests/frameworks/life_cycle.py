@@ -1,6 +1,6 @@
 """nnU-Net from raw data to evaluation, in the current folder.
 
-With `kill`, sturdyloader is installed, and the first task of each kind dies with its files half
+With `kill`, sturdyloader is installed, and the first task of each kind dies with its file half
 written. With `stock` nothing happens to it, and the model in `../trained` stands for the training.
 """
 
@@ -17,11 +17,6 @@ from unittest.mock import patch
 import sturdyloader
 
 KILLS = sys.argv[1] == "kill"
-ENDINGS = ".b2nd", ".npz", ".npy", ".pkl", ".gz"
-
-
-def stamps():
-    return {path: path.stat().st_mtime_ns for path in Path().rglob("*") if path.suffix in ENDINGS}
 
 
 def sabotage():
@@ -29,16 +24,18 @@ def sabotage():
 
     call = CallJob.call
 
+    def die(draft=None, _=None):
+        if draft:
+            os.truncate(draft, os.path.getsize(draft) // 2)
+        os.kill(os.getpid(), signal.SIGKILL)
+
     def call_and_die(self, function, args, keywords):
         with contextlib.suppress(FileExistsError):
             stage = os.environ["STAGE"]
             Path(f"../killed/{stage} {function.__name__}").touch(exist_ok=False)
-            before = stamps()
+            os.replace = die
             call(self, function, args, keywords)
-            for path, stamp in stamps().items():
-                if before.get(path) != stamp and function.__name__ != "read_case":
-                    os.truncate(path, path.stat().st_size // 2)
-            os.kill(os.getpid(), signal.SIGKILL)
+            die()
         return call(self, function, args, keywords)
 
     CallJob.call = call_and_die

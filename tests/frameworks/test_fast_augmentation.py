@@ -524,3 +524,18 @@ def test_no_thread_is_started(source):
             return added, psutil.Process(loader.stats().workers[0].pid).num_threads()
 
     assert in_forked_trainer(train) == (0, 1)
+
+
+def overflow(**sample):
+    return sample | {"image": sample["image"] * (1e39 if np.random.rand() < 0.2 else 1)}
+
+
+@pytest.mark.parametrize("fast", ["on", "off"])
+def test_values_that_augmentation_makes_infinite_name_the_case_and_the_step(source, fast):
+    steps = source.transforms.transforms
+    steps.insert(3, overflow)
+    with pytest.raises(BadBatch, match=r"case 'case\d'.*after the transform overflow, the field"):
+        batches_of(source, 50, fast_augmentation=fast)
+    batches_of(source, 20, fast_augmentation=fast, nnunet_checks=False)
+    steps.append(lambda **sample: sample | {"image": sample["image"].nan_to_num(0, 1e6, 0)})
+    batches_of(source, 20, fast_augmentation=fast)

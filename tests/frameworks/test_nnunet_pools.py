@@ -10,7 +10,6 @@ import types
 from functools import partial
 from pathlib import Path
 
-import blosc2
 import numpy as np
 import pytest
 import SimpleITK
@@ -19,15 +18,20 @@ from nnunet_data import SPOILERS, cases_of, demo, in_nnunet, trainer_for, trunca
 from support import in_forked_trainer, run, wait_until, with_small_dev_shm
 from test_mp_pool import crash, is_first
 
-from sturdyloader import BadBatch, Policy, WorkerCrashed, install
-from sturdyloader.nnunet.patches import PATCHES
+from sturdyloader import BadBatch, LoaderError, Policy, WorkerCrashed
+from sturdyloader.nnunet.patches import patch_for
 from sturdyloader.nnunet.pools.case_pool import CasePool
+from sturdyloader.nnunet.progress import RECORD
 
 CASES = [f"case{number}" for number in range(5)]
 
 
 def contents(folder):
-    logs = {*folder.rglob("training_log_*"), *folder.rglob("sturdyloader_*.jsonl")}
+    logs = {
+        *folder.rglob("training_log_*"),
+        *folder.rglob("sturdyloader_*.jsonl"),
+        *folder.rglob(RECORD.name),
+    }
     paths = [path for path in folder.rglob("*") if path.is_file() and path not in logs]
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
@@ -67,20 +71,12 @@ def test_the_whole_life_cycle_with_a_kill_in_each_pool_leaves_the_stock_files(pr
     assert all("case 'case" in line for line in deaths if "create_paths_fn" not in line)
 
 
-@pytest.fixture
-def nnunet(folder):
-    """Runs a function under `install()`."""
-
-    def call(function, **settings):
-        return in_nnunet(folder, lambda: install(Policy(**settings)) or function())
-
-    return call
-
-
 def failure_of(function, *args, **kwargs):
     with pytest.raises(RuntimeError) as caught:
         function(*args, **kwargs)
-    return type(caught.value), "\n".join([str(caught.value), *caught.value.__notes__])
+    return type(caught.value), "\n".join(
+        [str(caught.value), *getattr(caught.value, "__notes__", ())]
+    )
 
 
 def test_preprocessing_names_the_case_that_cannot_be_done_and_finishes_the_others(folder, nnunet):
@@ -118,69 +114,48 @@ def test_unpacking_does_not_keep_a_file_that_a_dead_worker_began(victim, tmp_pat
 
 
 def write_then_crash(output_file):
-    Path(output_file + ".npz").write_text("half")
-    if output_file.endswith("bad"):
-        crash()
+    from batchgenerators.utilities.file_and_folder_operations import save_pickle
+
+    class Fatal:
+        def __reduce__(self):
+            crash()
+
+    save_pickle([bytes(10**6), Fatal() if output_file.endswith("bad") else 0], output_file + ".pkl")
 
 
-def test_a_case_that_always_kills_leaves_no_half_file_and_spares_earlier_ones(tmp_path):
+def test_a_case_that_always_kills_leaves_no_half_file_and_spares_the_earlier_one(tmp_path):
     (tmp_path / "bad.pkl").write_text("earlier")
     with pytest.raises(WorkerCrashed, match="case 'bad'"), CasePool(1, module=__name__) as pool:
         results = [
-            pool.apply_async(write_then_crash, (str(tmp_path / n),)) for n in ("bad", "good")
+            pool.apply_async(write_then_crash, (str(tmp_path / n),)) for n in ("good", "bad")
         ]
-        results[0].get()
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["bad.pkl", "good.npz"]
+        results[1].get()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["bad.pkl", "good.pkl"]
+    assert (tmp_path / "bad.pkl").read_text() == "earlier"
 
 
-def wait_for_ever(output_file):
-    Path(output_file + ".npz").write_text("half")
-    signal.pause()
-
-
-def test_an_interrupt_removes_half_files_but_not_those_of_cases_that_had_not_begun(tmp_path):
-    with pytest.raises(KeyboardInterrupt), CasePool(1, module=__name__) as pool:
-        pool.map_async(wait_for_ever, [str(tmp_path / name) for name in "ab"])
-        wait_until((tmp_path / "a.npz").exists)
-        (tmp_path / "b.npz").write_text("from another job")
-        raise KeyboardInterrupt
-    assert [path.name for path in tmp_path.iterdir()] == ["b.npz"]
-
-
-def write_a_part(output_file, then):
-    """It does not write the .pkl, which another job does meanwhile."""
-    Path(output_file + ".npz").write_text("half")
-    blosc2.asarray(np.zeros(3), urlpath=output_file + ".b2nd", mode="w", cparams={"nthreads": 1})
-    SimpleITK.WriteImage(SimpleITK.Image(2, 2, SimpleITK.sitkUInt8), output_file + ".nii.gz")
-    Path(output_file).with_name("begun").touch()
-    wait_until(Path(output_file + ".pkl").exists)
-    then()
-
-
-@pytest.mark.parametrize("then", [crash, sys.intern, signal.pause], ids=["death", "error", "end"])
-def test_only_the_files_that_a_task_has_opened_are_removed(tmp_path, then):
-    with CasePool(1, module=__name__, context=multiprocessing.get_context("fork")) as pool:
-        result = pool.apply_async(write_a_part, (str(tmp_path / "a"), then))
-        wait_until((tmp_path / "begun").exists)
-        (tmp_path / "a.pkl").write_text("from another job")
-        if then is not signal.pause:
-            result.wait()
-    assert contents(tmp_path) == {"begun": b"", "a.pkl": b"from another job"}
-
-
-def test_postprocessing_in_place_writes_through_a_link_and_survives_a_death(folder, tmp_path):
+@pytest.mark.parametrize("moment", ["while writing", "afterwards"])
+def test_postprocessing_in_place_is_done_once_through_a_link_and_a_death(folder, tmp_path, moment):
     from nnunetv2.imageio.simpleitk_reader_writer import SimpleITKIO
 
-    def write_and_die(self, labels, path, properties, write=SimpleITKIO.write_seg):
-        write(self, labels, path, properties)
+    def write_and_die(image, path, *args, write=SimpleITK.WriteImage):
+        write(image, path, *args)
         if path.endswith("ours.nii.gz") and is_first(tmp_path / "died"):
             truncate(Path(path))
+            crash()
+
+    def rename_and_die(draft, path, rename=os.replace):
+        rename(draft, path)
+        if is_first(tmp_path / "died"):
             crash()
 
     def main():
         from nnunetv2.postprocessing.remove_connected_components import load_postprocess_save
 
-        SimpleITKIO.write_seg = write_and_die
+        if moment == "afterwards":
+            os.replace = rename_and_die
+        else:
+            SimpleITK.WriteImage = write_and_die
         for name, kind in (
             ("stock", multiprocessing.Pool),
             ("ours", partial(CasePool, module=__name__)),
@@ -416,17 +391,21 @@ def test_ranks_agree_on_what_is_left_out_and_wait_no_longer_than_on_stock(folder
     assert not list(results.glob(".*"))
 
 
-def test_a_training_on_a_half_preprocessed_folder_says_so(folder, nnunet):
+@pytest.mark.parametrize("fold", [0, "all"])
+def test_a_half_preprocessed_folder_trains_only_if_a_split_chose_its_cases(folder, nnunet, fold):
     for path in cases_of(folder).glob("case4*"):
         path.unlink()
 
     def main():
         os.environ["nnUNet_n_proc_DA"] = "0"  # noqa: SIM112
-        trainer = initialized("all")
-        trainer.get_dataloaders()
-        return Path(trainer.log_file).read_text()
+        return next(initialized(fold).get_dataloaders()[0])["data"].ndim
 
-    assert "has 4 of the 5 cases that dataset.json declares" in nnunet(main)
+    kind, text = nnunet(lambda: failure_of(main))
+    assert kind is LoaderError and "has 4 of the 5 cases that dataset.json declares" in text
+    splits = cases_of(folder).parent / "splits_final.json"
+    assert not splits.exists()
+    splits.write_text(json.dumps([{"train": CASES[:3], "val": CASES[3:4]}]))
+    assert nnunet(main) == 5
 
 
 def test_a_module_that_looks_different_is_left_alone_with_one_line(caplog):
@@ -434,7 +413,7 @@ def test_a_module_that_looks_different_is_left_alone_with_one_line(caplog):
         module = types.ModuleType(name)
         module.Pool, module.preprocessing_iterator_fromfiles = multiprocessing.Pool, lambda files: 0
         before = dict(vars(module))
-        PATCHES[name](module, Policy)
+        patch_for(name, Policy)(module)
         assert vars(module) == before
         assert sum(f"of {name} alone" in line for line in caplog.messages) == 1
 

@@ -12,7 +12,7 @@ from nnunet_data import dataset_of, read, rewrite
 
 from sturdyloader.bad_samples.findings import ScanUsageError
 from sturdyloader.nnunet.scan import installed
-from sturdyloader.nnunet.scan.preprocessed import Preprocessed
+from sturdyloader.nnunet.scan.target import Cases
 
 CASES = [f"case{number}" for number in range(5)]
 FULL, FLAT = "nnUNetPlans_3d_fullres", "nnUNetPlans_2d"
@@ -29,7 +29,7 @@ def root(folder, monkeypatch):
 
 def scan(root, *configurations):
     """Return a line for each finding, and the notes."""
-    target = Preprocessed(str(root), None, configurations)
+    target = Cases(str(root), None, configurations)
     findings = target.overview.findings + [each for case in target for each in case]
     lines = [f"{each.file.rpartition('/')[2]}: {each.kind}: {each.message}" for each in findings]
     return lines, target.overview.notes
@@ -241,7 +241,7 @@ def test_only_the_configurations_that_are_named_count(root):
     remove(FLAT)(root)
     assert_found(root, f"{FLAT}: missing: 2d is not preprocessed", configurations=["2d"])
     with pytest.raises(ScanUsageError, match="Choose from: 2d, 3d_fullres"):
-        Preprocessed(str(root), None, ("3d",))
+        Cases(str(root), None, ("3d",))
 
 
 def test_without_nnunet_the_ground_truth_is_only_counted(root, monkeypatch):

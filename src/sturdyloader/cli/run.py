@@ -64,6 +64,8 @@ def run(command: tuple[str, ...], **flags: str | bool | None) -> None:
         raise click.UsageError(str(error)) from None
     environment = os.environ | {each.variable: str(value) for each, value in parsed.items()}
     environment[UNDER_RUN] = "1"
+    if (seed := parsed.get(SETTINGS["seed"])) is not None:
+        environment.setdefault("PYTHONHASHSEED", str(seed))  # the order of a set of strings
     others = environment.get("PYTHONPATH")
     environment["PYTHONPATH"] = _BOOT + (os.pathsep + others if others else "")
     try:

@@ -71,6 +71,11 @@ def _time(text: str) -> float:
     metavar="NAME",
     help="For nnU-Net: check only this one, such as 3d_fullres. [default: all that are prepared]",
 )
+@click.option(
+    "--model",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="For nnU-Net: TARGET is a folder of images, to be predicted with this trained model.",
+)
 def scan(
     target: str,
     report: Path | None,
@@ -80,19 +85,20 @@ def scan(
     labels: tuple[tuple[str, str], ...],
     same_shape: tuple[str, str] | None,
     configuration: tuple[str, ...] = (),
+    model: Path | None = None,
 ) -> None:
     """Read every sample of TARGET and list all bad ones.
 
-    TARGET is a preprocessed nnU-Net data set (its id, name or folder), or module:callable for a
-    function that returns any dataset. For nnU-Net, the other files that training and the final
-    validation need are checked too. The exit status is 1 if something was found.
+    TARGET is an nnU-Net data set, raw or preprocessed (its id, name or folder), a folder of images,
+    or a function that returns any dataset, as module:function or file.py:function. For nnU-Net,
+    the other files that it needs are checked too. The exit status is 1 if something was found.
     """
     allowed = [(_field(field), _numbers(values)) for field, values in labels]
     pair = (_field(same_shape[0]), _field(same_shape[1])) if same_shape else None
     from sturdyloader.bad_samples.findings import ScanUsageError
 
     try:
-        opened = _open(target, bound, allowed, pair, configuration)
+        opened = _open(target, bound, allowed, pair, configuration, model)
         overview = opened.overview
         for finding in overview.findings:
             for line in _lines_of(finding, Path(finding.file or target).name):
@@ -104,7 +110,8 @@ def scan(
     output.say(f"{bad:,} of {counted(samples, 'sample')} {'is' if bad == 1 else 'are'} bad.")
     if overview.findings:
         problems = counted(len(overview.findings), "problem")
-        output.say(f"The folder is not ready for training. It has {problems}, listed first above.")
+        purpose = getattr(opened, "purpose", "training")
+        output.say(f"The folder is not ready for {purpose}. It has {problems}, listed first above.")
     for note in overview.notes + ([] if complete else ["The rest of the stream cannot be read."]):
         output.say(note)
     good = not findings and not overview.findings
@@ -130,20 +137,22 @@ def _open(
     labels: list[tuple[Any, list[int]]],
     pair: Any,
     configurations: tuple[str, ...],
+    model: Path | None,
 ) -> Target:
     from sturdyloader.checks import Finite, Labels
     from sturdyloader.cli.scanning import factory
-    from sturdyloader.nnunet.scan import preprocessed
+    from sturdyloader.nnunet.scan.target import Cases
 
     if ":" in target and not os.path.exists(target):
-        if configurations:
-            raise ValueError("--configuration is for nnU-Net, not for module:callable.")
+        if configurations or model:
+            option = "--configuration" if configurations else "--model"
+            raise ValueError(f"{option} is for nnU-Net, not for module:callable.")
         sys.dont_write_bytecode = True
         checks = [Labels(field, allowed) for field, allowed in labels]
         return factory.open_dataset(target, [Finite(None, bound), *checks], pair)
     if labels or pair:
         raise ValueError("--labels and --same-shape are for module:callable. nnU-Net's are known.")
-    return preprocessed.Preprocessed(target, bound, configurations)
+    return Cases(target, bound, configurations, model)
 
 
 def _read_all(target: Target, workers: int, timeout: float) -> tuple[int, int, list[Finding], bool]:

@@ -8,7 +8,7 @@ import os
 import shlex
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.context import BaseContext
 from types import TracebackType
@@ -106,6 +106,8 @@ class Runtime:
     def __init__(self, name: str) -> None:
         runtime = weakref.proxy(self)
         self.name = name
+        self.remark = ""  # for the report
+        self.epoch: Callable[[], int | None] = lambda: None  # the trainer's own count
         self.default_log_dir: str | None = None
         self.run_log: RunLog | None = None
         self.log = TextLog()
@@ -145,9 +147,16 @@ class Runtime:
         folder = policy.log_dir or self.default_log_dir
         folder = None if folder in (None, "off") else str(folder)
         if folder != (self.run_log and self.run_log.folder):
-            stats = weakref.WeakMethod(self.stats)
+            stats, epoch = weakref.WeakMethod(self.stats), self.epoch
             self.run_log = (
-                RunLog(folder, policy, self.name, lambda: (get := stats()) and get())
+                RunLog(
+                    folder,
+                    policy,
+                    self.name,
+                    lambda: (get := stats()) and get(),
+                    epoch,
+                    self.remark,
+                )
                 if folder
                 else None
             )

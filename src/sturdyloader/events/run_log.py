@@ -109,8 +109,15 @@ class RunLog:
     """One loader's part."""
 
     def __init__(
-        self, folder: str, policy: Policy, name: str, stats: Callable[[], Stats | None]
+        self,
+        folder: str,
+        policy: Policy,
+        name: str,
+        stats: Callable[[], Stats | None],
+        epoch: Callable[[], int | None] = lambda: None,
+        remark: str = "",
     ) -> None:
+        self._epoch, self._remark = epoch, remark
         self.folder, self._name, self._stats = folder, name, stats
         self._owner = os.getpid()
         self._log = _logs.get(folder) or _logs.setdefault(folder, ProcessLog(folder, policy))
@@ -138,7 +145,11 @@ class RunLog:
             is_first, self._has_closed = not self._has_closed, True
             self.write_figures(is_due=is_first or time.time() >= self._due, is_last=True)
         elif event.line():
-            self._log.file.write(_record_of(event.without_data()) | {"loader": self._name})
+            self._log.file.write(_record_of(event.without_data()) | self._place())
+
+    def _place(self) -> Record:
+        epoch = self._epoch()
+        return {"loader": self._name} | ({} if epoch is None else {"epoch": epoch})
 
     def write_figures(self, *, is_due: bool, is_last: bool = False) -> None:
         """Out of turn only for the end of an epoch, or if memory has changed much."""
@@ -153,7 +164,8 @@ class RunLog:
         self._last = {
             "event": "figures",
             "time": round(now, 3),
-            "loader": self._name,
+            **self._place(),
+            **({"remark": self._remark} if self._remark and not self._last else {}),
             **{
                 name: getattr(stats, name) for name in ("batches", "restarts", "skipped", "inexact")
             },

@@ -43,6 +43,16 @@ def install(policy: Policy | None = None) -> None:
 
         _policy = resolve(policy)
     patch_now_and_on_import(_patch_for)
+    if _policy is not None or os.environ.get("STURDYLOADER_SEED"):
+        _seed_once(_current_policy().seed)
+
+
+@functools.lru_cache(1)
+def _seed_once(seed: int | None) -> None:
+    if seed is not None:
+        from sturdyloader.integrations.seeding import seed_program
+
+        seed_program(seed)
 
 
 def follow_accelerate() -> None:
@@ -190,7 +200,7 @@ def _accelerate_patch_for(name: str) -> Patch | None:
 
 
 def _patch_for(name: str) -> Patch | None:
-    if not name.startswith(("nnunetv2.", "totalsegmentator.")):
+    if not name.startswith(("nnunetv2.", "totalsegmentator.", "batchgenerators.utilities.")):
         return _PATCHES.get(name)
     from sturdyloader.nnunet import patches
 

@@ -150,6 +150,12 @@ class DatasetFiles:
         )
         return [file for file in others if _holds_plans(file)]
 
+    def names_in_splits(self) -> set[str]:
+        with contextlib.suppress(TypeError, KeyError):
+            parts = (fold[part] for fold in self.splits.content for part in ("train", "val"))
+            return {name for part in parts for name in part}
+        return set()
+
     def labels_for_loader(self) -> tuple[int, ...]:
         """Return the declared labels, with those in regions. In nnU-Net 1 the trainer has them."""
         labels = self.described.labels

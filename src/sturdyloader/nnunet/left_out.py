@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from sturdyloader.nnunet.pools.outputs import stamp
 from sturdyloader.nnunet.trainer import results_folder, warn
+from sturdyloader.platform.whole_files import stamp, written_aside
 
 LEFT_OUT = "left_out.json"
 
@@ -76,7 +76,8 @@ class LeftOut:
         if self._causes:
             self._folder.mkdir(parents=True, exist_ok=True)
             content = {"format": "sturdyloader left out", "version": 1, "cases": self._causes}
-            (self._folder / LEFT_OUT).write_text(json.dumps(content, indent=2))
+            with written_aside(str(self._folder / LEFT_OUT)) as draft:
+                Path(draft).write_text(json.dumps(content, indent=2))
         else:
             (self._folder / LEFT_OUT).unlink(missing_ok=True)
 

@@ -134,6 +134,8 @@ def _patch_trainer(module: ModuleType, policy: GetPolicy) -> None:
         stock(self, *args, **kwargs)
         validation.guard_of(self, policy)
         trainer.around(self, "run_training", trainer.with_errors_logged)
+        if (seed := policy().seed) is not None:
+            trainer.around(self, "on_epoch_start", functools.partial(trainer.seed_epoch, seed))
 
     vars(__init__)["runs_on_sturdyloader"] = True
     cls.__init__ = __init__
@@ -148,10 +150,12 @@ _PATCHES: dict[str, Callable[[ModuleType, GetPolicy], None]] = {
 
 
 def patch_for(name: str, policy: GetPolicy) -> Callable[[ModuleType], None] | None:
+    wrap = wrappers.patch_for(name, policy)
+
     def patch(module: ModuleType) -> None:
-        if name in wrappers.WRAPPERS:
-            wrappers.patch(module)
+        if wrap:
+            wrap(module)
         if name in _PATCHES:
             _PATCHES[name](module, policy)
 
-    return patch if name in wrappers.WRAPPERS or name in _PATCHES else None
+    return patch if wrap or name in _PATCHES else None

@@ -20,8 +20,13 @@ from sturdyloader.nnunet.source import CaseCatalog, Verdicts
 from sturdyloader.nnunet.substitution import Entries, Hooked, can_hook, substituted
 from sturdyloader.protocol.samples import SampleRef, Skip
 from sturdyloader.protocol.status_page import Phase, StatusPage
+from sturdyloader.randomness import rng
 from sturdyloader.text import causes
 from sturdyloader.transport.arena import Arena
+
+
+class _Unexplained(Exception):
+    """A transformed image is not finite, and its file is not the cause."""
 
 
 @dataclass(eq=False)
@@ -45,6 +50,7 @@ class CaseReader:
         self._read: list[int] = []  # for the present batch
         self._crops = 0  # of those that have entered the source's own transforms
         self._verdicts = Verdicts(self.catalog)
+        self._is_tracing = False
 
     def next_batch(self, arena: Arena) -> Any:
         """The batch may be built in `arena`."""
@@ -96,6 +102,24 @@ class CaseReader:
         return True
 
     def _draw(self, available: set[int] | None, arena: Arena) -> Any:
+        draws = rng.get_global_state() if self.catalog.checks else None
+        try:
+            return self._draw_once(available, arena)
+        except _Unexplained as unexplained:
+            fault, position = unexplained.args
+        # Checking after each transform would slow every batch, so this one is drawn again.
+        assert draws is not None
+        rng.set_global_state(draws)
+        with substituted(self, "_is_tracing", True):
+            self._draw_once(available, arena)
+        self.page.enter(Phase.LOAD, position)
+        raise self._made_by("its loading or augmentation", fault)
+
+    def _made_by(self, step: str, fault: BadBatch) -> BadBatch:
+        fault.problem = f"after {step}, {fault.problem}"
+        return checking.attach_sample(fault, self._ref(), _TRANSFORM_ADVICE)
+
+    def _draw_once(self, available: set[int] | None, arena: Arena) -> Any:
         self._read, self._crops = [], 0
         arena.reset()
         self.page.set_suspects(())
@@ -109,6 +133,8 @@ class CaseReader:
             self._check_rows(batch)
         self.page.enter(Phase.LOAD)
         batch = self.transform(batch)
+        if self.catalog.checks and not self._crops:
+            self._check_transformed_rows(batch)
         self._run_own_checks(batch)
         return batch
 
@@ -116,7 +142,7 @@ class CaseReader:
         self, available: set[int] | None, arena: Arena
     ) -> Iterator[tuple[Any, str, Any]]:
         source = self.source
-        if self.acceleration is not None:
+        if self.acceleration is not None and not self._is_tracing:
             yield from self.acceleration.substitutions(source, arena)
         if sources.is_v1(source):
             yield source, "_data", Entries(source._data, self._enter_case)
@@ -158,33 +184,68 @@ class CaseReader:
         return case
 
     def _transform_crop(self, transforms: Callable[..., Any], /, *args: Any, **crop: Any) -> Any:
-        faults: list[BadBatch] = []
-        if self._read and "image" in crop:
-            # 2.5 and 2.6 read all cases first, and later releases one at a time.
-            self.page.enter(Phase.LOAD, self._read[min(self._crops, len(self._read) - 1)])
-            self._crops += 1
-            if isinstance(crop["image"], Crop):
-                crop = self._checked_when_read(faults, **crop)
-            else:
-                faults += self._verdicts.faults_in(crop["image"], crop.get("segmentation"))
+        """Labels are checked before the transforms, and the image after, when it is smaller."""
+        if not (self._read and "image" in crop):
+            return transforms(*args, **crop)
+        # 2.5 and 2.6 read all cases first, and later releases one at a time.
+        self.page.enter(Phase.LOAD, position := self._read[min(self._crops, len(self._read) - 1)])
+        self._crops += 1
+        find, faults = self._verdicts.faults_in, []
+        image, labels = crop["image"], crop.get("segmentation")
+        if self._is_tracing:
+            return self._trace(transforms, args, crop)
+        if isinstance(labels, Crop):
+            crop["segmentation"] = dataclasses.replace(
+                labels, check=lambda box: faults.extend(find(None, box))
+            )
+        else:
+            faults += find(None, labels)
         try:
             sample = transforms(*args, **crop)
         except Exception:
-            self._stop_if_certain(faults)
+            self._stop_if_certain(self._faults_of_file(image, position) + faults)
             raise
+        result = sample.get("image") if isinstance(sample, dict) else None
+        for fault in (
+            find(result, None) if result is not None else self._faults_of_file(image, position)
+        ):
+            self._stop_if_certain(self._faults_of_file(image, position))
+            if self._verdicts.is_certain(fault, None):
+                raise _Unexplained(fault, position)
         self._stop_if_certain(self._verdicts.left_in(sample, faults))
         return sample
 
-    def _checked_when_read(
-        self, faults: list[BadBatch], image: Crop, segmentation: Crop
-    ) -> dict[str, Crop]:
-        find = self._verdicts.faults_in
-        return {
-            "image": dataclasses.replace(image, check=lambda box: faults.extend(find(box, None))),
-            "segmentation": dataclasses.replace(
-                segmentation, check=lambda box: faults.extend(find(np.empty(0), box))
-            ),
-        }
+    def _faults_of_file(self, image: Any, position: int) -> list[BadBatch]:
+        if not (self.catalog.checks and self._verdicts.has_bad_files(position)):
+            return []
+        with contextlib.suppress(Exception):  # the file cannot be read
+            return self._verdicts.faults_in(
+                image.tensor() if isinstance(image, Crop) else image, None
+            )
+        return []
+
+    def _trace(self, transforms: Any, args: Any, sample: Any) -> Any:
+        """Blame the step after which values stay NaN or infinite."""
+        is_list = type(transforms).__name__ == "ComposeTransforms" and not args
+        blamed, fault = None, self._verdicts.non_finite_in(sample)
+        for step in transforms.transforms if is_list else [transforms]:
+            sample, before = step(*args, **sample), fault
+            fault = self._verdicts.non_finite_in(sample)
+            blamed = blamed if before else step
+        if fault is None:
+            return sample
+        if blamed is None:
+            raise checking.attach_sample(fault, self._ref(), _ADVICE)
+        blamed = getattr(blamed, "transform", blamed)  # within a `RandomTransform`
+        name = getattr(blamed, "__name__", type(blamed).__name__)
+        raise self._made_by(f"the transform {name}", fault)
+
+    def _check_transformed_rows(self, batch: Any) -> None:
+        keys = culprits.keys_of(batch)
+        for row, key in enumerate(keys if keys and len(keys) == len(batch.get("data", ())) else ()):
+            if fault := self._verdicts.non_finite_in({"image": batch["data"][row]}):
+                self._enter_case(key, counts=False)
+                raise self._made_by("its augmentation", fault)
 
     def _check_rows(self, batch: Any) -> None:
         keys = culprits.keys_of(batch)
@@ -221,4 +282,8 @@ class CaseReader:
 _ADVICE = (
     "`sturdyloader scan DATASET` lists all bad cases. If this one is valid, use "
     "Policy(nnunet_checks=False) or `run --no-nnunet-checks`. "
+)
+_TRANSFORM_ADVICE = (
+    "Correct that step. To let such values through, use Policy(nnunet_checks=False) or "
+    "`run --no-nnunet-checks`. "
 )

@@ -33,8 +33,6 @@ class CaseCatalog:
     checks: tuple[Check, ...]
     channels: int | None
     files: tuple[CaseFiles, ...]
-    shortfall: str | None
-    """A warning that the folder has too few cases. nnU-Net would train on those that it has."""
 
     def blame(self, position: int, error: Exception) -> SampleRef:
         """Name the case with the very file that is at fault, if that can be told."""
@@ -107,10 +105,9 @@ def catalog_of(
     distinct = list(dict.fromkeys(map(str, keys)))
     folder, previous = _locate(data, distinct[0])
     previous = previous if has_previous else None
-    dataset, names, shortfall = DatasetFiles(folder.parent), {}, None
+    dataset, names = DatasetFiles(folder.parent), {}
     with contextlib.suppress(OSError):
         names = {key: case.names for key, case in cases_in(folder).items()}
-        shortfall = _shortfall(folder, len(names), dataset.described.cases)
     files = tuple(
         CaseFiles(
             key,
@@ -122,13 +119,13 @@ def catalog_of(
     )
     cases = tuple(each.ref for each in files)
     if not checked:
-        return CaseCatalog(cases, (), None, files, shortfall)
+        return CaseCatalog(cases, (), None, files)
     checks: list[Check] = [Finite("image", dataset.bound_for(folder))]
     if labels:
         declared = dataset.labels_for_loader()  # a trainer may merge some, and then knows fewer
         fields = ("label", "previous stage")[: 1 + bool(previous)]
         checks += [Labels(field, [PADDING, *labels, *declared]) for field in fields]
-    return CaseCatalog(cases, tuple(checks), dataset.channels_for(folder), files, shortfall)
+    return CaseCatalog(cases, tuple(checks), dataset.channels_for(folder), files)
 
 
 def with_ignore_label(labels: Iterable[Any], has_ignore: bool) -> list[int]:
@@ -147,15 +144,6 @@ def check_shapes(channels: int | None, image: Any, *segmentations: Any) -> None:
             outlines = (np.broadcast_to(0, each.shape) for each in (image, segmentation))
             case = dict(zip(("image", field), outlines, strict=True))
             SameShape("image", field, max(len(image.shape) - 1, 1))(case)
-
-
-def _shortfall(folder: Path, found: int, declared: int | None) -> str | None:
-    if declared is None or found >= declared:
-        return None
-    return (
-        f"{folder} has {found} of the {declared} cases that dataset.json declares, so "
-        "preprocessing may not have finished. `sturdyloader scan` lists the missing ones."
-    )
 
 
 def _comes_from(source: Any, package: str) -> bool:
@@ -200,27 +188,38 @@ class Verdicts:
 
     def __init__(self, catalog: CaseCatalog) -> None:
         self._checks = catalog.checks
-        self._has_bad_files = functools.cache(catalog.has_bad_files)
+        self.has_bad_files = functools.cache(catalog.has_bad_files)
 
     def faults_in(self, image: Any, channels: Any) -> list[BadBatch]:
-        """`channels` are the label and, in a cascade, the previous stage."""
-        channels = channels if isinstance(channels, ARRAYS) else np.empty(0)
-        crop = {"image": image, "label": channels[:1], "previous stage": channels[1:2]}
+        """`channels` are the label and, in a cascade, the previous stage. Either may be None."""
+        crop = {} if image is None else {"image": image}
+        if isinstance(channels, ARRAYS):
+            crop |= {"label": channels[:1], "previous stage": channels[1:2]}
         faults = []
         for check in self._checks:
+            if getattr(check, "field", None) not in crop:
+                continue
             try:
                 checking.inspect(crop, [check])
             except BadBatch as fault:
                 faults.append(fault)
         return faults
 
+    def non_finite_in(self, sample: Any) -> BadBatch | None:
+        try:
+            if isinstance(sample, dict) and isinstance(sample.get("image"), ARRAYS):
+                Finite("image")(sample)
+        except BadBatch as fault:
+            return fault
+        return None
+
     def left_in(self, sample: Any, faults: list[BadBatch]) -> list[BadBatch]:
-        """Return the faults of a crop that the transformed sample is not known to be rid of."""
+        """Return the faults in a crop's labels that the transformed sample may still have."""
         if not faults or not isinstance(sample, dict):
             return faults
         labels = sample.get("segmentation")
         labels = labels[0] if isinstance(labels, list) and labels else labels
-        left = {fault.field for fault in self.faults_in(sample.get("image"), labels)}
+        left = {fault.field for fault in self.faults_in(None, labels)}
         # Regions, and the masks of a previous stage, show a wrong label as background.
         left.add("previous stage")
         if not isinstance(labels, torch.Tensor) or labels.dtype == torch.bool:
@@ -230,4 +229,4 @@ class Verdicts:
     def is_certain(self, fault: BadBatch, position: int | None) -> bool:
         if isinstance(fault.value, float) and not math.isfinite(fault.value):
             return True
-        return position is not None and self._has_bad_files(position)
+        return position is not None and self.has_bad_files(position)

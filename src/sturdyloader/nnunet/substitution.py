@@ -33,6 +33,10 @@ class StandIn:
         return getattr(vars(self)["_inner"], name)
 
 
+class Library(StandIn):
+    """For a module, with functions that have the results of its own. It is no edit."""
+
+
 def can_hook(inner: Any) -> bool:
     """`Hooked` cannot stand for a collection."""
     return callable(inner) and not any(hasattr(inner, name) for name in ("__iter__", "__getitem__"))
@@ -79,9 +83,9 @@ class Entries(Mapping[Any, Any]):
         return len(self._entries)
 
 
-def rebind(stock: object, replacement: object) -> None:
+def rebind(stock: object, replacement: object, modules: list[ModuleType] | None = None) -> None:
     """Replace it in every module: some have imported it, and pickle finds functions by name."""
-    for module in list(sys.modules.values()):
+    for module in modules or list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module
             for name in [name for name, value in names.copy().items() if value is stock]:

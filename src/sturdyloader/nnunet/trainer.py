@@ -9,9 +9,12 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from sturdyloader.platform.ranks import this_process
+from sturdyloader.randomness import rng
 from sturdyloader.text import log
 
-_HOOKS = "_sturdyloader_hooks"
+TRAINING, VALIDATION = "training", "validation"
+_HOOKS, _ROLE, _LOADERS = "_sturdyloader_hooks", "_sturdyloader_role", "_sturdyloader_loaders"
 
 
 def calling_trainer() -> Any:
@@ -38,6 +41,28 @@ def log_writer(trainer: Any) -> Callable[[str], None] | None:
 def results_folder(trainer: Any) -> str | None:
     folder = getattr(trainer, "output_folder", None)
     return os.path.abspath(folder) if folder else None
+
+
+def role_of(trainer: Any, augmenter: Any) -> str:
+    """nnU-Net starts both loaders before it gives them their names: that for training first."""
+    if _ROLE not in vars(augmenter):
+        count = vars(trainer)[_LOADERS] = vars(trainer).get(_LOADERS, 0) + 1
+        is_validation = count % 2 == 0 or getattr(trainer, "dataloader_val", None) is augmenter
+        is_training = not is_validation or getattr(trainer, "dataloader_train", None) is augmenter
+        vars(augmenter)[_ROLE] = TRAINING if is_training else VALIDATION
+    return str(vars(augmenter)[_ROLE])
+
+
+def batches_before(trainer: Any, role: str) -> int:
+    """Return how many the epochs so far have taken, which is not 0 under `--c`."""
+    name = "num_iterations_per_epoch" if role == TRAINING else "num_val_iterations_per_epoch"
+    return int(getattr(trainer, "current_epoch", 0) * getattr(trainer, name, 0))
+
+
+def seed_epoch(seed: int, trainer: Any, start: Callable[[], Any]) -> Any:
+    """So that dropout and the like go on under `--c` as they would have."""
+    rng.seed_all(rng.derive(seed, this_process().rank or 0, trainer.current_epoch))
+    return start()
 
 
 def warn(trainer: Any, text: str) -> None:

@@ -152,8 +152,8 @@ def derive(*entropy: int) -> int:
     return int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0]) >> 2
 
 
-def seed_all(seed: int) -> None:
+def seed_all(seed: int, *, devices: bool = True) -> None:
     """Give the three generators unrelated streams, though two of them use the same algorithm."""
     random.seed(derive(seed, 1))
     np.random.seed(np.random.SeedSequence((seed, 2)).generate_state(4))
-    seed_torch(derive(seed, 3))
+    (seed_torch if devices else torch.default_generator.manual_seed)(derive(seed, 3))

@@ -16,9 +16,14 @@ def advise(run: Record) -> list[str]:
     job, processes = run["jobs"][run["waiting"]["job"]], run["waiting"]["processes"]
     loader = processes[0]["loaders"][0] if processes else {"loader": ""}
     is_augmenter = "Augmenter" in loader["loader"]
-    is_nnunet = any(
-        each["program"].lower().startswith(("nnunet", "run_training")) for each in job["processes"]
-    ) or (is_augmenter and run["path"].rpartition("fold_")[2] in (*"0123456789", "all"))
+    is_nnunet = (
+        loader["loader"] in ("training", "validation")
+        or any(
+            each["program"].lower().startswith(("nnunet", "run_training"))
+            for each in job["processes"]
+        )
+        or (is_augmenter and run["path"].rpartition("fold_")[2] in (*"0123456789", "all"))
+    )
     setting = (
         "nnUNet_n_proc_DA" if is_nnunet else "num_processes" if is_augmenter else "num_workers"
     )

@@ -125,6 +125,8 @@ def _ending(process: Process, now: float) -> Record:
         "began": process.began,
         "last_time": process.last_time,
         **{key: end.get(key, "") for key in ("error", "text", "stack")},
+        "epoch": max((each.extras.get("epoch") or 0 for each in process.figures), default=0)
+        or None,
         "last_memory": memory_of(process.figures[-1]) if process.figures else None,
     }
 
@@ -162,10 +164,13 @@ def deaths(processes: list[Process]) -> Record:
         match = _SAMPLE.fullmatch(event["activity"])
         event["sample"] = match and match[1]
         event["is_launcher"] = event["event"] == "launcher_death"
-    keys = "time rank host loader worker pid is_launcher cause activity sample hung out_of_memory"
+    keys = "time rank host loader epoch worker pid is_launcher cause activity sample hung"
     samples = Counter(event["sample"] for event in events if event["sample"])
     return {
-        "all": [{key: event[key] for key in (*keys.split(), "is_final")} for event in events],
+        "all": [
+            {key: event[key] for key in (*keys.split(), "out_of_memory", "is_final")}
+            for event in events
+        ],
         # The causes of hangs differ in their seconds.
         "causes": _grouped(
             events,

@@ -22,6 +22,7 @@ class _Loader:
     last: Figures
     workers: float = 0
     waits: dict[str, float] = field(default_factory=dict)  # seconds, by verdict
+    extras: Record = field(default_factory=dict)  # the latest of each
 
 
 def totals(processes: list[Process]) -> Record:
@@ -61,6 +62,7 @@ def _of_process(process: Process) -> Record:
             loader.waits[figures.verdict] = loader.waits.get(figures.verdict, 0) + waited
         if figures.waited and (waited or figures.batches > loader.last.batches):
             seconds = figures.time - process.began
+        loader.extras |= figures.extras
         loader.last, loader.workers = figures, max(loader.workers, figures.workers)
     rows = [_row(name, group, seconds) for name, group in _listed(loaders)]
     rows.sort(key=lambda row: -row["waited"])
@@ -114,6 +116,8 @@ def _row(name: str, group: list[_Loader], seconds: float) -> Record:
         "waited": round(waited, 3),
         "wait_share": round(share, 4),
         "verdict": verdict,
+        "epoch": group[-1].extras.get("epoch"),
+        "remark": group[-1].extras.get("remark", ""),
     }
 
 

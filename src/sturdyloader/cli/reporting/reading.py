@@ -92,13 +92,15 @@ class Figures(NamedTuple):
     memory: float
     limit: float
     trainer_memory: float
+    extras: Record  # what not every line has
 
 
 _texts_of = operator.itemgetter(*Figures._fields[:3])
-_numbers_of = operator.itemgetter(*Figures._fields[3:])
+_numbers_of = operator.itemgetter(*Figures._fields[3:-1])
+_EXTRAS: dict[str, type] = {"epoch": int, "remark": str}
 
 # The keys of each event. One that is absent becomes None, or for a text "".
-_COMMON: dict[str, type] = {"loader": str, "text": str, "worker": int, "pid": int}
+_COMMON: dict[str, type] = {"loader": str, "text": str, "worker": int, "pid": int, "epoch": int}
 _DEATH: dict[str, type] = _COMMON | {"cause": str, "hung": bool, "is_final": bool}
 _DEATH |= {"activity": str, "stack": str, "explanation": str, "out_of_memory": bool}
 _SAMPLE: dict[str, type] = _COMMON | {"sample": str, "cause": str}
@@ -229,7 +231,8 @@ def _parse(line: str) -> Figures | Record | None:
         numbers = tuple(map(float, _numbers_of(record)))
         if not (sum(numbers) < 2**70 and min(numbers) >= 0):
             raise ValueError("no quantity")
-        return Figures._make((*map(str, _texts_of(record)), *numbers))
+        extras = {key: _value(record[key], kind) for key, kind in _EXTRAS.items() if key in record}
+        return Figures._make((*map(str, _texts_of(record)), *numbers, extras))
     if record["event"] == "start" and record["format"] != FORMAT:
         raise ValueError("another program's")
     return _checked(record) if record["event"] in _KEYS else None

@@ -116,6 +116,8 @@ def _ending(run: Record, most: int) -> Section:
     job = run["jobs"][-1]
     length, batches = duration_text(job["last_time"] - job["began"]), run["totals"]["batches"]
     text = f"It began on {moment(job['began'])}, and its log covers {length}. "
+    if epoch := max(each["epoch"] or 0 for each in job["processes"]):
+        text += f"It reached epoch {epoch:,}. "
     text += f"{counted(batches, 'batch', 'batches')} delivered"
     section = Section("Ending", text + (", with the earlier jobs." if run["jobs"][1:] else "."))
     alike: dict[object, list[Record]] = {}
@@ -215,7 +217,10 @@ def _deaths(run: Record, most: int) -> Section:
     for death in every if is_few else every[-(most // 2) :]:
         who = "The launcher" if death["is_launcher"] else f"Worker {death['worker']}"
         place = [death["loader"], death["pid"] and f"pid {death['pid']}"]
-        place.append(ranks_text([death["rank"]]))
+        place += [
+            ranks_text([death["rank"]]),
+            death["epoch"] is not None and f"epoch {death['epoch']}",
+        ]
         text = f"{who} ({', '.join(filter(None, place))}) {_verb(death)} ({death['cause']})"
         cause = stacks.get(death["time"], {})
         details = cause.get("stack", ""), cause.get("explanation", "")
@@ -317,7 +322,9 @@ def _waiting(run: Record, most: int) -> Section:
         name = each["loader"] + (f" ({each['count']:,} loaders)" if each["count"] > 1 else "")
         batches = counted(each["batches"], "batch", "batches")
         work = f"{batches} from {counted(each['workers'], 'worker')}"
-        section.add(None, f"{name}: {work}, {duration_text(each['waited'])} of waiting.")
+        section.add(
+            None, f"{name}: {work}, {duration_text(each['waited'])} of waiting.", each["remark"]
+        )
     return section
 
 

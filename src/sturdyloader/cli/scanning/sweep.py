@@ -11,10 +11,10 @@ from sturdyloader.bad_samples.findings import MALFORMED, Finding, ScanUsageError
 from sturdyloader.cli.scanning.factory import Indexed, Streamed
 from sturdyloader.dataloader.loader import DataLoader
 from sturdyloader.errors import LoaderError, WorkerCrashed, WorkerHung
-from sturdyloader.nnunet.scan.preprocessed import Preprocessed
+from sturdyloader.nnunet.scan.target import Cases
 from sturdyloader.policy import Policy
 
-Target = Preprocessed | Indexed | Streamed
+Target = Cases | Indexed | Streamed
 
 
 def sweep(target: Target, workers: int, timeout: float) -> Iterator[list[Finding] | None]:
@@ -55,6 +55,8 @@ def _read(target: Target, workers: int, timeout: float) -> Iterator[list[Finding
             try:
                 findings = next(results)
             except StopIteration:
+                if isinstance(target, Cases):
+                    target.compare()
                 return
             except (WorkerCrashed, WorkerHung) as error:
                 if error.sample is None and not is_stream:
@@ -67,7 +69,8 @@ def _read(target: Target, workers: int, timeout: float) -> Iterator[list[Finding
                 raise ScanUsageError(str(error)) from None
             except Exception as error:
                 raise ScanUsageError(f"the dataset cannot be read: {error!r}") from None
-            yield findings and _named(findings, target.name(index))
+            findings = findings and _named(findings, target.name(index))
+            yield target.sift(findings) if isinstance(target, Cases) else findings
 
 
 def _named(findings: list[Finding], sample: Any) -> list[Finding]:

@@ -15,6 +15,7 @@ from sturdyloader.bad_samples.checking import Check
 from sturdyloader.bad_samples.error_handler import ErrorHandler
 from sturdyloader.bad_samples.skipping import HOLE, SkippingReader
 from sturdyloader.errors import BadBatch, LoaderError
+from sturdyloader.integrations.batchgenerators.seeded import BatchSeed, Seeder
 from sturdyloader.nnunet.augmentation.acceleration import Acceleration
 from sturdyloader.nnunet.reader import CaseReader
 from sturdyloader.nnunet.source import CaseCatalog, is_v1
@@ -36,7 +37,7 @@ def is_endless(source: Any) -> bool:
 
 @dataclass(eq=False)
 class AugmenterJob(Job):
-    """A request is None, for the next batch, or the position of a case to load alone."""
+    """A request is None or a `BatchSeed` for a batch, or the position of a case to load alone."""
 
     data_loader: Any
     transform: Any
@@ -45,6 +46,7 @@ class AugmenterJob(Job):
     ordered: bool
     endless: bool
     acceleration: Acceleration | None = None
+    is_seeded: bool = False  # each request has its seed
 
     @property
     def recovery(self) -> Recovery:
@@ -60,10 +62,11 @@ class AugmenterJob(Job):
     def parts(self) -> dict[str, Any]:
         return {"data_loader": self.data_loader, "transform": self.transform, "checks": self.checks}
 
-    def prepare_seeds(self, seeds: Any) -> None:
+    def prepare_seeds(self, seeds: Any, *, from_global: bool) -> None:
         """In the trainer, for a job that is to have workers."""
         self._seeds = list(seeds)
-        self._entropy = secrets.randbits(128)  # drawn here, so that a replay can use it again
+        # Drawn here, so that a replay can use it again.
+        self._entropy = random.getrandbits(128) if from_global else secrets.randbits(128)
         # Given seeds, the ordered augmenter seeds only NumPy. Forks inherit torch's generator.
         self._torch_state = rng.get_state(torch.default_generator)
         self._torch_seed = torch.initial_seed()
@@ -74,6 +77,7 @@ class AugmenterJob(Job):
         source, self._stream = self.data_loader, "the stream"
         self._items = SkippingReader(source, errors, finite=not self.endless)
         self._reader: CaseReader | None = None
+        self._seeder: Seeder | None = None
         if self.catalog is not None:
             steps = self._transform, self.checks
             self._reader = CaseReader(source, self.catalog, *steps, page, errors, self.acceleration)
@@ -82,7 +86,9 @@ class AugmenterJob(Job):
         self._stream = f"worker {worker}'s stream"
         seeded_on_import = torch.initial_seed() == self._torch_seed
         rng.seed_all(rng.derive(self._entropy, worker, salt))
-        if salt:
+        if self.is_seeded:
+            self._seeder = Seeder(self.parts())
+        elif salt:
             self._reseed_own_generators()
         elif (seed := self._seeds[worker]) is not None:
             np.random.seed(seed)
@@ -98,6 +104,10 @@ class AugmenterJob(Job):
         self.page.enter(Phase.LOAD)
         try:
             if self._reader is not None:
+                if isinstance(request, BatchSeed):
+                    self._seeder = self._seeder or Seeder(self.parts())
+                    self._seeder.seed(request)
+                    request = None
                 reader = self._reader
                 arena = arena if self.transform is None else Arena()  # which might keep its input
                 return reader.next_batch(arena) if request is None else reader.case_alone(request)

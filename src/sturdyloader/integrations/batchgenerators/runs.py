@@ -1,5 +1,8 @@
 """An augmenter's workers from `_start()` to `_finish()`, and the order of their batches."""
 
+import contextlib
+import functools
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -15,10 +18,20 @@ from sturdyloader.engine.interrupts import Handover
 from sturdyloader.engine.runtime import runtime_of
 from sturdyloader.engine.worker_group import WorkerView
 from sturdyloader.integrations.batchgenerators.augmenter_job import AugmenterJob, is_endless
+from sturdyloader.integrations.batchgenerators.seeded import AsInWorker, Seeds
 from sturdyloader.nnunet import source as nnunet_sources
 from sturdyloader.nnunet.augmentation.acceleration import accelerate
+from sturdyloader.nnunet.case_files import cases_in
+from sturdyloader.nnunet.dataset_files import DatasetFiles
+from sturdyloader.nnunet.raw_checks import require_all_cases
 from sturdyloader.nnunet.source import CaseCatalog
-from sturdyloader.nnunet.trainer import ErrorsLogged, calling_trainer, log_writer, results_folder
+from sturdyloader.nnunet.trainer import (
+    ErrorsLogged,
+    calling_trainer,
+    log_writer,
+    results_folder,
+    role_of,
+)
 from sturdyloader.nnunet.validation import guard_of
 from sturdyloader.platform import locks
 from sturdyloader.policy import Policy
@@ -37,7 +50,10 @@ class Run:
             raise ValueError(f"num_processes must be 0 or more, not {workers}.")
         in_flight = self._in_flight(augmenter)
         job = _job_for(augmenter, augmenter.generator, policy, checks, self.ordered)
-        job.prepare_seeds(augmenter.seeds)
+        job.prepare_seeds(
+            augmenter.seeds, from_global=policy.seed is not None and not job.is_seeded
+        )
+        self._seeds = _seeds_for(augmenter, job, policy)
         pin = _pin if augmenter.pin_memory else None
         spec = JobSpec(
             workers, in_flight, job.recovery, pin=pin, has_device=torch.cuda.is_available
@@ -77,15 +93,25 @@ class Run:
         return self._workers + max(int(augmenter.num_cached), 1)
 
     def _fill(self, in_flight: int) -> None:
+        self._order: deque[int] = deque()  # of the tasks, if they have seeds
         for _ in range(in_flight):
+            self._submit()
+
+    def _submit(self) -> None:
+        if self._seeds is None:
             self.group.submit(None, None)
+        else:
+            self._order.append(self.group.submit(self._seeds.ahead(len(self._order)), None))
 
     def _due(self) -> int | None:
-        return None
+        return self._order[0] if self._order else None
 
     def _advance(self, result: Result) -> Exception | None:
         self.group.remove(result)
-        self.group.submit(None, None)
+        if self._seeds is not None:
+            self._order.popleft()
+            self._seeds.place += 1
+        self._submit()
         return None
 
 
@@ -128,6 +154,8 @@ class InlineRun:
         self, augmenter: Any, source: Any, policy: Policy, checks: Sequence[Check], *, ordered: bool
     ) -> None:
         self._job = job = _job_for(augmenter, source, policy, checks, ordered)
+        self._seeds = _seeds_for(augmenter, job, policy)
+        self._surroundings = AsInWorker() if self._seeds else contextlib.nullcontext
         self._totals = InlineTotals(runtime_of(augmenter), policy)
         self._inline = Inline(job, job.recovery, policy, runtime_of(augmenter))
         self._pins = bool(getattr(augmenter, "pin_memory", False)) and torch.cuda.is_available()
@@ -141,8 +169,12 @@ class InlineRun:
 
     def next_batch(self) -> Any:
         self._totals.begin()
-        with ErrorsLogged(self._echo):
-            while (batch := self._inline.load(None)) is Signal.NOTHING:
+        request = None
+        if self._seeds is not None:
+            request = self._seeds.ahead(0)
+            self._seeds.place += 1
+        with ErrorsLogged(self._echo), self._surroundings():
+            while (batch := self._inline.load(request)) is Signal.NOTHING:
                 pass
         if batch is Signal.END:
             raise StopIteration
@@ -163,6 +195,8 @@ def _job_for(
     catalog = nnunet_sources.describe(source, trainer, checked=policy.nnunet_checks)
     if trainer is not None:
         runtime = runtime_of(augmenter)
+        runtime.name = role_of(trainer, augmenter)
+        runtime.epoch = functools.partial(_epoch_of, weakref.ref(trainer))
         runtime.log.echo = log_writer(trainer)
         runtime.default_log_dir = results_folder(trainer)
         if catalog is not None:
@@ -170,8 +204,13 @@ def _job_for(
     endless = not ordered or is_endless(source)
     catalog = catalog if endless else None  # leaving out a case would upset a finite epoch
     job = AugmenterJob(source, augmenter.transform, checks, catalog, ordered, endless)
-    if catalog is not None and _may_accelerate(augmenter, policy):
+    has_own_seeds = any(seed is not None for seed in getattr(augmenter, "seeds", ()))
+    job.is_seeded = not (policy.seed is None or catalog is None or ordered or has_own_seeds)
+    # Whoever gives seeds or does without workers may count on the stock bytes.
+    is_free = job.is_seeded or (getattr(augmenter, "num_processes", 0) > 0 and not has_own_seeds)
+    if catalog is not None and {"auto": is_free, "on": True}.get(policy.fast_augmentation):
         job.acceleration, line = accelerate(source)
+        runtime_of(augmenter).remark = line
         log.say_once(line)
         if write := log_writer(trainer):
             write(line)
@@ -183,18 +222,19 @@ def _tell_trainer(
 ) -> None:
     if not nnunet_sources.is_v1(source):
         guard_of(trainer, lambda: policy).learn(source._data, catalog, skips)
-    if text := catalog.shortfall:
-        log.warn_once(text)
-        if write := log_writer(trainer):
-            write(text)
+    if policy.nnunet_checks and (folder := catalog.files[0].folder).is_dir():
+        require_all_cases(DatasetFiles(folder.parent), folder, set(cases_in(folder)))
 
 
-def _may_accelerate(augmenter: Any, policy: Policy) -> bool:
-    """Whoever gives seeds or does without workers may count on the stock bytes."""
-    if policy.fast_augmentation != "auto":
-        return policy.fast_augmentation == "on"
-    has_workers = getattr(augmenter, "num_processes", 0) > 0
-    return has_workers and all(seed is None for seed in augmenter.seeds)
+def _seeds_for(augmenter: Any, job: AugmenterJob, policy: Policy) -> Seeds | None:
+    if policy.seed is None or not job.is_seeded:
+        return None
+    return Seeds.of(augmenter, calling_trainer(), policy.seed)
+
+
+def _epoch_of(trainer: "weakref.ref[Any]") -> int | None:
+    epoch = getattr(trainer(), "__dict__", {}).get("current_epoch")
+    return epoch if isinstance(epoch, int) else None
 
 
 def _pin(batch: Any) -> Any:

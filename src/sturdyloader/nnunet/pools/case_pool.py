@@ -1,4 +1,4 @@
-"""A pool whose tasks are cases: each is named, leaves whole files or none, and fails alone."""
+"""A pool whose tasks are cases: each is named, and fails alone."""
 
 import contextlib
 import contextvars
@@ -20,8 +20,8 @@ from sturdyloader.mp_pool.feeder import Submission
 from sturdyloader.mp_pool.pool import Pool
 from sturdyloader.mp_pool.results import Collector
 from sturdyloader.nnunet import trials, wrappers
-from sturdyloader.nnunet.pools.outputs import Outputs
-from sturdyloader.policy import Policy
+from sturdyloader.platform.whole_files import remove_leftovers, stamp
+from sturdyloader.policy import Policy, resolve
 from sturdyloader.text.units import counted
 from sturdyloader.transport import exceptions
 
@@ -32,6 +32,13 @@ _MOST_FILES_SHOWN = 4
 
 _MOST_LISTED = 50
 _SLOW_IMPORTS = "scipy.ndimage", "skimage.transform", "torch._dynamo"  # that nnU-Net makes
+_NAMES = {
+    "fingerprint_extractor": "fingerprint",
+    "default_preprocessor": "preprocessing",
+    "data_iterators": "reading",
+    "export_prediction": "export",
+    "evaluate_predictions": "evaluation",
+}
 _RESAMPLING = (
     *wrappers.EXPORTS,
     "nnunetv2.inference.data_iterators",
@@ -44,7 +51,8 @@ class Case(tuple[Any, ...]):
 
     name: str | None = None
     text: str = ""
-    outputs: Outputs | None = None
+    folder: Path | None = None  # of its results
+    overwritten: tuple[str, Any] | None = None  # an input that it replaces, with its `stamp`
 
 
 def describe(function: Callable[..., Any], args: Iterable[Any]) -> Case:
@@ -57,10 +65,9 @@ def describe(function: Callable[..., Any], args: Iterable[Any]) -> Case:
     files = [path for path in _paths(case) if path != stem][:_MOST_FILES_SHOWN]
     packed = named.get("npz_file")
     if start := packed.removesuffix(".npz") if isinstance(packed, str) else stem:
-        start = os.path.abspath(start)
-        is_in_place = _is_same_file(named.get("segmentation_file"), start)
-        with contextlib.suppress(OSError):  # without a temporary folder, no file is removed
-            case.outputs = Outputs(start, start if is_in_place else None)
+        case.folder = Path(start).absolute().parent
+        if _is_same_file(named.get("segmentation_file"), start):
+            case.overwritten = start, stamp(start)
     if path := stem or next((each for each in case if _is_path(each)), None):
         is_whole_name = path != stem or "output_fname" in named
         case.name = without_ending(path) if is_whole_name else Path(path).name
@@ -96,11 +103,12 @@ def _is_same_file(first: Any, second: str) -> bool:
 
 @dataclasses.dataclass
 class Stage:
-    """What the final validation tells the pools that it opens."""
+    """What a preprocessing, prediction or final validation tells the pools that it opens."""
 
     echo: Callable[[str], None] | None
     log_dir: str | None
     leave_out: Callable[[str, str], None] | None  # if given, it gets failed exports, with the cause
+    is_in_training: bool = True
 
 
 _stage: contextvars.ContextVar[Stage | None] = contextvars.ContextVar("stage", default=None)
@@ -115,14 +123,30 @@ def stage(current: Stage) -> Iterator[None]:
         _stage.reset(token)
 
 
+def logged_in(folder: str | None) -> contextlib.AbstractContextManager[None]:
+    """Pools that are opened meanwhile keep their run log there, unless the policy names a place."""
+    return stage(_stage.get() or Stage(None, folder, None, is_in_training=False))
+
+
+def logged_prediction(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    results = [*args[2:], kwargs.get("output_folder_or_list_of_truncated_output_files")][0]
+    with logged_in(os.path.abspath(results) if isinstance(results, str) else None):
+        return stock(*args, **kwargs)
+
+
+@dataclasses.dataclass(eq=False)
 class CaseJob(CallJob):
+    policy: Policy | None = None
+
     def open(self, worker: int, salt: int) -> None:
-        patch_now_and_on_import(wrappers.patch_for)  # `install()` does not reach a spawned process
+        # `install()` does not reach a spawned process.
+        patch_now_and_on_import(lambda name: wrappers.patch_for(name, lambda: resolve(self.policy)))
         super().open(worker, salt)
 
     def call(self, function: Callable[..., Any], args: Any, keywords: Mapping[str, Any]) -> Any:
-        with args.outputs.recording() if args.outputs else contextlib.nullcontext():
-            return super().call(function, args, keywords)
+        if args.overwritten and stamp(args.overwritten[0]) != args.overwritten[1]:
+            return None  # its worker died after the result had its name
+        return super().call(function, args, keywords)
 
 
 class CasePool(Pool):
@@ -133,12 +157,15 @@ class CasePool(Pool):
     ) -> None:
         self._stage = _stage.get()
         self._resamples = module in _RESAMPLING
-        self._is_in_training = is_in_training or self._stage is not None
-        self._unfinished: set[Outputs] = set()
+        self._is_in_training = is_in_training or bool(self._stage and self._stage.is_in_training)
+        self._folders: set[Path] = set()
+        self._given_policy = options.get("policy")
         self._left_out: dict[str, str] = {}
-        self._failed: list[str] = []
+        self._failed: list[tuple[str, BaseException]] = []
         runtime = runtime_of(self)
-        runtime.name = f"{module.rpartition('.')[2]} {runtime.name.split()[-1]}"
+        runtime.name = (
+            f"{_NAMES.get(short := module.rpartition('.')[2], short)} {runtime.name.split()[-1]}"
+        )
         runtime.log.where_to_look = where_to_look_without_stats()
         if self._stage is not None:
             runtime.log.echo, runtime.default_log_dir = self._stage.echo, self._stage.log_dir
@@ -151,32 +178,33 @@ class CasePool(Pool):
         frames: TracebackType | None,
     ) -> None:
         try:
-            if isinstance(
-                error, Exception
-            ):  # nnU-Net gives up at the first failure. Finish the rest
+            if isinstance(error, Exception):  # nnU-Net gives up at the first failure
                 self.close()
                 self._feeder.wait()
-                self._list_failures(error)
+            self._list_failures(error)
         finally:
             self.terminate()
 
     def terminate(self) -> None:
         super().terminate()
-        while self._unfinished and os.getpid() == self._owner:
-            self._unfinished.pop().discard()
+        while self._folders and os.getpid() == self._owner:
+            remove_leftovers(self._folders.pop())
 
-    def _list_failures(self, error: BaseException) -> None:
-        if failed := sorted(self._failed):
+    def _list_failures(self, raised: BaseException | None) -> None:
+        """Each case's error gets the list, as nnU-Net may raise it only after the pool's end."""
+        if failed := sorted(name for name, _ in self._failed):
             names = ", ".join(failed[:_MOST_LISTED]) + ", ..." * (len(failed) > _MOST_LISTED)
-            rest = "" if self._feeder.failure else " The others are finished."
-            note = f"sturdyloader: {counted(len(failed), 'case')} could not be done: {names}.{rest}"
-            exceptions.add_note(error, note)
+            is_finished = not self._feeder.failure and isinstance(raised, Exception | None)
+            note = f"sturdyloader: {counted(len(failed), 'case')} could not be done: {names}."
+            errors = {id(error): error for _, error in [*self._failed, ("", raised)] if error}
+            for error in errors.values():
+                exceptions.add_note(error, note + " The others are finished." * is_finished)
 
     def _make_job(self, *args: Any) -> CallJob:
         loaded = [name for name in _SLOW_IMPORTS if name in sys.modules]
         if self._resamples and (kernels := trials.resizing_kernels()):
             loaded.append(kernels.__name__)  # compiled here, once, and not by each worker
-        return CaseJob(*args, modules=loaded)  # type: ignore[misc]
+        return CaseJob(*args, modules=loaded, policy=self._given_policy)  # type: ignore[misc]
 
     @staticmethod
     def _name_call(function: Any, args: Any, keywords: Any) -> str:
@@ -198,7 +226,7 @@ class CasePool(Pool):
             item if isinstance(item, Case) else describe(function, item if is_spread else [item])
             for item in items
         ]
-        self._unfinished.update(case.outputs for case in cases if case.outputs)
+        self._folders.update(case.folder for case in cases if case.folder)
         is_export = getattr(function, "__module__", None) in wrappers.EXPORTS
         leave_out = self._stage.leave_out if self._stage and is_export else None
         watcher = _Watcher(self, submission.collector, cases, leave_out)
@@ -217,28 +245,23 @@ class _Watcher(Collector):
         cases: list[Case],
         leave_out: Callable[[str, str], None] | None,
     ) -> None:
-        self._unfinished, self._failed = pool._unfinished, pool._failed
+        self._failed = pool._failed
         self._emit = pool._runtime.events.emit
         self._inner, self._leave_out, self._left_out = inner, leave_out, pool._left_out
-        self._cases = [(case.name, case.text, case.outputs) for case in cases]
+        self._cases = [(case.name, case.text) for case in cases]
 
     def add(self, start: int, values: list[Any]) -> None:
-        if outputs := self._cases[start][2]:
-            self._unfinished.discard(outputs)
         self._pass_on(start, values)
 
     def fail(self, start: int, count: int, error: BaseException) -> None:
-        name, text, outputs = self._cases[start]
-        if outputs:
-            self._unfinished.discard(outputs)
-            outputs.discard()
+        name, text = self._cases[start]
         cause = exceptions.summary(error)
         self._emit(TaskFailed(text, cause))
         if self._leave_out is not None and name is not None:
             self._left_out.setdefault(name, cause)
             self._pass_on(start, [None])
         else:
-            self._failed.append(text if name is None else repr(name))
+            self._failed.append((text if name is None else repr(name), error))
             self._inner.fail(start, count, error)
 
     def _pass_on(self, start: int, values: list[Any]) -> None:

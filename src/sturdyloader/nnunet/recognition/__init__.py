@@ -158,7 +158,7 @@ class _Inspection:
         (alias,) = statement.names
         if isinstance(statement, ast.Import):
             name = alias.name if alias.asname else alias.name.partition(".")[0]
-            return live is sys.modules.get(name) and not _is_followed(name)
+            return unwrapped(live) is sys.modules.get(name) and not _is_followed(name)
         relative = "." * statement.level + (statement.module or "")
         origin = importlib.util.resolve_name(relative, module.__package__)
         if live is not getattr(sys.modules.get(origin), alias.name, None):
@@ -167,7 +167,7 @@ class _Inspection:
             self._global(sys.modules[origin], alias.name)
             return True
         makers = origin.partition(".")[0], *sys.stdlib_module_names
-        return not isinstance(live, FunctionType) or _package_of(live) in makers
+        return not isinstance(live, FunctionType) or _package_of(unwrapped(live)) in makers
 
 
 _inspections: dict[tuple[Any, tuple[str, ...], tuple[str, ...], bool], _Inspection] = {}

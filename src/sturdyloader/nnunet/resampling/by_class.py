@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from sturdyloader.nnunet.recognition import edit_in
 from sturdyloader.nnunet.resampling import by_cell, supported
 from sturdyloader.nnunet.substitution import StandIn
 
 _BLOCK = 1 << 15  # voxels: few enough to stay in the cache, and for torch to start no threads
+_SLAB = 1 << 22  # bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,6 +170,15 @@ def _segmentation(
     return None if segmentation is None else resampling.finish(segmentation)
 
 
+def _in_slabs(nonlinearity: Any, logits: Any) -> torch.Tensor:
+    """At once, it would make two more arrays of this size."""
+    out = torch.empty(logits.shape, dtype=torch.float32, device="cpu")
+    step = max(_SLAB // logits[:, 0].nbytes, 1)
+    for start in range(0, out.shape[1], step):
+        out[:, start : start + step] = nonlinearity(logits[:, start : start + step])
+    return out
+
+
 @dataclasses.dataclass(frozen=True)
 class _Probabilities:
     resampling: Resampling
@@ -179,8 +190,18 @@ class _LabelManager(StandIn):
             return self._inner.apply_inference_nonlin(logits)
         if not self.needs_probabilities:
             return _Probabilities(logits)
-        self.made = self._inner.apply_inference_nonlin(logits.whole()), logits
+        # NumPy's `argmax` across classes is slow.
+        segmentation = _segmentation(self._inner, logits, softmax=True, by_class=False)
+        if segmentation is None:
+            return self._inner.apply_inference_nonlin(logits.whole())
+        self.made = _in_slabs(self._inner.apply_inference_nonlin, logits.whole()), segmentation
         return self.made[0]
+
+    def revert_cropping_on_probabilities(self, probabilities: Any, box: Any, shape: Any) -> Any:
+        is_whole = np.array_equal(box, [[0, size] for size in shape])
+        if is_whole and not edit_in(self._inner, "revert_cropping_on_probabilities"):
+            return probabilities
+        return self._inner.revert_cropping_on_probabilities(probabilities, box, shape)
 
     def convert_logits_to_segmentation(self, logits: Any) -> Any:
         if isinstance(logits, Resampling):
@@ -190,16 +211,14 @@ class _LabelManager(StandIn):
         return self._inner.convert_logits_to_segmentation(logits)
 
     def convert_probabilities_to_segmentation(self, probabilities: Any) -> Any:
-        made, resampling = vars(self).pop("made", (None, None))
+        made, decided = vars(self).pop("made", (None, None))
         if isinstance(probabilities, _Probabilities):
             resampling = probabilities.resampling
             if (segmentation := _segmentation(self._inner, resampling, softmax=True)) is not None:
                 return segmentation
             probabilities = self._inner.apply_inference_nonlin(resampling.whole())
-        elif probabilities is made:  # NumPy's `argmax` across classes is slow
-            segmentation = _segmentation(self._inner, resampling, softmax=True, by_class=False)
-            if segmentation is not None:
-                return segmentation
+        elif probabilities is made:
+            return decided
         return self._inner.convert_probabilities_to_segmentation(probabilities)
 
 

@@ -1,5 +1,6 @@
-"""Scanning a preprocessed data set. It is imported only when `sturdyloader scan` runs.
+"""Scanning nnU-Net's data. It is imported only when `sturdyloader scan` runs.
 
-`preprocessed` first checks the folder, with `json_files`, `plans` and `inventory`. Workers then
-read the `cases`. `installed` has the few questions that only nnU-Net itself can answer.
+`target` finds the folders. `raw` and `preprocessed` check them and list their cases, the latter
+with `json_files`, `plans`, `inventory` and `staleness`. Workers then read the `raw_cases` and
+`cases`. `installed` has the few questions that only nnU-Net itself can answer.
 """

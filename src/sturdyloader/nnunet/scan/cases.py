@@ -1,6 +1,5 @@
 """Reading and checking all files of one preprocessed case."""
 
-import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,8 +20,11 @@ from sturdyloader.nnunet.dataset_files import (
     Description,
     names_own_preprocessor,
 )
+from sturdyloader.nnunet.raw_checks import truncation_of
 from sturdyloader.nnunet.scan import installed
 from sturdyloader.nnunet.source import PADDING, check_shapes
+
+STALE = "stale"
 
 _CROPPED, _WHOLE, _BOX = (
     "shape_after_cropping_and_before_resampling",
@@ -146,7 +148,7 @@ class Case:
         if self.reader is None:
             return findings
         file = self.files.folder.parent / GROUND_TRUTH / f"{self.name}{self.described.file_ending}"
-        truth = _read(file, functools.partial(installed.read_segmentation, self.reader), findings)
+        truth = _read(file, self._read_ground_truth, findings)
         if truth is not None and shape is not None and truth.shape[1:] != shape:
             message = (
                 f"the ground truth has the shape {truth.shape[1:]}, but the prediction will have "
@@ -154,6 +156,11 @@ class Case:
             )
             findings.append(Finding(SHAPE_MISMATCH, message, str(file), truth.shape[1:], 1))
         return findings
+
+    def _read_ground_truth(self, file: Path) -> Any:
+        if problem := truncation_of(str(file)):
+            raise EOFError(problem)
+        return installed.read_raw(self.reader, file, is_label=True)[0]
 
 
 def _read(path: Path, read: Callable[[Path], Any], findings: list[Finding]) -> Any:

@@ -29,9 +29,9 @@ def reader(name: str | None, file_ending: str) -> Any:
     return _find(registry, "recursive_find_reader_writer_by_name", name)
 
 
-def read_segmentation(reader: Any, path: Path) -> Any:
-    with contextlib.redirect_stdout(io.StringIO()):  # some print the file's name
-        return reader().read_seg(str(path))[0]
+def read_raw(reader: Any, path: Path, *, is_label: bool) -> Any:
+    with contextlib.redirect_stdout(io.StringIO()):
+        return reader().read_seg(str(path)) if is_label else reader().read_images([str(path)])
 
 
 def _find(module: str, function: str, name: str) -> Any:

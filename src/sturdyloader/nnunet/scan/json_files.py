@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from sturdyloader.bad_samples.findings import INVALID, Overview, ScanUsageError
+from sturdyloader.bad_samples.findings import INVALID, Overview, ScanUsageError, listed
 from sturdyloader.nnunet.dataset_files import DatasetFiles, JsonFile, is_in_old_order, label_numbers
 
 _EXAMPLE = '{"background": 0, "liver": 1}'
@@ -122,4 +122,16 @@ def names_in_splits(file: JsonFile, overview: Overview) -> set[str]:
             else:
                 message = f'fold {number} has no "{part}" with one or more names in quotes'
                 overview.add(INVALID, file.path, f"{message}. {_FIX_SPLITS}")
+        if all(is_list_of(fold.get(part), str) for part in ("train", "val")):
+            _check_overlap(set(fold["train"]), set(fold["val"]), f"fold {number}", file, overview)
     return names
+
+
+def _check_overlap(
+    training: set[str], validation: set[str], fold: str, file: JsonFile, overview: Overview
+) -> None:
+    if training and training == validation:
+        overview.note(f"In {file.path.name}, {fold} validates on its training cases.")
+    elif both := training & validation:
+        message = f'{fold} has {listed(both)} in both "train" and "val", which inflates its Dice'
+        overview.add("leak", file.path, f"{message}. Remove them from one", both)

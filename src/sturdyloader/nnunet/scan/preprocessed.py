@@ -1,13 +1,11 @@
-"""Finding a preprocessed data set, checking all but its arrays, and listing its cases."""
+"""Checking all of a preprocessed data set but its arrays, and listing its cases."""
 
-import importlib.util
-import os
 import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sturdyloader.bad_samples.findings import INVALID, MISSING, Finding, Overview, ScanUsageError
+from sturdyloader.bad_samples.findings import INVALID, MISSING, Overview, ScanUsageError
 from sturdyloader.nnunet.case_files import CaseFiles, cases_in
 from sturdyloader.nnunet.dataset_files import (
     DESCRIPTION,
@@ -19,30 +17,6 @@ from sturdyloader.nnunet.dataset_files import (
 )
 from sturdyloader.nnunet.scan import installed, inventory, json_files, plans
 from sturdyloader.nnunet.scan.cases import Case, is_version_one
-
-
-class Preprocessed:
-    """A dataset whose samples are lists of findings."""
-
-    def __init__(self, target: str, bound: float | None, wanted: tuple[str, ...] = ()) -> None:
-        self.overview = Overview()
-        self._cases = Survey(locate(target), bound, wanted, self.overview).cases()
-        has_blosc = any(case.files.is_blosc for case in self._cases)
-        if has_blosc and importlib.util.find_spec("blosc2") is None:
-            raise ScanUsageError("reading b2nd files needs blosc2. Install it, as nnU-Net does.")
-
-    def __len__(self) -> int:
-        return len(self._cases)
-
-    def name(self, index: int) -> str:
-        return self._cases[index].name
-
-    def file(self, index: int) -> str:
-        files = self._cases[index].files
-        return str(files.folder / files.names[0])
-
-    def __getitem__(self, index: int) -> list[Finding]:
-        return self._cases[index].examine()
 
 
 class Survey:
@@ -62,7 +36,7 @@ class Survey:
         if not any(self.contents[folder] for folder in self.folders):
             raise ScanUsageError(
                 f"{target} holds no preprocessed cases (b2nd, npz or npy). Run nnUNetv2_preprocess "
-                "first. For raw images, use nnU-Net's --verify_dataset_integrity."
+                "first. For images to predict, add --model."
             )
         self.described = self.dataset.described
         if path.exists():
@@ -215,10 +189,12 @@ class Survey:
         if not installed.has_nnunet():
             self.overview.note("The ground truth was not read: nnunetv2 is not installed.")
             return cases
-        return [
-            replace(case, reader=self._reader(case, ending)) if case.name in present else case
-            for case in cases
-        ]
+        unread = set(present)  # configurations share it
+        for place, case in enumerate(cases):
+            if case.name in unread and (case.configuration or not self.configurations):
+                unread.remove(case.name)
+                cases[place] = replace(case, reader=self._reader(case, ending))
+        return cases
 
     def _reader(self, case: Case, ending: str) -> Any:
         name = case.configuration.plans["image_reader_writer"] if case.configuration else None
@@ -240,24 +216,5 @@ def _cases_in(folder: Path) -> dict[str, CaseFiles]:
     return {} if all(name.endswith(".pkl") for name in names) else cases
 
 
-def locate(target: str) -> Path:
-    if os.path.isdir(target):
-        return Path(target).resolve()
-    home = os.environ.get("nnUNet_preprocessed")  # noqa: SIM112
-    if not home or not os.path.isdir(home):
-        state = f"names {home}, which is not a folder" if home else "is not set"
-        raise ScanUsageError(
-            f"{target!r} is neither a folder nor module:callable, and it cannot be looked up as an "
-            f"nnU-Net data set, because nnUNet_preprocessed {state}."
-        )
-    if target.isdecimal():
-        patterns = (f"{kind}{int(target):03}_*" for kind in ("Dataset", "Task"))
-        found = [path for pattern in patterns for path in Path(home).glob(pattern)]
-    else:
-        found = [Path(home, target)] if target else []
-    found = sorted(path.resolve() for path in found if path.is_dir())
-    if len(found) != 1:
-        names = ", ".join(path.name for path in found or sorted(Path(home).iterdir())) or "nothing"
-        problem = "fits several data sets" if found else "is not a data set"
-        raise ScanUsageError(f"{target!r} {problem} in {home}. Choose from: {names}.")
-    return found[0]
+def has_cases(folder: Path) -> bool:
+    return any(map(_cases_in, [folder, *filter(Path.is_dir, folder.iterdir())]))
