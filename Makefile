@@ -83,7 +83,9 @@ demo: .venv-demo/ready
 benchmark: .venv-dev/ready
 	.venv-dev/bin/python benchmarks/throughput.py $(ARGS)
 	.venv-dev/bin/python benchmarks/augmentation.py
+	.venv-dev/bin/python benchmarks/augmentation.py --costs
 	.venv-dev/bin/python benchmarks/resampling.py
+	.venv-dev/bin/python benchmarks/waiting.py
 	.venv-dev/bin/python benchmarks/prediction.py
 	.venv-dev/bin/python benchmarks/pool.py
 	.venv-dev/bin/python benchmarks/memory.py

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sturdyloader import checks
     from sturdyloader.dataloader.loader import DataLoader
+    from sturdyloader.dataloader.reproducing import reproduce
     from sturdyloader.dataloader.stateful.stateful_loader import StatefulDataLoader
+    from sturdyloader.engine.runtime import stats_of
     from sturdyloader.errors import BadBatch, LoaderError, WorkerCrashed, WorkerHung
     from sturdyloader.integrations.batchgenerators.augmenters import (
         MultiThreadedAugmenter,
@@ -37,6 +39,8 @@ __all__ = [
     "WorkerHung",
     "checks",
     "install",
+    "reproduce",
+    "stats_of",
 ]
 
 # Names load on first use: `sturdyloader run` imports this package into every Python process.
@@ -55,6 +59,8 @@ _HOMES = {
     "WorkerCrashed": "errors",
     "WorkerHung": "errors",
     "install": "integrations.install",
+    "stats_of": "engine.runtime",
+    "reproduce": "dataloader.reproducing",
 }
 
 if not TYPE_CHECKING:

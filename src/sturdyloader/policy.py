@@ -215,6 +215,14 @@ class Policy:
         "Samples of one batch that a worker fetches at once, to hide slow storage. The dataset "
         "must be thread-safe.",
     )
+    num_workers: int | None = _setting(
+        None, _COUNT, "Workers for each loader, in place of the program's own number."
+    )
+    profile: _Typed[str, bool] = _setting(
+        "auto",
+        (_auto_or_switch, "one of 'auto', 'on', 'off'"),
+        "Measure the workers' time by transform: on, off, or auto, for while the trainer waits.",
+    )
     hang_timeout: _OptionalTime = _setting(
         None,
         _SECONDS,

@@ -1,16 +1,10 @@
 """What `stats()` returns."""
 
-from dataclasses import dataclass, fields
+import os
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from sturdyloader.policy import spelt
 from sturdyloader.text.units import counted, size_text
-
-_ADVICE = {
-    "short of CPU": " More workers help only if there are cores for them.",
-    "waiting on storage": " More workers or faster storage would help, or {threads} for a "
-    "thread-safe map-style dataset.",
-}
 
 
 @dataclass(frozen=True)
@@ -29,6 +23,19 @@ class SlowSample:
     sample: Any
     description: str
     seconds: float
+
+
+@dataclass(frozen=True)
+class Transform:
+    """A step of loading, where it is defined, and its share of the workers' time."""
+
+    name: str
+    file: str
+    line: int
+    share: float
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.share:.0%} ({os.path.basename(self.file)}:{self.line})"
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,9 @@ class Stats:
     slowest_samples: tuple[SlowSample, ...]
     inexact: int = 0
     inexact_recoveries: tuple[InexactRecovery, ...] = ()
+    waits: dict[str, float] = field(default_factory=dict, hash=False)
+    remedy: str = ""
+    transforms: tuple[Transform, ...] = ()
 
     def as_dict(self) -> dict[str, float]:
         """Return the numbers under flat names, for TensorBoard and the like."""
@@ -95,7 +105,7 @@ class Stats:
         lines = [
             f"{self.verdict.capitalize().replace('cpu', 'CPU')}: the trainer waits "
             f"{self.wait_share:.0%} of the time, at {self.batches_per_second:,.1f} batches/s."
-            + _ADVICE.get(self.verdict, "").format(threads=spelt("fetch_threads", 16)),
+            + (self.remedy and f" {self.remedy}"),
             f"  {self.batches:,} delivered, {counted(self.restarts, 'restart')}, {self.skipped} "
             f"left out. Ring: {size_text(self.ring_memory)}, {self.ring_fill:.0%} full.",
         ]
@@ -104,6 +114,8 @@ class Stats:
             f"{size_text(each.memory)}, {counted(each.restarts, 'restart')}."
             for each in self.workers
         ]
+        if self.transforms:
+            lines.append(f"  Loading goes to: {'; '.join(map(str, self.transforms[:5]))}.")
         if slow := [f"{s.description}, {s.seconds:.3g} s" for s in self.slowest_samples[:3]]:
             lines.append(f"  Slowest: {'; '.join(slow)}.")
         for latest in self.inexact_recoveries[-1:]:

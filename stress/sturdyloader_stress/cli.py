@@ -74,6 +74,12 @@ def doctor(**reporting: Any) -> None:
 @click.option("--seed", type=click.IntRange(0), default=0, help="For the data and the faults.")
 @click.option("--soak", callback=_duration, metavar="DURATION", help="Also look for leaks so long.")
 @click.option("--dataset", metavar="MODULE:CALLABLE", help="Also read the dataset that it returns.")
+@click.option(
+    "--path",
+    type=click.Path(exists=True, file_okay=False, writable=True, resolve_path=True),
+    metavar="FOLDER",
+    help="Also test the storage there, with temporary files.",
+)
 @_reporting
 def stress(
     quick: bool,
@@ -83,6 +89,7 @@ def stress(
     seed: int,
     soak: float | None,
     dataset: str | None,
+    path: str | None,
     **reporting: Any,
 ) -> None:
     """Put data loading through kills, hangs and shortages, and check every batch.
@@ -96,7 +103,7 @@ def stress(
             output.say(f"{name:22}{scenario.description}")
         return
     names = [name.strip() for text in only for name in text.split(",")]
-    extras = {"soak": soak, "dataset": dataset}
+    extras = {"soak": soak, "dataset": dataset, "path": path}
     for name in names:
         if name not in SCENARIOS:
             raise click.UsageError(f"there is no scenario {name!r}. See --list.")

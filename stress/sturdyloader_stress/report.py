@@ -14,6 +14,7 @@ VERSION = 1
 OURS, STOCK = "sturdyloader", "stock"
 
 _SLOW = 0.6  # of the other nodes' median
+_NEARLY, _BUSY = 0.95, 0.25
 _PERSONAL = {"TMPDIR", "ranks on the node"}  # their values may differ between healthy nodes
 
 
@@ -31,6 +32,27 @@ def build(command: str, records: dict[int, Record], size: int) -> Record:
         "verdict": "pass" if all(node["verdict"] == "pass" for node in nodes) else "fail",
         "nodes": nodes,
     }
+
+
+def best_workers(node: Record) -> int | None:
+    """Return the fewest that came near the best rate, in the most lifelike scenario that has run."""
+    results = {each["scenario"]: each for each in node["results"] if each["loader"] == OURS}
+    for name in "throughput-nnunet", "throughput-images", "throughput-volumes":
+        if points := results.get(name, {}).get("throughput"):
+            best = max(point["rate"] for point in points)
+            return int(min(each["workers"] for each in points if each["rate"] >= _NEARLY * best))
+    return None
+
+
+def advice_for(node: Record) -> str:
+    text = ""
+    if workers := node.get("recommended_workers"):
+        text = f"Recommended workers per rank: {workers}{', as measured' * node.get('is_measured', False)}."
+    if (share := node.get("busy_share", 0)) > _BUSY:
+        text += (
+            f" The node's cores were {share:.0%} busy at the start, so its rates may be too low."
+        )
+    return text
 
 
 def label(node: Record, report: Record) -> str:

@@ -34,6 +34,7 @@ from sturdyloader_stress.scenarios.stage import (
 )
 
 _LONGEST_DETAIL = 400
+_LOOK_SECONDS = 0.3  # for how busy the node is without us
 _MOST_STARTS = 15  # in one quick scenario
 
 
@@ -59,6 +60,7 @@ class Session:
         available = psutil.virtual_memory().available // facts["local_ranks"]
         spare = min(gathered.memory(facts), available) // 2
         options = Options(gathered.cpus(facts), spare, place=self._place, **choices)
+        self._record["busy_share"] = psutil.cpu_percent(_LOOK_SECONDS) / 100
         is_shared = self._place.size > 1  # then all ranks write to one terminal or log
         prefix = f"{host_name()} (rank {self._place.rank}): " if is_shared else ""
         with output.ProgressBar("", len(scenarios) * len(kits), hidden=is_shared) as bar:
@@ -71,6 +73,8 @@ class Session:
                     else:
                         result = run(scenario, kit, options)
                     self._record["results"].append(result)
+                    if best := report.best_workers(self._record):
+                        self._record |= {"recommended_workers": best, "is_measured": True}
                     self._exchange.post(self._record)
                     bar.say(views.result_line(result, prefix))
                     bar.advance()

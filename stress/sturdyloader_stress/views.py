@@ -7,7 +7,7 @@ from typing import Any
 from sturdyloader.cli import output
 from sturdyloader.cli.output import Piece, Styled
 from sturdyloader.text.units import counted, number_text
-from sturdyloader_stress.report import Record, headline, label
+from sturdyloader_stress.report import Record, advice_for, headline, label
 
 _MOODS = {
     **dict.fromkeys(("ok", "pass", "passed"), "good"),
@@ -37,9 +37,8 @@ def show(report: Record) -> None:
             output.say(f"  Fix ({place}): {fix}")
     output.say()
     for node in nodes:
-        workers, verdict = node.get("recommended_workers"), node["verdict"]
-        advice = f". Recommended workers per rank: {workers}." if workers else ""
-        output.say(_styled(f"{label(node, report)}: {verdict}{advice}", verdict))
+        text = f"{label(node, report)}: {node['verdict']}"
+        output.say(_styled(". ".join(filter(None, [text, advice_for(node)])), node["verdict"]))
         for remark in node["remarks"]:
             output.say(f"  {remark['kind']}: {remark['text']}")
     output.say(_styled(headline(report), report["verdict"]))
@@ -55,6 +54,7 @@ def render(report: Record) -> str:
         loaders=_loaders(report),
         charts=_charts(report),
         moods=_MOODS,
+        advice_for=advice_for,
         label=lambda node: label(node, report),
         result_of=_result_of,
         harm=_harm,

@@ -1,6 +1,9 @@
 """`sturdyloader run`."""
 
+import contextlib
 import os
+import shutil
+import sys
 from pathlib import Path
 
 import click
@@ -23,7 +26,25 @@ def _option(setting: Setting) -> click.Option:
     return click.Option([_flag(setting)], metavar="VALUE", help=text)
 
 
+_GROUPS = {  # the others are under the last
+    "Speed": "num_workers fetch_threads profile stats_interval log_dir",
+    "Bad samples": "on_error max_skipped retries retry_delay",
+    "nnU-Net, and repeatable runs": "seed nnunet_checks fast_augmentation",
+    "Memory": "memory_limit max_worker_memory ring_memory reuse_memory",
+    "Workers that die or hang": "",
+}
+
+
 class _Run(click.Command):
+    def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        options = {
+            str(each.name): each.get_help_record(context) for each in self.get_params(context)
+        }
+        for title, names in _GROUPS.items():
+            rows = [options.pop(name) for name in names.split() or [*filter(SETTINGS.get, options)]]
+            with formatter.section(title):
+                formatter.write_dl(list(filter(None, rows)))
+
     def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
         """Let a switch have a value, as in `--fresh-workers true`, where `true` is no command."""
         switches = {_flag(each) for each in SETTINGS.values() if isinstance(each.default, bool)}
@@ -53,7 +74,8 @@ def run(command: tuple[str, ...], **flags: str | bool | None) -> None:
     """Run COMMAND with the stock data loaders replaced, in it and in every Python it starts.
 
     \b
-    Example:
+    Examples:
+        sturdyloader run -- python train.py
         sturdyloader run -- nnUNetv2_train 1 3d_fullres 0
     """
     given = {SETTINGS[name]: value for name, value in flags.items() if value is not None}
@@ -68,8 +90,17 @@ def run(command: tuple[str, ...], **flags: str | bool | None) -> None:
         environment.setdefault("PYTHONHASHSEED", str(seed))  # the order of a set of strings
     others = environment.get("PYTHONPATH")
     environment["PYTHONPATH"] = _BOOT + (os.pathsep + others if others else "")
+    if command[0].endswith(".py") and os.path.isfile(command[0]) and not _runs_itself(command[0]):
+        command = (sys.executable, *command)
     try:
         lifetime.exec_command(command, environment)
     except OSError as error:
         click.echo(f"sturdyloader: cannot run {command[0]!r}: {error.strerror}.", err=True)
         raise SystemExit(127 if isinstance(error, FileNotFoundError) else 126) from None
+
+
+def _runs_itself(script: str) -> bool:
+    """Its first line may name another interpreter."""
+    with contextlib.suppress(OSError), open(script, "rb") as file:
+        return file.read(2) == b"#!" and shutil.which(script) is not None
+    return False

@@ -141,7 +141,7 @@ def _open(
 ) -> Target:
     from sturdyloader.checks import Finite, Labels
     from sturdyloader.cli.scanning import factory
-    from sturdyloader.nnunet.scan.target import Cases
+    from sturdyloader.nnunet.scan.target import Cases, is_nnunets
 
     if ":" in target and not os.path.exists(target):
         if configurations or model:
@@ -152,6 +152,9 @@ def _open(
         return factory.open_dataset(target, [Finite(None, bound), *checks], pair)
     if labels or pair:
         raise ValueError("--labels and --same-shape are for module:callable. nnU-Net's are known.")
+    is_other = os.path.isdir(target) and not (configurations or model or is_nnunets(Path(target)))
+    if is_other and (pictures := factory.Pictures.under(target)):
+        return factory.Indexed(pictures, [], None, range(len(pictures)))
     return Cases(target, bound, configurations, model)
 
 

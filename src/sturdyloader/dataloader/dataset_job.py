@@ -52,6 +52,13 @@ class DatasetJob(Job):
         self._collating_into: Arena | None = None
         self._thread = threading.get_ident()
         torch_workers.redirect_shared_storage(self._allocate)
+        self.become_worker(worker, salt)
+        self._collates_in_slot = torch_workers.is_stock_collate(self.collate_fn)
+        if self._collates_in_slot:
+            self._collate = torch_workers.stock_collate_with(self._stack)
+
+    def become_worker(self, worker: int, salt: int = 0) -> None:
+        """Seed and set up this process as torch does."""
         base_seed = rng.derive(self.base_seed, salt) if salt else self.base_seed
         random.seed(base_seed + worker)
         rng.seed_torch(base_seed + worker)
@@ -61,9 +68,6 @@ class DatasetJob(Job):
         torch_workers.set_worker_info(worker, self.workers, seed, self.dataset)
         if self.worker_init_fn is not None:
             self.worker_init_fn(worker)
-        self._collates_in_slot = torch_workers.is_stock_collate(self.collate_fn)
-        if self._collates_in_slot:
-            self._collate = torch_workers.stock_collate_with(self._stack)
 
     def close(self) -> None:
         torch_workers.clear_worker_info()

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 from sturdyloader import policy as policies
 from sturdyloader.bad_samples.checking import Check
 from sturdyloader.bad_samples.replacements import Replacements
+from sturdyloader.dataloader import prefetching, reproducing
 from sturdyloader.dataloader.iterable_job import IterableJob
-from sturdyloader.dataloader.map_job import MapJob, early_end_error
+from sturdyloader.dataloader.map_job import MapJob, early_end_error, first_failing_alone
 from sturdyloader.engine.delivery import Result
 from sturdyloader.engine.inline import Inline, InlineTotals
 from sturdyloader.engine.interrupts import Handover
@@ -21,8 +23,10 @@ from sturdyloader.platform.ranks import this_process
 from sturdyloader.policy import Policy
 from sturdyloader.protocol.sample_files import lengths_now
 from sturdyloader.protocol.samples import Indices, SampleRef
+from sturdyloader.protocol.status_page import StatusPage
 from sturdyloader.protocol.tasks import JobSpec, NewPass, Recovery, Reissue, Replay, Signal
 from sturdyloader.randomness import rng
+from sturdyloader.randomness.own_generators import OwnGenerators, RandomState
 from sturdyloader.recovery.runner import Request
 from sturdyloader.torch_private import base_iterators as torch_iterators
 from sturdyloader.torch_private.base_iterators import AnyLoader
@@ -103,7 +107,10 @@ class InProcessIterator(torch_iterators.InProcessIterator):
         """If it `is_recorded`, a subclass begins a stream's pass and overrides `_run`."""
         super().__init__(loader, begins_pass=not is_recorded)
         self.policy = policy
-        self._totals = InlineTotals(runtime_of(loader), policy)
+        self._runtime = runtime_of(loader)
+        self._totals = InlineTotals(self._runtime, policy)
+        self._runtime.totals.repeats.begin_epoch()
+        self._sampler, self._fetch_began = _sampler_of(loader), 0.0
         self._job: IterableJob | MapJob | None = None
         if is_recorded or checks or policy.retries or policy.on_error != "raise":
             self._job = (IterableJob if self.iterable else MapJob)(
@@ -115,6 +122,9 @@ class InProcessIterator(torch_iterators.InProcessIterator):
             self.wrap_sampler(lambda each: with_replacements(each, self, self.base_seed))
 
     def _fetch(self, index: Any) -> Any:
+        self._fetch_began = time.monotonic()
+        if not self.iterable:
+            self._totals.last_batches.append(index)
         try:
             return self._load(index)
         except StopIteration as error:
@@ -127,7 +137,7 @@ class InProcessIterator(torch_iterators.InProcessIterator):
 
     def _load(self, index: Any) -> Any:
         if self._job is None:
-            return super()._fetch(index)
+            return super()._fetch(index) if self.iterable else self._fetch_naming_errors(index)
         if self.iterable:
             index = len(index) if self.batched else 1
         elif self.batched and isinstance(index, Iterator):
@@ -136,23 +146,57 @@ class InProcessIterator(torch_iterators.InProcessIterator):
             raise StopIteration
         return batch
 
+    def _fetch_naming_errors(self, index: Any) -> Any:
+        is_plain = self.batched and type(index) is list
+        is_together = is_plain and bool(getattr(self.dataset, "__getitems__", None))
+        places = iter(range(len(index) + 1 if is_plain else 0))
+        try:
+            # zip takes one place for each sample, and one more once all are loaded.
+            counted = (each for _, each in zip(places, index, strict=False)) if is_plain else index
+            return super()._fetch(index if is_together else counted)
+        except Exception as error:
+            if isinstance(error, StopIteration):
+                raise
+            position: int | None = next(places, 0) - 1
+            if is_together:
+                with RandomState.preserved(OwnGenerators({"dataset": self.dataset})):
+                    position = first_failing_alone(self.dataset, index, error, StatusPage())
+            ref = recovery_of(self).name(index, None if position == -1 else position, ())
+            if ref is not None:
+                add_note(error, ref.note(this_process()))
+            raise with_notes_shown(error)  # noqa: B904 (it is the same error)
+
     def _run(self, request: Request, arena: Arena) -> Any:
         return self._inline.run(request, arena)
 
     def __next__(self) -> Any:
         self._totals.begin()
-        batch = Signal.NOTHING
+        batch, in_sampler = Signal.NOTHING, 0.0
         while batch is Signal.NOTHING:
-            batch = super().__next__()
-        self._totals.count()
+            began = time.monotonic()
+            try:
+                batch = super().__next__()
+            except StopIteration:
+                sampler, self._sampler = self._sampler, None
+                self._runtime.totals.repeats.end_epoch(sampler)
+                raise
+            in_sampler += max(self._fetch_began - began, 0)
+        self._totals.count(in_sampler)
         return batch
 
 
+def _sampler_of(loader: AnyLoader) -> Any:
+    return getattr(loader.batch_sampler, "sampler", loader.sampler)
+
+
 class WorkerIterator(torch_iterators.BaseIterator):
+    _depth: prefetching.Depth | None
     _is_finalizing = staticmethod(sys.is_finalizing)  # at exit, `sys` itself may be gone
 
     def __init__(self, loader: AnyLoader, policy: Policy, checks: Sequence[Check]) -> None:
+        self._asked_at, self._in_sampler = time.monotonic(), 0.0
         super().__init__(loader)
+        self._runtime = runtime_of(loader)
         if not loader.prefetch_factor:
             raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
         self.policy = policy
@@ -170,8 +214,12 @@ class WorkerIterator(torch_iterators.BaseIterator):
             raise
 
     def __next__(self) -> Any:
+        began, self._in_sampler = time.monotonic(), 0.0
         try:
             batch = super().__next__()
+            waited = self._group.count_delivery(began, self._in_sampler)
+            if self._depth is not None:
+                self._depth.note(waited - self._in_sampler)
         except KeyboardInterrupt as interrupt:
             # A notebook keeps the traceback, whose frames would keep the workers running.
             # In Python 3.10 a bare `raise` would bring it back.
@@ -191,6 +239,8 @@ class WorkerIterator(torch_iterators.BaseIterator):
         return [WorkerView(self._group, worker) for worker in range(self._worker_count)]
 
     def before_epoch(self, *, first: bool) -> None:
+        if not first:
+            self._asked_at, self._in_sampler = time.monotonic(), 0.0
         self._needs_workers = not first and not self._group.is_open
         if self._needs_workers:
             self._group.raise_unseen_failure()  # or new ones would silently lack their state
@@ -201,28 +251,54 @@ class WorkerIterator(torch_iterators.BaseIterator):
             self._group, first = self._start_workers(loader), True
         self._group.abandon_results()
         self._handover = Handover()
-        self._open_tasks: dict[int, None] = {}  # in the order of submission
+        self._open_tasks: dict[int, Any] = {}  # their indices, in the order of submission
         self._round_robin = RoundRobin(self._worker_count, self._window, ordered=self._ordered)
+        self._sampler, self._extra, self._depth = _sampler_of(loader), 0, None
+        runtime = self._runtime
+        runtime.totals.repeats.begin_epoch()
         self._start_epoch(loader, first=first)
+        is_free = type(self) is WorkerIterator and loader.prefetch_factor == 2
+        if (
+            is_free
+            and not runtime.has_chosen_depth
+            and prefetching.may_deepen(loader, is_stream=self.iterable)
+        ):
+            self._depth = prefetching.Depth(runtime, self._group, self.dataset, self._window)
+        runtime.totals.pace.note_start(time.monotonic() - self._asked_at, self._in_sampler)
 
     def next_batch(self) -> Any:
         handover = self._handover
         handover.check()
         while handover.result is None:
             if not self._open_tasks:
-                if not self._persistent:
-                    self._group.finish()
+                self._end_epoch()
                 raise StopIteration
             due = next(iter(self._open_tasks)) if self._ordered else None
             handover.take(self._group.peek(due, self._time_limit), self._advance)
         return handover.value()
+
+    def next_index(self) -> Any:
+        began = time.monotonic()
+        try:
+            return super().next_index()
+        finally:
+            self._in_sampler += time.monotonic() - began
+
+    def _end_epoch(self) -> None:
+        began, totals = time.monotonic(), self._runtime.totals
+        if not self._persistent:
+            self._group.finish()
+        if self._sampler is not None:
+            totals.pace.note_end(time.monotonic() - began)
+            totals.repeats.end_epoch(self._sampler)
+        self._sampler = None
 
     def close(self) -> None:
         self._open_tasks.clear()
         self._group.close()
 
     def _start_workers(self, loader: AnyLoader) -> WorkerGroup:
-        job = (IterableJob if self.iterable else MapJob)(
+        job = self._job = (IterableJob if self.iterable else MapJob)(
             dataset=self.dataset,
             collate_fn=loader.collate_fn,
             checks=self._checks,
@@ -256,12 +332,40 @@ class WorkerIterator(torch_iterators.BaseIterator):
 
     def _advance(self, result: Result) -> Exception | None:
         self._group.remove(result)
-        del self._open_tasks[result.task_id]
+        index = self._open_tasks.pop(result.task_id)
+        if isinstance(result.error, BaseException):
+            self._remember(result.error, result, index)
+        elif not self.iterable:
+            self._runtime.totals.last_batches.append(index)
         self._round_robin.loads[result.worker] -= 1
         if result.ends_pass:
             if not self._round_robin.active[result.worker]:
                 return None  # only a worker's first end marker is replaced with a new task
             self._round_robin.active[result.worker] = False
+        if self._depth is None or not (self._extra or self._depth.extra):
+            return self._submit_one()
+        if self._extra > self._depth.extra or (self._extra and not self._has_more_than_one_left()):
+            self._extra -= 1
+            return None
+        error = self._submit_one()
+        while error is None and self._extra < self._depth.extra and self._has_more_than_one_left():
+            self._extra, error = self._extra + 1, self._submit_one()
+        return error
+
+    def _has_more_than_one_left(self) -> bool:
+        """A sampler that runs out may draw once more from a generator of the user's."""
+        if self.iterable or getattr(self._sampler, "generator", None) is None:
+            return True
+        return self._num_yielded + len(self._open_tasks) + 2 < len(self)
+
+    def _remember(self, error: BaseException, result: Result, index: Any) -> None:
+        reproducing.remember(
+            error, self._job, result.worker, index, result.before and result.before.random
+        )
+        if result.has_killed and (run_log := self._runtime.run_log):
+            reproducing.save(error, run_log.folder)
+
+    def _submit_one(self) -> Exception | None:
         try:
             index = self.next_index()
         except StopIteration:
@@ -292,6 +396,6 @@ class WorkerIterator(torch_iterators.BaseIterator):
             task_id = self._group.submit(size, worker)
         else:
             task_id = self._group.submit(index, worker, samples=size)
-        self._open_tasks[task_id] = None
+        self._open_tasks[task_id] = index
         self._round_robin.loads[worker] += 1
         return task_id

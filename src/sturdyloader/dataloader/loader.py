@@ -9,6 +9,7 @@ import torch.utils.data
 from sturdyloader import policy as policies
 from sturdyloader.bad_samples import checking
 from sturdyloader.bad_samples.checking import Check
+from sturdyloader.dataloader import construction
 from sturdyloader.dataloader.iterators import iterator_for
 from sturdyloader.engine.runtime import Supervised, settings_of
 from sturdyloader.policy import Policy
@@ -64,6 +65,7 @@ class DataLoader(Supervised, torch.utils.data.DataLoader[_T_co]):
             self.policy = policies.resolve(policy)
             self.checks = checking.resolve(checks)
             super().__init__(*args, **kwargs)
+            construction.note(self, kwargs, self.policy)
 
     def _get_iterator(self) -> Any:
         return iterator_for(self, *settings_of(self))

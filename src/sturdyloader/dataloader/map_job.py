@@ -1,6 +1,8 @@
 """Loading batches from a map-style dataset, one sample after another or in threads."""
 
 import contextlib
+import time
+from bdb import BdbQuit
 from collections.abc import Callable, Container, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
@@ -8,14 +10,19 @@ from typing import Any
 
 from torch.utils.data import Subset
 
+from sturdyloader.bad_samples import culprits
 from sturdyloader.dataloader.dataset_job import DatasetJob
 from sturdyloader.dataloader.map_batches import MapBatchBuilder
+from sturdyloader.errors import LoaderError
 from sturdyloader.protocol.samples import Indices
 from sturdyloader.protocol.status_page import Phase, StatusPage
+from sturdyloader.randomness.own_generators import RandomState
 from sturdyloader.recovery import source_state
 from sturdyloader.transport.arena import Arena
+from sturdyloader.transport.exceptions import summary
 
 _LOAD = Phase.LOAD
+_SEARCH_SECONDS = 10.0
 
 
 class MapJob(DatasetJob):
@@ -95,7 +102,12 @@ class MapJob(DatasetJob):
         dataset = self.dataset
         if _loads_together(dataset):
             self.page.enter(_LOAD, samples=len(indices) if hasattr(indices, "__len__") else 1)
-            return dataset.__getitems__(indices)
+            try:
+                return dataset.__getitems__(indices)
+            except Exception as error:
+                if not self.errors.retries_left:
+                    self._enter_culprit(indices, error)
+                raise
         if self._threads is not None:
             indices = list(indices)
             with self._started(indices, ()) as ahead:
@@ -103,6 +115,31 @@ class MapJob(DatasetJob):
         if fetch_all := getattr(dataset, "__getitems__", None):  # a subset's, which torch calls
             return [fetch_all([index])[0] for index in self.page.each(indices)]
         return [dataset[index] for index in self.page.each(indices)]
+
+    def _enter_culprit(self, indices: Any, error: Exception) -> None:
+        with RandomState.preserved(self.errors.own):
+            position = first_failing_alone(self.dataset, indices, error, self.page)
+        self.page.enter(_LOAD, -1 if position is None else position)
+
+
+def first_failing_alone(
+    dataset: Any, indices: Any, error: Exception, page: StatusPage
+) -> int | None:
+    """Find the sample behind an error of `__getitems__`, unless that takes long."""
+    if type(indices) is not list or isinstance(error, LoaderError | BdbQuit | MemoryError):
+        return None
+    if len(indices) == 1:
+        return 0
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    for position, index in enumerate(page.each(indices)):
+        fault = culprits.failure_of(dataset.__getitems__, [index])
+        if fault is not None and summary(fault) == summary(error):
+            # One that fails whatever it is given has no culprit.
+            others = position or not culprits.failure_of(dataset.__getitems__, indices[-1:])
+            return position if others else None
+        if time.monotonic() > deadline:
+            break
+    return None
 
 
 def early_end_error() -> RuntimeError:

@@ -11,7 +11,7 @@ from typing import Any
 
 from sturdyloader.bad_samples.budget import Skips
 from sturdyloader.errors import BadBatch, WorkerCrashed, WorkerHung
-from sturdyloader.protocol.position import Position
+from sturdyloader.protocol.position import Anchor, Position
 from sturdyloader.protocol.tasks import Signal
 from sturdyloader.transport import codec, exceptions
 from sturdyloader.transport.ring import Lease
@@ -33,6 +33,7 @@ class Result:
     note: str = ""
     request: bytes = b""
     position: Position | None = None  # of its worker, just after it
+    before: Anchor | None = None  # of an error: where its worker stood, if that is known
     skips: Skips | None = None
     has_killed: bool = False  # the error is about workers that died on this task
     parts_left: range | None = None  # if set, the task goes on, and `batch` lists encoded parts

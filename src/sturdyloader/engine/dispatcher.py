@@ -57,6 +57,7 @@ class Dispatcher:
     skips: SkipBudget
     ring: Ring
     chooser: StartMethodChooser
+    log_file: str | None = None
 
     def __post_init__(self) -> None:
         self.lock = locks.Lock()
@@ -278,6 +279,9 @@ class Dispatcher:
             result.request = seat.running[0].request
         if message.load_time:
             pace.note_load_time(seat.index, message.load_time)
+            worker.page.ask_to_profile(self.policy.profile == "auto" and pace.waits_for_workers)
+        if message.profile:
+            pace.note_profile(message.profile)
         if message.slowest[0] > pace.slow_enough:
             slow = worker.sample(message.slowest[1])
             pace.note_slow(slow.sample, slow.text, message.slowest[0])
@@ -292,6 +296,7 @@ class Dispatcher:
         else:
             result.error = outcome
             result.note = worker.sample(message.position, message.suspects).note(worker.process)
+            result.before = seat.position().latest
         if message.skips:
             shortens = self.spec.recovery.skip_shortens_epoch or outcome is Signal.NOTHING
             result.skips = Skips(message.skips, worker.process, shortens)
@@ -329,6 +334,8 @@ class Dispatcher:
                 return
             if isinstance(message, launcher_messages.Ready):
                 workers.spawner_is_ready, self.chooser.files = True, message.files
+                if self.log_file and spawner.control is not None:
+                    spawner.control.send(launcher_messages.LogEnding(self.log_file))
             elif isinstance(message, launcher_messages.Unforkable):
                 self.chooser.use_fresh_workers(message.reason)
                 self._change_spawner()
@@ -420,8 +427,9 @@ class Dispatcher:
                 self.skips.poison[death.sample.key] = reason
             self._supervisor.exclude(seat, decision.task, reason)
             return None
+        before = seat.position().latest
         self._supervisor.fail_task(seat, decision.task)
-        return Result(decision.task.id, seat.index, error=error, has_killed=True)
+        return Result(decision.task.id, seat.index, error=error, has_killed=True, before=before)
 
     def _change_spawner(self) -> None:
         self.workers.close(grace=1)

@@ -24,6 +24,7 @@ from sturdyloader.text.units import counted, size_text
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PLATFORM = os.path.join(_PACKAGE, "platform")
+_PROFILER = os.path.join(_PACKAGE, "worker", "profiling.py")
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\S+) in (.*)')
 _CRASH = re.compile("^(Fatal Python error|Windows fatal exception)", re.MULTILINE)
 _RARE_DRAW = "With other random draws it loads, so look at your augmentations."
@@ -239,7 +240,7 @@ def tidy_stack(dump: str) -> str:
         frames = [match for line in thread.splitlines() if (match := _DUMPED_FRAME.match(line))]
         # Below our entry point lie the frames of the trainer that the launcher was forked from.
         ours = [n for n, frame in enumerate(frames) if frame[1].startswith(_PACKAGE)]
-        if ours and all(frames[n][1].startswith(_PLATFORM) for n in ours):
+        if ours and all(frames[n][1].startswith((_PLATFORM, _PROFILER)) for n in ours):
             continue  # a helper thread of ours
         is_main = bool(ours)
         if ours:

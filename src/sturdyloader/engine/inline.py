@@ -16,6 +16,7 @@ from sturdyloader.recovery.runner import Request
 from sturdyloader.transport.arena import Arena
 from sturdyloader.transport.exceptions import add_note, with_notes_shown
 from sturdyloader.worker.job import Job
+from sturdyloader.worker.profiling import Profiler
 
 
 class Inline:
@@ -75,12 +76,21 @@ class InlineTotals:
         self._totals = runtime.totals
         self._interval = policy.stats_interval
         self._meter = Meter(in_worker=False)
-        self.begin = self._meter.begin
-        runtime.begin_epoch(policy)
+        self._profiler = Profiler(in_worker=False) if policy.profile == "on" else None
+        self.last_batches = runtime.totals.last_batches
+        runtime.begin_epoch(policy, workers=0)
 
-    def count(self) -> None:
+    def begin(self) -> None:
+        self._meter.begin()
+        if self._profiler:
+            self._profiler.begin()
+
+    def count(self, in_sampler: float = 0) -> None:
         load_time = self._meter.end()
         assert load_time is not None
+        if self._profiler:
+            self._profiler.end()
+            self._totals.pace.note_profile(self._profiler.take())
         self._totals.pace.note_load_time(0, load_time)
-        self._totals.count_wait(load_time[0])
+        self._totals.pace.note_wait(load_time[0], in_sampler)
         self._totals.count_batch(self._interval)

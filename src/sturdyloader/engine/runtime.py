@@ -22,18 +22,21 @@ from sturdyloader.engine.dispatcher import Dispatcher
 from sturdyloader.engine.loop import GRACE, SHORT_GRACE, Loop
 from sturdyloader.engine.worker_group import WorkerGroup
 from sturdyloader.errors import LoaderError
-from sturdyloader.events import bus
+from sturdyloader.events import bus, summary
 from sturdyloader.events.bus import EventBus
 from sturdyloader.events.log_lines import TextLog
+from sturdyloader.events.records import Record
 from sturdyloader.events.run_log import RunLog
 from sturdyloader.events.totals import Totals
 from sturdyloader.events.types import StatsDue
 from sturdyloader.launch.spawners import LauncherSpawner
 from sturdyloader.launch.start_method import StartHistory, StartMethodChooser
+from sturdyloader.objects import members
 from sturdyloader.platform import error_number, exiting, explain_shortage
 from sturdyloader.platform.handles import on_fork
 from sturdyloader.platform.procinfo import resident_memory
 from sturdyloader.policy import Policy, spelt
+from sturdyloader.protocol.samples import names_of_batch
 from sturdyloader.protocol.tasks import JobSpec
 from sturdyloader.stats import Stats, WorkerStats
 from sturdyloader.transport.ring import Ring
@@ -73,6 +76,22 @@ def runtime_of(loader: object) -> "Runtime":
     return runtime
 
 
+def stats_of(loader: object) -> Stats:
+    """Return the `Stats` of a supervised loader, of its iterator, or of Accelerate's wrapper."""
+    own = members.attributes(loader) or {}
+    if "base_dataloader" in own:
+        return stats_of(own["base_dataloader"])
+    runtime = _runtimes.get(id(loader)) or getattr(loader, "_runtime", None)
+    if isinstance(runtime, Runtime):
+        return runtime.stats()
+    if isinstance(loader, Supervised):
+        return loader.stats()
+    raise LoaderError(
+        f"this {type(loader).__name__} has not been supervised. stats_of takes a loader or its "
+        "iterator. A stock one needs `sturdyloader run` or install(), and must have been iterated."
+    )
+
+
 def where_to_look_without_stats() -> str:
     return f"With {spelt('log_dir', 'logs')}, `sturdyloader report logs` would list them all."
 
@@ -106,6 +125,8 @@ class Runtime:
     def __init__(self, name: str) -> None:
         runtime = weakref.proxy(self)
         self.name = name
+        self.is_constructed = self.has_chosen_depth = False  # as far as its constructor was seen
+        self.extra_tasks = 0  # that prefetching has found to help
         self.remark = ""  # for the report
         self.epoch: Callable[[], int | None] = lambda: None  # the trainer's own count
         self.default_log_dir: str | None = None
@@ -130,7 +151,7 @@ class Runtime:
             _exit_hooks.add(os.getpid())
             exiting.call_at_exit(_release_all)
         self.stays_warm = True
-        self.begin_epoch(policy)
+        self.begin_epoch(policy, spec.workers)
         try:
             return self._start(job, spec, policy, context)
         except OSError as error:
@@ -142,27 +163,23 @@ class Runtime:
         finally:
             bus.flush()
 
-    def begin_epoch(self, policy: Policy) -> None:
+    def begin_epoch(self, policy: Policy, workers: int = 0) -> None:
         self.totals.pace.resume()
+        self.totals.pace.workers = workers
+        summary.include(self.name, self.totals.pace)
         folder = policy.log_dir or self.default_log_dir
         folder = None if folder in (None, "off") else str(folder)
         if folder != (self.run_log and self.run_log.folder):
-            stats, epoch = weakref.WeakMethod(self.stats), self.epoch
-            self.run_log = (
-                RunLog(
-                    folder,
-                    policy,
-                    self.name,
-                    lambda: (get := stats()) and get(),
-                    epoch,
-                    self.remark,
-                )
-                if folder
-                else None
-            )
+            stats, extras = weakref.WeakMethod(self.stats), weakref.WeakMethod(self._extras)
+            getters = (lambda: (get := stats()) and get()), (lambda: (get := extras()) and get())
+            self.run_log = RunLog(folder, policy, self.name, *getters) if folder else None
             self.events.sinks = [self.log, *filter(None, [self.run_log])]
         if folder:
             self.log.where_to_look = f"`sturdyloader report {shlex.quote(folder)}` lists them all."
+
+    def _extras(self) -> Record:
+        batches = map(names_of_batch, self.totals.last_batches.copy())
+        return {"epoch": self.epoch(), "remark": self.remark, "last_batches": batches}
 
     def _start(
         self, job: object, spec: JobSpec, policy: Policy, context: BaseContext | None
@@ -179,7 +196,10 @@ class Runtime:
                 kept=idle.launcher,
                 one_thread=spec.workload.one_thread,
             )
-            dispatcher = Dispatcher(spec, policy, self.totals, self.skips, idle.ring, chooser)
+            log_file = self.run_log.path if self.run_log else None
+            dispatcher = Dispatcher(
+                spec, policy, self.totals, self.skips, idle.ring, chooser, log_file
+            )
             loop = Loop(dispatcher, self._on_end)
         except BaseException:
             idle.close()
@@ -212,20 +232,30 @@ class Runtime:
         fills = [min(1.0, len(group.mailbox.results) / group.spec.in_flight) for group in groups]
         skipped = tuple(self.skips.samples.copy().values())
         pace, restarts = totals.pace, totals.restarts.copy()
+        recent = pace.recent
         return Stats(
-            verdict=pace.verdict,
-            wait_share=pace.wait_share,
-            batches_per_second=pace.batches_per_second,
+            verdict=(verdict := recent.verdict(pace.workers)),
+            remedy=recent.remedy(verdict, pace.workers, pace.setting),
+            waits=pace.waits,
+            transforms=pace.transforms,
+            wait_share=recent.wait_share,
+            batches_per_second=recent.per_second(recent.batches),
             ring_fill=max(fills, default=0.0),
             slowest_samples=tuple(pace.slowest),
             batches=totals.batches,
             restarts=restarts.total(),
             skipped=len(skipped),
-            wait_time=totals.wait_time,
+            wait_time=pace.waited,
             ring_memory=sum(ring.memory for ring in rings),
             ring_slots=sum(len(ring.slots) for ring in rings),
             workers=tuple(
-                WorkerStats(seat, pid, resident_memory(pid), pace.cpu_share(seat), restarts[seat])
+                WorkerStats(
+                    seat,
+                    pid,
+                    resident_memory(pid),
+                    recent.per_second(recent.cpu.get(seat, 0)),
+                    restarts[seat],
+                )
                 for seat, pid in pids
             ),
             faults=tuple(totals.faults.copy()),

@@ -24,6 +24,7 @@ from sturdyloader.transport import codec
 
 Callback = Callable[[Result], None]
 
+_USUAL_FREE, _MOST_AHEAD = 2 << 30, 4 << 30  # bytes
 _LONGEST_WAIT = 1.0  # so that nothing depends on a single wake-up
 
 
@@ -115,8 +116,25 @@ class WorkerGroup:
     def remove(self, result: Result) -> None:
         self._mailbox.remove(result)
         self._fast_path.offer_slots()
-        if result.error is None and not result.is_empty:
-            self._totals.count_batch(self._policy.stats_interval)
+
+    def count_delivery(self, began: float, in_sampler: float = 0) -> float:
+        """The caller has its batch, for which it asked at `began`. Return how long that took."""
+        self._totals.pace.note_wait(seconds := time.monotonic() - began, in_sampler)
+        self._totals.count_batch(self._policy.stats_interval)
+        return seconds
+
+    def allow_in_flight(self, tasks: int) -> int:
+        """Make room for up to that many, as far as memory is plentiful. Return for how many."""
+        ring, least = self._loop.dispatcher.ring, self._loop.dispatcher.spec.in_flight
+        free = self.free_memory
+        spare = min(((_USUAL_FREE if free is None else free) + ring.memory) // 8, _MOST_AHEAD)
+        tasks = max(min(tasks, spare // max(ring.largest_batch, 1), ring.budget), least)
+        ring.set_in_flight(tasks)
+        return tasks
+
+    @property
+    def ready(self) -> int:
+        return len(self._mailbox.results)
 
     def abandon_results(self) -> None:
         """Discard the results of all tasks so far that have no callback. The tasks still run."""
@@ -154,28 +172,23 @@ class WorkerGroup:
 
     def _wait(self, task_id: int | None, timeout: float) -> Result:
         mailbox = self._mailbox
-        began = last_arrival = time.monotonic()
+        last_arrival = time.monotonic()
         arrivals = mailbox.arrivals
-        try:
-            while True:
-                failure = (
-                    mailbox.failure
-                )  # read first, so that results from before it are delivered
-                bus.flush()
-                if result := self._look(task_id):
-                    return result
-                mailbox.is_in_demand = True
-                if failure is not None:
-                    delivery.stop_trainer_if_unhandled(failure)
-                    raise mailbox.copy_of_failure()
-                if mailbox.run_errand() or arrivals != mailbox.arrivals:
-                    arrivals, last_arrival = mailbox.arrivals, time.monotonic()
-                left = last_arrival + timeout - time.monotonic() if timeout else _LONGEST_WAIT
-                if left <= 0:
-                    raise self._timed_out(timeout)
-                self._fast_path.wait(min(left, _LONGEST_WAIT))
-        finally:
-            self._totals.count_wait(time.monotonic() - began)
+        while True:
+            failure = mailbox.failure  # first, so that results from before it are delivered
+            bus.flush()
+            if result := self._look(task_id):
+                return result
+            mailbox.is_in_demand = True
+            if failure is not None:
+                delivery.stop_trainer_if_unhandled(failure)
+                raise mailbox.copy_of_failure()
+            if mailbox.run_errand() or arrivals != mailbox.arrivals:
+                arrivals, last_arrival = mailbox.arrivals, time.monotonic()
+            left = last_arrival + timeout - time.monotonic() if timeout else _LONGEST_WAIT
+            if left <= 0:
+                raise self._timed_out(timeout)
+            self._fast_path.wait(min(left, _LONGEST_WAIT))
 
     def _timed_out(self, timeout: float) -> WorkerHung:
         request, trainer = StackRequest(), this_process()

@@ -1,20 +1,21 @@
 """Where a loader's time goes, and how it has kept up over the last minute or so of iterating."""
 
 import time
-from dataclasses import dataclass, field
+from collections import defaultdict
 from typing import Any
 
-from sturdyloader.platform.scheduling import HiddenWork, usable_cpus
-from sturdyloader.stats import SlowSample
+from sturdyloader.events import waits
+from sturdyloader.events.waits import Span
+from sturdyloader.platform.scheduling import HiddenWork
+from sturdyloader.stats import SlowSample, Transform
 
 _NOTICEABLE = 0.001  # seconds off the CPU, above which it is worth asking why
 _WORTH_REPORTING = 0.01
 
 
 _SPAN = 30.0  # seconds; the figures cover the present span and the one before
-_TOLERABLE_WAIT = 0.1
-_FULL_USE = 0.75  # of the cores, above which more workers cannot help
-_SLOWEST = 5
+_SLOWEST, _MOST_TRANSFORMS = 5, 200
+_ENOUGH_TO_PROFILE = 0.5  # seconds of waiting for workers
 
 LoadTime = tuple[float, float, float]
 """Seconds of loading: in all, on a CPU, and waiting for a CPU."""
@@ -51,32 +52,64 @@ class Meter:
         return busy, cpu + children, max(0.0, min(queued, busy - cpu - children))
 
 
-@dataclass
-class _Span:
-    seconds: float = 0
-    waited: float = 0
-    batches: int = 0
-    busy: float = 0
-    computing: float = 0  # on a CPU, or waiting for one
-    cpu: dict[int, float] = field(default_factory=dict)  # by worker
+Profile = dict[tuple[str, str, int], float]
+"""Seconds, by a transform's name, file and line."""
 
 
 class Pace:
-    """The caller's thread reports deliveries, and the dispatcher load times."""
+    """The caller's thread reports waits and deliveries, and the dispatcher load times."""
 
     def __init__(self) -> None:
-        self._previous, self._present = _Span(), _Span()
+        self._previous, self._present = Span(), Span()
         self._mark: float | None = None  # None until the first batch, which includes the start
+        self._earlier_waits: dict[str, float] = defaultdict(float)
+        self._profile: Profile = {}
+        self.is_starting = True  # an epoch, which has no batch yet
+        self.workers = 0
+        self.setting = "num_workers"  # by which this user chooses them
+        self.waited = 0.0
+        self.busy = 0.0  # the seconds that workers have loaded for
         self.slowest: list[SlowSample] = []
         self.slow_enough = 0.0
 
     def resume(self) -> None:
         """An epoch begins. The time since the last one was not the loader's."""
-        self._mark = self._mark and time.monotonic()
+        if not self.is_starting:
+            self._mark, self.is_starting = time.monotonic(), True
+            self._present.epochs += 1
 
-    def note_wait(self, seconds: float) -> None:
+    def note_start(self, seconds: float, in_sampler: float) -> None:
+        """Of `iter()`. The time until the first `next()` is the trainer's own."""
+        self.note_wait(seconds, in_sampler)
+        self._mark = self._mark and time.monotonic() - seconds
+
+    def note_wait(self, seconds: float, in_sampler: float = 0) -> None:
+        """`seconds` were spent in `iter()` or `next()`, and of those some `in_sampler`."""
+        span, rest = self._present, seconds - in_sampler
+        self.waited += seconds
+        if self._mark is None:
+            self._earlier_waits[waits.STARTING] += seconds
+            return
+        span.waited += seconds
+        span.sampling += in_sampler
+        if self.is_starting and self.workers:
+            span.starting += rest
+        elif rest > _NOTICEABLE and rest * (span.batches + self._previous.batches) > 2 * (
+            span.busy + self._previous.busy
+        ):
+            span.stalled, span.longest = span.stalled + rest, max(span.longest, rest)
+
+    def note_end(self, seconds: float) -> None:
+        """Of the call that ends an epoch, and with it perhaps the workers."""
+        self.waited += seconds
         if self._mark is not None:
-            self._present.waited += seconds
+            span, now = self._present, time.monotonic()
+            span.waited, span.seconds, self._mark = (
+                span.waited + seconds,
+                span.seconds + now - self._mark,
+                now,
+            )
+            span.starting += seconds * bool(self.workers)
 
     def note_delivery(self) -> float:
         now, span = time.monotonic(), self._present
@@ -84,12 +117,15 @@ class Pace:
             span.seconds += now - self._mark
             span.batches += 1
             if span.seconds > _SPAN:
-                self._previous, self._present = span, _Span()
-        self._mark = now
+                for cause, seconds in self._previous.by_cause(self.workers).items():
+                    self._earlier_waits[cause] += seconds
+                self._previous, self._present = span, Span()
+        self._mark, self.is_starting = now, False
         return now
 
     def note_load_time(self, worker: int, load_time: LoadTime) -> None:
         span, (busy, cpu, queued) = self._present, load_time
+        self.busy += busy
         span.busy += busy
         span.computing += cpu + queued
         span.cpu[worker] = span.cpu.get(worker, 0) + cpu
@@ -101,34 +137,33 @@ class Pace:
         self.slowest = sorted(distinct, key=lambda sample: -sample.seconds)[:_SLOWEST]
         self.slow_enough = self.slowest[-1].seconds if len(self.slowest) == _SLOWEST else 0
 
-    @property
-    def wait_share(self) -> float:
-        return min(1.0, self._per_second(self._previous.waited + self._present.waited))
+    def note_profile(self, profile: Profile) -> None:
+        for place, seconds in profile.items():
+            if place in self._profile or len(self._profile) < _MOST_TRANSFORMS:
+                self._profile[place] = self._profile.get(place, 0) + seconds
 
     @property
-    def batches_per_second(self) -> float:
-        return self._per_second(self._previous.batches + self._present.batches)
+    def transforms(self) -> tuple[Transform, ...]:
+        places = sorted(self._profile.copy().items(), key=lambda each: -each[1])
+        total = sum(seconds for _, seconds in places)
+        return tuple(Transform(*place, seconds / total) for place, seconds in places)
 
-    def cpu_share(self, worker: int) -> float:
-        return self._per_second(
-            self._previous.cpu.get(worker, 0) + self._present.cpu.get(worker, 0)
+    @property
+    def waits_for_workers(self) -> bool:
+        spans = self._previous, self._present
+        waited = sum(each.waited - each.starting - each.sampling for each in spans)
+        return waited > max(
+            _ENOUGH_TO_PROFILE, waits.TOLERABLE * (spans[0].seconds + spans[1].seconds)
         )
 
     @property
-    def verdict(self) -> str:
-        spans = self._previous, self._present
-        if not any(span.batches for span in spans):
-            return "too early to tell"
-        if self.wait_share < _TOLERABLE_WAIT:
-            return "keeping up"
-        busy = sum(span.busy for span in spans)
-        computes = sum(span.computing for span in spans) >= busy / 2
-        # Only Linux tells how long a thread queued for a core. Elsewhere that looks like storage.
-        cpu = sum(seconds for span in spans for seconds in span.cpu.values())
-        workers = len(self._previous.cpu | self._present.cpu)
-        fills_the_cores = cpu * workers >= _FULL_USE * usable_cpus() * busy
-        return "short of CPU" if computes or fills_the_cores else "waiting on storage"
+    def recent(self) -> Span:
+        return self._previous + self._present
 
-    def _per_second(self, amount: float) -> float:
-        seconds = self._previous.seconds + self._present.seconds
-        return amount / seconds if seconds else 0.0
+    @property
+    def waits(self) -> dict[str, float]:
+        """All seconds so far, by cause."""
+        causes = self.recent.by_cause(self.workers)
+        return {
+            name: self._earlier_waits.get(name, 0) + seconds for name, seconds in causes.items()
+        }

@@ -1,5 +1,6 @@
 """The sink that keeps the run log: a loader's events and figures, and how the process ended."""
 
+import contextlib
 import importlib.metadata
 import os
 import re
@@ -92,6 +93,8 @@ class ProcessLog:
             frames = [each for each in frames if each.filename != NOTE_FILE][-12:]
             stack = "\n".join(f'File "{f.filename}", line {f.lineno}, in {f.name}' for f in frames)
             record |= {"how": how, "error": type(error).__name__, "text": text, "stack": stack}
+            batches = [line for loader in list(self.loaders)[:4] for line in loader.last_batches()]
+            record["last_batches"] = "\n".join(batches)
         bus.call(lambda: self._end(record))
         bus.flush_at_exit()
 
@@ -114,10 +117,10 @@ class RunLog:
         policy: Policy,
         name: str,
         stats: Callable[[], Stats | None],
-        epoch: Callable[[], int | None] = lambda: None,
-        remark: str = "",
+        extras: Callable[[], Record | None],
     ) -> None:
-        self._epoch, self._remark = epoch, remark
+        self._extras: Callable[[], Record] = lambda: extras() or {}
+        self._told: Record = {}
         self.folder, self._name, self._stats = folder, name, stats
         self._owner = os.getpid()
         self._log = _logs.get(folder) or _logs.setdefault(folder, ProcessLog(folder, policy))
@@ -148,7 +151,7 @@ class RunLog:
             self._log.file.write(_record_of(event.without_data()) | self._place())
 
     def _place(self) -> Record:
-        epoch = self._epoch()
+        epoch = self._extras().get("epoch")
         return {"loader": self._name} | ({} if epoch is None else {"epoch": epoch})
 
     def write_figures(self, *, is_due: bool, is_last: bool = False) -> None:
@@ -165,7 +168,7 @@ class RunLog:
             "event": "figures",
             "time": round(now, 3),
             **self._place(),
-            **({"remark": self._remark} if self._remark and not self._last else {}),
+            **self._news(stats, is_due=is_due),
             **{
                 name: getattr(stats, name) for name in ("batches", "restarts", "skipped", "inexact")
             },
@@ -179,6 +182,27 @@ class RunLog:
             **memory,
         }
         self._log.file.write(self._last)
+
+    def _news(self, stats: Stats, *, is_due: bool) -> Record:
+        """The long parts are written only when they have changed."""
+        transforms = [[t.name, t.file, t.line, round(t.share, 2)] for t in stats.transforms[:12]]
+        parts: Record = {
+            "remark": self._extras().get("remark"),
+            "transforms": is_due and transforms,
+        }
+        parts |= {"remedy": stats.remedy}
+        news = {key: part for key, part in parts.items() if part and part != self._told.get(key)}
+        self._told |= news
+        return news
+
+    @property
+    def path(self) -> str:
+        return str(self._log.file.path)
+
+    def last_batches(self) -> list[str]:
+        with contextlib.suppress(Exception):  # an index may be any object
+            return [f"{self._name}: {each}" for each in self._extras().get("last_batches", ())]
+        return []
 
 
 def _record_of(event: events.Event) -> Record:

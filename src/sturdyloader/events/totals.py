@@ -3,27 +3,25 @@
 import os
 from collections import Counter, deque
 from collections.abc import Callable
+from typing import Any
 
 from sturdyloader import stats
 from sturdyloader.events import bus
 from sturdyloader.events.bus import EventBus
 from sturdyloader.events.pace import Pace
+from sturdyloader.events.repeats import Repeats
 from sturdyloader.events.types import (
     Event,
+    FirstDraws,
     GeneratorUsed,
     Heartbeat,
     InexactRecovery,
-    Notice,
     StatsDue,
+    StreamBegan,
 )
 from sturdyloader.platform.procinfo import allocated_memory
-from sturdyloader.text import private_text
 
 _HEARTBEAT_SECONDS = 2.0
-_SAME_DRAWS = (
-    "all workers draw the same random numbers from {path}, of which each has a copy. Seed it in "
-    "worker_init_fn, from get_worker_info().seed."
-)
 
 
 class Totals:
@@ -37,37 +35,24 @@ class Totals:
         self.has_warned_of_trainer = False
         self.trainers_first_size = 0
         self.batches = 0
-        self.wait_time = 0.0
         self.restarts: Counter[int] = Counter()  # by worker
         self.faults: deque[stats.Fault] = deque(maxlen=20)
         self.inexact = 0
         self.inexact_recoveries: deque[stats.InexactRecovery] = deque(maxlen=20)
         self.has_dumped_core = False
-        self._draws: dict[str, dict[int, int]] | None = {}  # by path and worker, until it warns
+        self.repeats = Repeats(events)
+        self.last_batches: deque[Any] = deque(maxlen=3)  # their indices or names
 
     def note(self, event: Event, worker: int, workers: int) -> None:
         """Count and pass on what a worker has sent."""
-        if isinstance(event, GeneratorUsed):
-            self._compare_draws(event, worker, workers)
+        if isinstance(event, GeneratorUsed | StreamBegan | FirstDraws):
+            self.repeats.note(event, worker, workers)
             return
         if isinstance(event, InexactRecovery):
             self.inexact += 1
             record = stats.InexactRecovery(event.time, worker, str(event.cause), event.consequence)
             self.inexact_recoveries.append(record)
         self.events.emit(event)
-
-    def _compare_draws(self, event: GeneratorUsed, worker: int, workers: int) -> None:
-        if self._draws is not None and workers > 1:
-            checksums = self._draws.setdefault(event.path, {})
-            checksums[worker] = event.checksum
-            if len(checksums) == workers and len({*self._draws.pop(event.path).values()}) == 1:
-                self._draws = None
-                text = private_text.formatted(_SAME_DRAWS, path=private_text.of_path(event.path))
-                self.events.emit(Notice(text, once=True))
-
-    def count_wait(self, seconds: float) -> None:
-        self.wait_time += seconds
-        self.pace.note_wait(seconds)
 
     def count_batch(self, stats_interval: float | None) -> None:
         self.batches += 1

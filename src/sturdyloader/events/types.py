@@ -210,5 +210,19 @@ class GeneratorUsed(Event):
     checksum: int
 
 
+@dataclass(frozen=True)
+class StreamBegan(Event):
+    """The checksum of a worker's first two batches. No sink gets this."""
+
+    checksum: int
+
+
+@dataclass(frozen=True)
+class FirstDraws(Event):
+    """A checksum of what a worker's first batch drew from each generator. No sink gets this."""
+
+    checksums: dict[str | int, int]  # by path, or by the number of a global one
+
+
 def indented(stack: str) -> str:
     return stack and "\n" + textwrap.indent(stack, "  ")

@@ -76,10 +76,22 @@ def _patch_torch(module: ModuleType) -> None:
         return
     stock_init = module._BaseDataLoaderIter.__init__
 
+    @functools.wraps(stock_constructor := module.DataLoader.__init__)
+    def construct(self: Any, *args: Any, **kwargs: Any) -> None:
+        from sturdyloader.dataloader import construction
+
+        stock_constructor(self, *args, **kwargs)
+        if not hasattr(type(self), "stats"):  # ours have a policy of their own
+            construction.note(self, kwargs, _current_policy())
+
     def _get_iterator(self: Any) -> Any:
         from sturdyloader.dataloader import iterators
 
-        if not iterators.uses_threads(self):
+        if not self.num_workers:
+            say_once(
+                "active. A loader has no workers (num_workers=0), so a crash in it ends the run."
+            )
+        elif not iterators.uses_threads(self):
             _confirm()
         return iterators.iterator_for(self, _policy)
 
@@ -110,7 +122,7 @@ def _patch_torch(module: ModuleType) -> None:
             warn_once(f"leaving {name} alone, as {why}. Its workers are not supervised.")
         stock_init(self, loader)
 
-    module.DataLoader._get_iterator = _get_iterator
+    module.DataLoader.__init__, module.DataLoader._get_iterator = construct, _get_iterator
     module._BaseDataLoaderIter.__new__ = staticmethod(__new__)
     module._BaseDataLoaderIter.__init__ = __init__
 

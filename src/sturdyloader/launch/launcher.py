@@ -7,6 +7,7 @@ any other start method than fork it imports none of the user's code. Windows has
 import contextlib
 import functools
 import gc
+import json
 import math
 import os
 import secrets
@@ -18,6 +19,7 @@ from typing import Any, NoReturn
 from sturdyloader.launch import launcher_messages, preloading
 from sturdyloader.launch.user_code import UserCode
 from sturdyloader.platform import exiting, shared_files
+from sturdyloader.platform.ending import Ending
 from sturdyloader.platform.handles import Handle
 from sturdyloader.platform.posix import lifetime, signals
 from sturdyloader.platform.posix.channel import Channel, Waker, wait
@@ -27,6 +29,7 @@ SPARE_DELAY = 1.0
 """Seconds after which a launcher keeps one fork ready for the next restart."""
 
 _SPARE = -1  # its key, which the trainer never uses
+_SCHEDULERS_GRACE = 600.0  # seconds between its SIGTERM and its SIGKILL, at most
 
 
 def run_forked(
@@ -106,8 +109,8 @@ class _Launcher:
         try:
             while not self._control.ended and self._trainer_lives():
                 wait([self._control], self._waker, 0.25)
-                if self._trainer is not None and signals.was_terminated_by(self._trainer):
-                    self._control.send(launcher_messages.Terminated())
+                if (sender := signals.sender_of_sigterm()) is not None:
+                    self._on_sigterm(sender)
                 self._control.flush()
                 self._reap()
                 for message, handles in self._control.take_arrived():
@@ -128,7 +131,25 @@ class _Launcher:
             self._end_what_crashes_left()
             if not self._is_closed:  # the trainer was killed, and nothing is to be left behind
                 lifetime.kill_orphans()
+                self._log_ending()
             lifetime.clean_up_after(os.getpid())  # the trainer may be gone
+
+    def _on_sigterm(self, sender: int) -> None:
+        if sender == self._trainer:
+            self._control.send(launcher_messages.Terminated())
+        else:  # a scheduler signals all processes of a job
+            self._terminated_at = time.monotonic()
+
+    def _log_ending(self) -> None:
+        if self._ending is None:
+            return
+        is_recent = time.monotonic() - self._terminated_at < _SCHEDULERS_GRACE
+        was_terminated = is_recent or signals.sender_of_sigterm() not in (None, self._trainer)
+        if name := "SIGTERM" if was_terminated else self._ending[1].signal():
+            record = {"event": "signal", "time": time.time(), "signal": name}
+            with contextlib.suppress(OSError), open(self._ending[0], "r+") as log:
+                log.seek(0, os.SEEK_END)
+                log.write(f"\n{json.dumps(record)}\n")
 
     def _trainer_lives(self) -> bool:
         # The channel alone is not proof: a fork made outside Python may hold its other end.
@@ -145,6 +166,8 @@ class _Launcher:
             self._send_signal(message.key, message.number)
         elif isinstance(message, launcher_messages.KillTree) and message.key in self._workers:
             lifetime.kill_tree(self._workers[message.key])
+        elif isinstance(message, launcher_messages.LogEnding) and self._trainer is not None:
+            self._ending = message.path, Ending(self._trainer)
         elif isinstance(message, launcher_messages.Close):
             self._is_closed = True
 

@@ -85,6 +85,12 @@ def use_one_thread() -> None:
             library.set_num_threads(1)
 
 
+class LogEnding(NamedTuple):
+    """If a signal ends the trainer, say so in this run log."""
+
+    path: str
+
+
 class Start(NamedTuple):
     key: int
     name: str

@@ -8,7 +8,7 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sturdyloader.events.pace import LoadTime
+from sturdyloader.events.pace import LoadTime, Profile
 from sturdyloader.events.types import Event
 from sturdyloader.policy import Policy
 from sturdyloader.protocol.position import Attempt, Position, Update
@@ -86,6 +86,7 @@ class ResultMessage(NamedTuple):
     slowest: tuple[float, int] = (0, 0)  # a sample's seconds and position
     skips: Sequence[Skip] = ()
     suspects: Sequence[int] = ()  # the positions in the batch that raised
+    profile: Profile | None = None
     during_start: bool = False  # the outcome is what the worker's set-up raised
 
 

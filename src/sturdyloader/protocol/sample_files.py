@@ -1,4 +1,4 @@
-"""The files behind a sample, for datasets that list them as MONAI's and torchvision's do.
+"""The files behind a sample, for datasets that list them, and for wrappers around those.
 
 The engine's thread names samples too, so this runs none of the dataset's code except `length`.
 """
@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import pathlib
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,7 @@ from sturdyloader.text.causes import printable
 Length = Callable[[Any], int | None]
 
 _FILE_NAME = re.compile(r"[^\n]{1,1000}\.[A-Za-z][A-Za-z0-9]{0,7}")
-_MOST = 4
+_MOST, _DEPTH = 4, 3
 _LISTS = (list, tuple, SharedList)
 _INDICES = (*_LISTS, range, np.ndarray, torch.Tensor)
 
@@ -49,7 +50,7 @@ def lengths_now(dataset: Any) -> Length:
                 zip(map(id, part.datasets), np.diff([0, *part.cumulative_sizes]), strict=False)
             )
             waiting += [each for each in part.datasets if type(each) in (Subset, ConcatDataset)]
-        elif _lists(part):
+        elif _lists(part) or _inner(part):
             with contextlib.suppress(Exception):  # a map-style dataset need not have a length
                 lengths[id(part)] = len(part)
     return lambda part: lengths.get(id(part))
@@ -61,15 +62,52 @@ def _names(dataset: Any, index: int, length: Length) -> list[str]:
     if type(dataset) is ConcatDataset:
         part = bisect.bisect_right(ends := dataset.cumulative_sizes, index)
         return _names(dataset.datasets[part], index - (ends[part - 1] if part else 0), length)
-    # In a list of another length, the index means something else.
-    named = [(len(each), _in_record(each[index])) for each in _lists(dataset) if index < len(each)]
-    names = [name for size, names in named if names and size == length(dataset) for name in names]
-    return list(dict.fromkeys(names))
+    return _in_lists(dataset, index, length(dataset), _DEPTH)
 
 
-def _lists(dataset: Any) -> list[Any]:
-    values = (members.attributes(dataset) or {}).copy().values()
-    return [each for each in values if type(each) in _LISTS]
+def _in_lists(owner: Any, index: int, size: int | None, depth: int) -> list[str]:
+    """In a list of another length, the index means something else."""
+    if type(owner) in (Subset, ConcatDataset):
+        is_subset = type(owner) is Subset
+        if size != (len(owner.indices) if is_subset else owner.cumulative_sizes[-1]):
+            return []
+        return _names(owner, index, _size_by_lists)
+    records = [_record(each, index) for each in _lists(owner) if len(each) == size]
+    if names := [name for record in records for name in _in_record(record)]:
+        return list(dict.fromkeys(names))
+    # A wrapper with numbers of its own may reorder the samples.
+    if not depth or any(isinstance(each, int | np.integer | torch.Tensor) for each in records):
+        return []
+    found = [names for each in _inner(owner) if (names := _in_lists(each, index, size, depth - 1))]
+    return found[0] if len(found) == 1 else []
+
+
+def _size_by_lists(owner: Any) -> int | None:
+    sizes = {len(each) for each in _lists(owner) if len(each) and _in_record(_record(each, 0))}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def _lists(owner: Any) -> list[Any]:
+    pandas = sys.modules.get("pandas")
+    kinds = (*_INDICES, getattr(pandas, "Series", None), getattr(pandas, "DataFrame", None))
+    values = (members.attributes(owner) or {}).copy().values()
+    return [each for each in values if type(each) in kinds and getattr(each, "ndim", None) != 0]
+
+
+def _record(records: Any, index: int) -> Any:
+    if type(records).__module__.startswith("pandas"):
+        record = records.iloc[index]
+        return record.tolist() if records.ndim == 2 else record
+    is_text = type(records) is np.ndarray and records.dtype.kind in "UO"
+    return records[index : index + 1].tolist()[0] if is_text else records[index]
+
+
+def _inner(owner: Any) -> list[Any]:
+    """Return the datasets and readers that it holds."""
+    values = itertools.islice((members.attributes(owner) or {}).copy().values(), 64)
+    return [
+        each for each in values if hasattr(type(each), "__getitem__") and members.attributes(each)
+    ]
 
 
 def _in_record(record: Any, depth: int = 2) -> list[str]:

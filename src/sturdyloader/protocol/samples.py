@@ -15,6 +15,8 @@ from sturdyloader.text.private_text import PrivateText, joined, public
 from sturdyloader.transport import codec
 from sturdyloader.transport.exceptions import PackedException
 
+_MOST_NAMED = 64
+
 MOST_IN_A_ROW = 1000
 """Failures in a row after which a source counts as broken."""
 
@@ -101,6 +103,16 @@ class Skip(NamedTuple):
 
     ref: SampleRef
     error: BaseException | PackedException | None
+
+
+def names_of_batch(indices: Any) -> str:
+    """For the run log. An augmenter's keys come in an array, and are the names of cases."""
+    if isinstance(indices, np.ndarray) and indices.dtype.kind == "U":
+        return ", ".join(indices[:_MOST_NAMED].tolist())
+    request = Indices.of(indices)
+    samples = request.plain_indices(not isinstance(request.index, str)) or [_plain(request.index)]
+    names = (public(_named("", each)).strip() for each in samples[:_MOST_NAMED])
+    return ", ".join(names) + ", ..." * (len(samples) > _MOST_NAMED)
 
 
 def key_of(sample: Any) -> Hashable:

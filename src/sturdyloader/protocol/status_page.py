@@ -13,7 +13,7 @@ from sturdyloader.platform.handles import Handle
 
 _PHASE, _POSITION, _SAMPLES, _BEAT, _STOP, _EXITED = range(6)
 _RETIRE, _IDLE_MEMORY, _HANDLES_SIGTERM, _CLAIMED, _RECALLED = range(6, 11)
-_SUSPECT_COUNT, _SUSPECTS = 11, 12
+_PROFILE, _SUSPECT_COUNT, _SUSPECTS = range(11, 14)
 _CLEANING_UP, _CLEANED_UP = 1, 2
 _MOST_SUSPECTS = 9
 _SIZE = 256
@@ -121,6 +121,13 @@ class StatusPage:
     @idle_memory.setter
     def idle_memory(self, size: int) -> None:
         self._fields[_IDLE_MEMORY] = size
+
+    @property
+    def is_asked_to_profile(self) -> bool:
+        return bool(self._fields[_PROFILE])
+
+    def ask_to_profile(self, is_wanted: bool) -> None:
+        self._fields[_PROFILE] = is_wanted
 
     def mark_cleaning_up(self) -> None:
         self._fields[_EXITED] = _CLEANING_UP

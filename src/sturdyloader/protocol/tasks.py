@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
-from sturdyloader.objects.brief import brief
 from sturdyloader.platform.handles import Handle
 from sturdyloader.protocol.position import Attempt, Position
 from sturdyloader.protocol.sample_files import Length
@@ -41,7 +40,7 @@ class Recovery:
         return None
 
     def remedy(self, poison: SampleRef) -> str:
-        return f"To reproduce it, load dataset[{brief(poison.sample)}] in a debugger."
+        return "`sturdyloader.reproduce(loader, error)` loads its batch again, for a debugger."
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,22 @@ class RandomState(NamedTuple):
     def capture(cls, own: "OwnGenerators") -> "RandomState":
         return cls(rng.capture(), own.capture())
 
+    def drawn_until(self, later: "RandomState") -> dict[str | int, int]:
+        """Return a checksum of both states of each generator that has moved.
+
+        The global ones have their numbers for keys.
+        """
+        moved = [path for path in self.own if later.own.get(path, self.own[path]) != self.own[path]]
+        pairs: dict[str | int, Any] = {
+            path: (pickle.loads(self.own[path]), pickle.loads(later.own[path]))
+            for path in moved[:8]
+        }
+        if self.of_globals and later.of_globals and self.of_globals != later.of_globals:
+            both = zip(rng.unpack(self.of_globals), rng.unpack(later.of_globals), strict=True)
+            pairs |= dict(enumerate(both))
+        sums = {key: [_checksum(state) for state in pair] for key, pair in pairs.items()}
+        return {key: first ^ last for key, (first, last) in sums.items() if first != last}
+
     def restore(self, own: "OwnGenerators") -> None:
         if self.of_globals is not None:
             rng.restore(self.of_globals)
@@ -176,6 +192,12 @@ class OwnGenerators:
         for node in self._empty:
             shape.append(type(_look_again(node)))
         return shape
+
+
+def _checksum(state: Any) -> int:
+    """`fingerprint` is slow with the 625 numbers of Python's generator."""
+    is_pythons = type(state) is tuple and len(state) == 3 and type(state[1]) is tuple
+    return hash(state[1]) if is_pythons else fingerprint(state, 0)
 
 
 def _is_own(value: Any) -> bool:

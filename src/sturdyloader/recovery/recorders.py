@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from sturdyloader.errors import LoaderError
-from sturdyloader.events.types import GeneratorUsed
+from sturdyloader.events.types import FirstDraws, GeneratorUsed, StreamBegan
 from sturdyloader.objects.checksum import fingerprint
 from sturdyloader.objects.counters import Numbers
 from sturdyloader.protocol.messages import RetireRequest, WorkerExit
@@ -102,6 +102,7 @@ class MapRecorder(_Anchoring):
     runner: MapRunner
     _latest: Anchor | None = None
     _origin: Anchor | None = None  # until it has been sent
+    _first_random: RandomState | None = None  # until the first batch is done
 
     def __init__(self, job: Job, position: Position, worker: int | None) -> None:
         super().__init__(job, position, worker)
@@ -119,6 +120,7 @@ class MapRecorder(_Anchoring):
         self._own_at_start, self._update["varies"] = self._latest.random.own, self.runner.varies
         if not self.runner.steps:
             self._origin = self._latest._replace(state=None, counters={})
+            self._first_random = self._latest.random
 
     def load(self, request: Request, arena: Arena) -> Any:
         self._loaded += 1
@@ -138,7 +140,11 @@ class MapRecorder(_Anchoring):
             self._note_witness(anchor._replace(first=self.runner.now), is_clean, began)
 
     def take_update(self) -> Update:
-        latest = self._latest
+        latest, first, self._first_random = self._latest, self._first_random, None
+        if first is not None and self._worker is not None:
+            self._job.errors.notify(
+                FirstDraws(first.drawn_until(RandomState.capture(self.runner.own)))
+            )
         if self._worker is None:
             pass
         elif (
@@ -252,6 +258,8 @@ class StreamRecorder(_Anchoring):
             return
         if self._has_state and (self._watcher.has_moved() or not runner.own.are_still_none()):
             update["latest"] = Anchor(Progress(), runner.capture())
+        if now.answers == 2 and now.steps <= 3 and runner.is_in_pass and now.checksum is not None:
+            self._job.errors.notify(StreamBegan(now.checksum))
         # Workers rightly share a shuffle at a pass's start, so only the second batch counts.
         if now.answers and now.steps <= 3:
             before, own = self._own_before, runner.own.capture()

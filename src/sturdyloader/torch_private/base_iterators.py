@@ -158,6 +158,11 @@ def iterable_fetcher(
     return kind.create_fetcher(kind.Iterable, dataset, batched, collate_fn, drop_last)
 
 
+def fetcher_of(loader: AnyLoader) -> Any:
+    arguments = loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last
+    return dataloader._DatasetKind.create_fetcher(loader._dataset_kind, *arguments)
+
+
 def iterator_of(fetcher: Any) -> Any:
     return fetcher.dataset_iter
 

@@ -31,6 +31,10 @@ class Delegating(dataloader._MultiProcessingDataLoaderIter):
             raise StopIteration
         return next(self.inner)
 
+    @property
+    def _runtime(self) -> Any:
+        return getattr(self.inner, "_runtime", None)
+
     def __len__(self) -> int:
         return 0 if self.inner is None else len(self.inner)
 

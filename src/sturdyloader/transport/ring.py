@@ -103,6 +103,9 @@ class Ring:
             if slot.awaited:  # earlier workers wrote it, and the caller may never take it
                 self._let_go(slot)
 
+    def set_in_flight(self, tasks: int) -> None:
+        self._in_flight = tasks
+
     @property
     def budget(self) -> int:
         """How many batches the limits on memory allow."""

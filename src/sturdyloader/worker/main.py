@@ -55,7 +55,9 @@ from sturdyloader.text.units import size_text
 from sturdyloader.transport import codec, exceptions
 from sturdyloader.transport.arena import Arena, SlotWriter
 from sturdyloader.transport.exceptions import PackedException
+from sturdyloader.worker import debugging
 from sturdyloader.worker.job import Job
+from sturdyloader.worker.profiling import Profiler
 
 _RECORDERS = {Reissue: MapRecorder, Replay: StreamRecorder, Reseed: Recorder, Rerun: Recorder}
 
@@ -79,6 +81,7 @@ def main(channel: Channel, open_job: Callable[[], Job]) -> None:
         torch.set_num_threads(1)
     if not config.may_dump_core:
         lifetime.forbid_core_file(os.getpid())
+    debugging.let_breakpoints_use_the_terminal()
     exiting.call_last(page.mark_exited)
 
     def import_job() -> Job:
@@ -110,6 +113,8 @@ class _Worker:
         self._errors = ErrorHandler(config.policy, page, self._notify)
         self._before_probes: RandomState | None = None
         self._draws = config.attempt.draws
+        self._profiler = Profiler(in_worker=True)
+        self._always_profiles = config.policy.profile == "on" and not config.runs_calls
 
     def run(self, open_job: Callable[[], Job]) -> None:
         self._page.enter(Phase.START)
@@ -193,6 +198,8 @@ class _Worker:
         position = None
         suspects: tuple[int, ...] = ()
         self._errors.begin(task.excluded)
+        if profiles := self._always_profiles or self._page.is_asked_to_profile:
+            self._profiler.begin()
         try:
             if task.probe is not None:
                 self._probe(task)
@@ -203,6 +210,10 @@ class _Worker:
         except Exception as error:
             position, suspects = self._page.read().position, self._page.suspects()
             outcome, arena.used, arena.wanted = _pack(error), 0, 0
+        profile = None
+        if profiles:
+            self._profiler.end()
+            profile = self._profiler.take()
         update: Update = (
             self._recorder.take_update() if task.probe is None else {"draws": self._draws}
         )
@@ -211,7 +222,7 @@ class _Worker:
         ]
         usage = slot.size if slot else None, arena.used, arena.wanted, arena.shortage
         times = self._meter.end(), self._page.slowest
-        return ResultMessage(outcome, position, *usage, update, *times, skips, suspects)
+        return ResultMessage(outcome, position, *usage, update, *times, skips, suspects, profile)
 
     def _load(self, task: TaskMessage, arena: Arena) -> Any:
         """Of a task with parts, return the last result, and send the others as they come."""
@@ -270,6 +281,7 @@ def _pack(error: BaseException | PackedException) -> PackedException:
         return error
     if cause := memory.explain_exception(error):
         exceptions.add_note(error, f"sturdyloader: {cause}")
+    debugging.explain(error)
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("sturdyloader."):
         frames = frames.tb_next

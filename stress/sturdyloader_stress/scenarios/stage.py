@@ -60,6 +60,7 @@ class Options:
     seed: int = 0
     soak: float | None = None
     dataset: str | None = None
+    path: str | None = None
     place: Place = field(default_factory=Place)
 
 

@@ -9,8 +9,11 @@ import itertools
 import math
 import os
 import pkgutil
+import tempfile
 import time
+import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +61,8 @@ def _sweep(stage: Stage, batch_size: int, elements: int) -> str:
         loader = stage.loader(pattern, batch_size, num_workers=workers)
         measure(stage, pattern.checked(loader, batch_size), workers, stage.scaled(1), 2 * workers)
     best = max(stage.throughput, key=lambda point: point["rate"])
-    return f"{number_text(best['rate'])} batches/s with {counted(int(best['workers']), 'worker')}"
+    rates = number_text(best["rate"]), number_text(best["rate"] * 4 * batch_size * elements / MIB)
+    return f"{rates[0]} batches/s ({rates[1]} MiB/s) with {counted(int(best['workers']), 'worker')}"
 
 
 @scenario(90)
@@ -77,6 +81,48 @@ def throughput_images(stage: Stage) -> str:
 def throughput_tiny(stage: Stage) -> str:
     """Batches of 8 KiB."""
     return _sweep(stage, 8, 256)
+
+
+@dataclass
+class _Files:
+    """Each is dropped from the page cache before it is read, where the system allows that."""
+
+    paths: list[Path]
+
+    def __len__(self) -> int:
+        return ENDLESS
+
+    def __getitem__(self, index: int) -> int:
+        with open(self.paths[index % len(self.paths)], "rb") as file:
+            if advise := getattr(os, "posix_fadvise", None):
+                advise(file.fileno(), 0, 0, vars(os)["POSIX_FADV_DONTNEED"])
+            return zlib.crc32(file.read())
+
+
+@scenario(300, needs="path")
+def throughput_storage(stage: Stage) -> str:
+    """Files of 1 MiB in the folder of --path, written once and read by a range of workers."""
+    draws = np.random.default_rng(stage.options.seed)
+    with tempfile.TemporaryDirectory(prefix="sturdyloader-stress-", dir=stage.options.path) as name:
+        paths, checksums = [Path(name, str(n)) for n in range(stage.scaled(64))], []
+        for path in paths:
+            with open(path, "wb") as file:
+                checksums.append(zlib.crc32(content := draws.bytes(MIB)))
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+
+        def checked(found: Any, path: Path, wanted: int) -> None:
+            if found != wanted:
+                raise Failed(f"{path} was read with other bytes than were written.")
+
+        for workers in _worker_counts(stage.options, MIB):
+            found = stage.loader(_Files(paths), None, num_workers=workers)
+            reads = map(checked, found, itertools.cycle(paths), itertools.cycle(checksums))
+            measure(stage, reads, workers, stage.scaled(1), 2 * workers)
+            del found, reads  # its workers end before the folder goes
+    best = max(stage.throughput, key=lambda point: point["rate"])
+    return f"{number_text(best['rate'])} MiB/s with {counted(int(best['workers']), 'worker')}"
 
 
 def _nnunet(name: str) -> Any:

@@ -15,12 +15,12 @@ pytestmark = pytest.mark.portable
     [(2, 0.9, "short of CPU"), (12, 0.3, "short of CPU"), (12, 0.1, "waiting on storage")],
 )
 def test_the_verdict_on_four_cores_that_hide_their_queue(workers, cpu, verdict, monkeypatch):
-    monkeypatch.setattr("sturdyloader.events.pace.usable_cpus", lambda: 4)
+    monkeypatch.setattr("sturdyloader.events.waits.usable_cpus", lambda: 4)
     clock = types.SimpleNamespace(monotonic=itertools.count(1).__next__)
     monkeypatch.setattr("sturdyloader.events.pace.time", clock)
     pace = Pace()
     for worker in range(workers):
-        pace.note_load_time(worker, (1.0, cpu, 0.0))
+        pace.note_load_time(worker, (workers, workers * cpu, 0.0))
         pace.note_wait(1.0)
         pace.note_delivery()
-    assert pace.verdict == verdict
+    assert pace.recent.verdict(workers) == verdict

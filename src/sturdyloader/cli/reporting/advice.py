@@ -1,6 +1,7 @@
 """What to change, in terms of the settings that this run's user has."""
 
 from sturdyloader.events.records import Record
+from sturdyloader.events.waits import CAUSES
 from sturdyloader.text.units import counted
 
 _NEARLY_FULL = 0.9
@@ -46,13 +47,16 @@ def advise(run: Record) -> list[str]:
     if "saw the trainer grow" in actions:
         advice.append("The trainer itself grew. Look for batches, losses or outputs that it keeps.")
     match run["waiting"]["verdict"]:
-        case "short of CPU" | "waiting on storage" | "waiting now and then" if _are_brief(loader):
+        case verdict if verdict in (*CAUSES, "waiting now and then") and _are_brief(loader):
             advice.append(
                 f"{loader['count']:,} loaders each started workers for a few batches. Keep one "
                 "loader and its workers (persistent_workers=True), or load those without workers."
             )
+        case "starting epochs" | "slow sampler" | "slow samples" if loader["remedy"]:
+            advice.append(loader["remedy"])
         case "short of CPU":
-            advice.append(_for_cpu(processes[0], job, setting, is_full))
+            measured = "" if is_full else loader["remedy"]
+            advice.append(measured or _for_cpu(processes[0], job, setting, is_full))
             if is_nnunet:
                 advice.append(
                     "See that nnU-Net's training log says `fast augmentation is on`. If it is "
@@ -60,6 +64,7 @@ def advise(run: Record) -> list[str]:
                 )
         case "waiting on storage":
             more = "" if is_full else f", or raise {setting} from {loader['workers']}"
+            advice += [loader["remedy"]] * bool(loader["remedy"] and not is_full)
             data = "nnUNet_preprocessed" if is_nnunet else "the data"
             advice.append(f"Copy {data} to a local disk{more}.")
             if setting == "num_workers":

@@ -32,6 +32,10 @@ def _show(section: sections.Section) -> None:
         output.paragraph(Styled(f"  {row.when}  " if row.when else "  - "), row.text, "    ")
         for line in row.details:
             output.say(f"      {line}")
+    for loader, transforms in section.bars:
+        output.say(f"  The workers' time in {loader}:")
+        for each in transforms:
+            output.say(f"      {each['share']:4.0%}  {each['name']}  {each['file']}:{each['line']}")
 
 
 def render(report: Record) -> str:

@@ -29,7 +29,15 @@ VERSION = 1
 
 
 # A job is described by the first of these that is true of one of its processes.
-_PRECEDENCE = ["running", "probably running", "failed", "unknown", "interrupted", "exited"]
+_PRECEDENCE = [
+    "running",
+    "probably running",
+    "failed",
+    "unknown",
+    "terminated",
+    "interrupted",
+    "exited",
+]
 _SILENCE = 120.0  # seconds, besides the time between figures, for pauses and unequal clocks
 
 
@@ -110,12 +118,16 @@ def describe_job(job: list[Process], now: float) -> Record:
 
 def memory_of(reading: Figures) -> Record:
     sizes = {name: int(getattr(reading, name)) for name in ("memory", "limit", "trainer_memory")}
+    sizes["worker_memory"] = int(reading.extras.get("worker_memory") or 0)
     return {"time": reading.time, **sizes, "limit_from": reading.limit_from}
 
 
 def _ending(process: Process, now: float) -> Record:
     end = process.end or {}
-    if process.end is None:
+    signal = process.signal["signal"] if process.signal and process.end is None else ""
+    if signal:
+        how = "terminated" if signal == "SIGTERM" else "unknown"
+    elif process.end is None:
         how = _without_end(process, now)
     else:
         how = end["how"] if end["how"] in ("failed", "interrupted", "exited") else "unknown"
@@ -125,6 +137,8 @@ def _ending(process: Process, now: float) -> Record:
         "began": process.began,
         "last_time": process.last_time,
         **{key: end.get(key, "") for key in ("error", "text", "stack")},
+        "signal": signal,
+        "last_batches": end.get("last_batches", "").splitlines(),
         "epoch": max((each.extras.get("epoch") or 0 for each in process.figures), default=0)
         or None,
         "last_memory": memory_of(process.figures[-1]) if process.figures else None,

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 
 from sturdyloader.cli.reporting.reading import Figures, Process
 from sturdyloader.events.records import Record
+from sturdyloader.events.waits import CAUSES, TOLERABLE
 
-_TOLERABLE_WAIT = 0.1  # as for `stats()`
-_CAUSES = ("short of CPU", "waiting on storage")
 _MOST_OF_A_CLASS = 4  # loaders that are listed by name
 
 
@@ -23,6 +22,7 @@ class _Loader:
     workers: float = 0
     waits: dict[str, float] = field(default_factory=dict)  # seconds, by verdict
     extras: Record = field(default_factory=dict)  # the latest of each
+    remedies: dict[str, str] = field(default_factory=dict)  # by verdict
 
 
 def totals(processes: list[Process]) -> Record:
@@ -63,6 +63,8 @@ def _of_process(process: Process) -> Record:
         if figures.waited and (waited or figures.batches > loader.last.batches):
             seconds = figures.time - process.began
         loader.extras |= figures.extras
+        if "remedy" in figures.extras:
+            loader.remedies[figures.verdict] = figures.extras["remedy"]
         loader.last, loader.workers = figures, max(loader.workers, figures.workers)
     rows = [_row(name, group, seconds) for name, group in _listed(loaders)]
     rows.sort(key=lambda row: -row["waited"])
@@ -99,12 +101,12 @@ def _row(name: str, group: list[_Loader], seconds: float) -> Record:
     waits: dict[str, float] = defaultdict(float)
     for loader in group:
         for verdict, part in loader.waits.items():
-            waits[verdict if verdict in _CAUSES else "waiting now and then"] += part
+            waits[verdict if verdict in CAUSES else "waiting now and then"] += part
     if batches < 2:
         verdict = "too early to tell"
     elif not waited:
         verdict = "not measured"
-    elif share < _TOLERABLE_WAIT:
+    elif share < TOLERABLE:
         verdict = "keeping up"
     else:
         verdict = max(waits, key=waits.__getitem__, default="waiting now and then")
@@ -118,6 +120,8 @@ def _row(name: str, group: list[_Loader], seconds: float) -> Record:
         "verdict": verdict,
         "epoch": group[-1].extras.get("epoch"),
         "remark": group[-1].extras.get("remark", ""),
+        "remedy": group[-1].remedies.get(verdict, ""),
+        "transforms": group[-1].extras.get("transforms", []),
     }
 
 

@@ -97,7 +97,7 @@ class Figures(NamedTuple):
 
 _texts_of = operator.itemgetter(*Figures._fields[:3])
 _numbers_of = operator.itemgetter(*Figures._fields[3:-1])
-_EXTRAS: dict[str, type] = {"epoch": int, "remark": str}
+_EXTRAS: dict[str, type] = {"epoch": int, "remark": str, "remedy": str, "worker_memory": float}
 
 # The keys of each event. One that is absent becomes None, or for a text "".
 _COMMON: dict[str, type] = {"loader": str, "text": str, "worker": int, "pid": int, "epoch": int}
@@ -116,7 +116,8 @@ _KEYS: dict[str, dict[str, type]] = {
     "inexact": _COMMON | {"cause": str, "consequence": str},
     "memory": _COMMON | {"action": str},
     "warning": _COMMON,
-    "end": dict.fromkeys(("how", "error", "text", "stack"), str),
+    "end": dict.fromkeys(("how", "error", "text", "stack", "last_batches"), str),
+    "signal": {"signal": str},
 }
 
 
@@ -130,6 +131,7 @@ class Process:
     figures: list[Figures] = field(default_factory=list)
     events: list[Record] = field(default_factory=list)
     end: Record | None = None
+    signal: Record | None = None  # that ended it, as its launcher saw
 
     @property
     def rank(self) -> int | None:
@@ -142,7 +144,7 @@ class Process:
 
     @property
     def last_time(self) -> float:
-        records = [self.header, *self.events[-1:], *filter(None, [self.end])]
+        records = [self.header, *self.events[-1:], *filter(None, [self.end, self.signal])]
         times = [each["time"] for each in records] + [each.time for each in self.figures[-1:]]
         return float(max(times))
 
@@ -200,6 +202,8 @@ def _read_file(path: Path, lines: Iterable[str], processes: dict[object, Process
             process.figures.append(record)
         elif record["event"] == "end":
             process.end = record
+        elif record["event"] == "signal":
+            process.signal = record
         else:
             process.events.append(record)
     if process is None:
@@ -232,6 +236,16 @@ def _parse(line: str) -> Figures | Record | None:
         if not (sum(numbers) < 2**70 and min(numbers) >= 0):
             raise ValueError("no quantity")
         extras = {key: _value(record[key], kind) for key, kind in _EXTRAS.items() if key in record}
+        if "transforms" in record:
+            extras["transforms"] = [
+                {
+                    "name": str(name),
+                    "file": str(file),
+                    "line": int(line),
+                    "share": min(max(_value(share, float), 0), 1),
+                }
+                for name, file, line, share in record["transforms"]
+            ]
         return Figures._make((*map(str, _texts_of(record)), *numbers, extras))
     if record["event"] == "start" and record["format"] != FORMAT:
         raise ValueError("another program's")

@@ -19,6 +19,7 @@ _ENDINGS = {
     "probably running": ("is probably still running", "plain"),
     "failed": ("failed", "bad"),
     "unknown": ("stopped without saying why", "bad"),
+    "terminated": ("was ended by SIGTERM", "warning"),
     "interrupted": ("was interrupted", "warning"),
     "exited": ("ended without an exception", "good"),
 }
@@ -26,6 +27,9 @@ _WAITS = {
     "keeping up": "Loading kept up.",
     "short of CPU": "Loading was short of CPU.",
     "waiting on storage": "Loading was waiting on storage: a disk, a network or a lock.",
+    "starting epochs": "That was mostly at the start of epochs.",
+    "slow sampler": "That was mostly for the sampler.",
+    "slow samples": "That was mostly for a few slow samples.",
     "waiting now and then": "That was for workers to start or in short spells.",
 }
 
@@ -44,6 +48,7 @@ class Section:
     summary: str
     mood: str = "plain"
     rows: list[Row] = field(default_factory=list)
+    bars: list[tuple[str, list[Record]]] = field(default_factory=list)  # transforms, by loader
 
     def __post_init__(self) -> None:
         self.title, self.summary = _shortened(self.title), _shortened(self.summary)
@@ -125,6 +130,8 @@ def _ending(run: Record, most: int) -> Section:
         alike.setdefault((process["how"], process["error"]), []).append(process)
     for group in list(alike.values())[:most]:
         section.add(group[0]["last_time"], *_end_of(group))
+        if batches := group[0]["last_batches"]:
+            section.add(None, "The samples of its last batches, with the latest last:", *batches)
     return section
 
 
@@ -139,11 +146,17 @@ def _end_of(group: list[Record]) -> list[str]:
     text = f"{who}{place and f' ({place})'} {_ENDINGS[how][0]}"
     if how == "failed":
         return [f"{text}: {first['text']}", first["stack"]]
+    if how == "terminated":
+        return [f"{text}, as from a time limit, `scancel`, a preemption or `kill`."]
     if how == "probably running":
         return [f"{text}: it is on another host, and wrote this recently."]
     if how != "unknown":
         return [f"{text}."]
-    text += ". This is the time of its last line."
+    text += (
+        f". It had {first['signal']}."
+        if first["signal"]
+        else ". This is the time of its last line."
+    )
     uses = [each["last_memory"] for each in group if each["last_memory"]]
     use = max(uses, key=lambda each: each["memory"] / (each["limit"] or 1), default=None)
     if use:
@@ -281,6 +294,9 @@ def _inexact(run: Record, most: int) -> Section:
 def _memory(run: Record, most: int) -> Section:
     peak, actions = run["memory"]["peak"], run["memory"]["actions"]
     text = f"The highest reading was {memory_text(peak)}." if peak else "There is no reading."
+    if peak:
+        text += f" This job's trainer then had {size_text(peak['trainer_memory'])} resident"
+        text += f", and a loader's workers {size_text(peak['worker_memory'])}."
     if not actions:
         text += " No step to save memory was recorded."
     section = Section("Memory", text, "warning" if actions or is_nearly_full(peak) else "good")
@@ -325,6 +341,8 @@ def _waiting(run: Record, most: int) -> Section:
         section.add(
             None, f"{name}: {work}, {duration_text(each['waited'])} of waiting.", each["remark"]
         )
+        if each["transforms"]:
+            section.bars.append((each["loader"], each["transforms"][:most]))
     return section
 
 

@@ -1,13 +1,17 @@
-"""A dataset from `module:callable` as something to scan."""
+"""A dataset from `module:callable`, or a folder of pictures, as something to scan."""
 
+import importlib.util
 import os
 import pkgutil
+import re
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from PIL import Image
 from torch.utils.data import IterableDataset
 
 from sturdyloader.bad_samples.findings import MALFORMED, Finding, Overview, ScanUsageError, examine
@@ -20,13 +24,14 @@ from sturdyloader.protocol.samples import MOST_IN_A_ROW, SampleRef
 
 Checks = Sequence[Finite | Labels | SameShape]
 
+_PICTURES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
 _PAIRS = (("image", "label"), ("image", "mask"), ("data", "seg"))
 
 
 def open_dataset(target: str, checks: Checks, pair: tuple[Any, Any] | None) -> "Indexed | Streamed":
     sys.path.insert(0, os.getcwd())  # as `python -m` would
     try:
-        factory = pkgutil.resolve_name(target)
+        factory = pkgutil.resolve_name(_importable(target))
     except (ImportError, AttributeError, ValueError) as error:
         raise ScanUsageError(f"cannot find {target}: {error}.") from None
     except Exception as error:
@@ -50,6 +55,42 @@ def open_dataset(target: str, checks: Checks, pair: tuple[Any, Any] | None) -> "
     )
 
 
+def _importable(target: str) -> str:
+    """Turn path/file.py:function into module:function."""
+    file, _, function = target.rpartition(":")
+    if not file.endswith(".py"):
+        return target
+    if not os.path.isfile(file):
+        raise ImportError(f"there is no file {file}")
+    sys.path.insert(0, os.path.dirname(os.path.abspath(file)))
+    name = re.sub(r"\W|^(?=\d)", "_", Path(file).stem)
+    name += "_scanned" * (name in sys.modules)
+    spec: Any = importlib.util.spec_from_file_location(name, os.path.abspath(file))
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+    return f"{name}:{function}"
+
+
+@dataclass
+class Pictures:
+    """Those in a folder and its subfolders."""
+
+    paths: list[str]
+
+    @classmethod
+    def under(cls, folder: str) -> "Pictures":
+        walk = os.walk(folder, followlinks=True)
+        paths = (os.path.join(root, name) for root, _, names in walk for name in names)
+        return cls(sorted(path for path in paths if Path(path).suffix.lower() in _PICTURES))
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> None:
+        with Image.open(self.paths[index]) as picture:
+            picture.load()
+
+
 def _parts(sample: Any, field: batch_fields.Field) -> list[Any]:
     """Return the crops if the sample is a list of them, as MONAI makes, and `field` is a key."""
     step = field[0] if isinstance(field, tuple) else field
@@ -71,7 +112,9 @@ class _Examiner:
 
     @property
     def overview(self) -> Overview:
-        has_labels = any(isinstance(check, Labels) for check in self.checks)
+        has_labels = isinstance(self.dataset, Pictures) or any(
+            isinstance(check, Labels) for check in self.checks
+        )
         return Overview(
             notes=[] if has_labels else ["Labels were not checked. Name them with --labels."]
         )

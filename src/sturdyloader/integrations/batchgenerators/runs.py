@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -45,6 +46,7 @@ class Run:
     ordered = False
 
     def __init__(self, augmenter: Any, policy: Policy, checks: Sequence[Check]) -> None:
+        _apply_number_of_workers(augmenter, policy, ordered=self.ordered)
         self._workers = workers = int(augmenter.num_processes)
         if workers < 0:
             raise ValueError(f"num_processes must be 0 or more, not {workers}.")
@@ -61,6 +63,7 @@ class Run:
         self.group = runtime_of(augmenter).start_workers(job, spec, policy)
         self._echo = runtime_of(augmenter).log.echo
         self._handover = Handover()
+        self._last_batches = runtime_of(augmenter).totals.last_batches
         self._worker_raised = False
         self._lock = locks.RLock()  # the stock augmenters may be read from several threads
         self._fill(in_flight)
@@ -74,12 +77,15 @@ class Run:
 
     def next_batch(self) -> Any:
         with self._lock, ErrorsLogged(self._echo):
-            handover = self._handover
+            handover, began = self._handover, time.monotonic()
             handover.check()
             while handover.result is None:
                 handover.take(self.group.peek(self._due()), self._advance)
             self._worker_raised = handover.result.error is not None
             batch = handover.value()
+            self.group.count_delivery(began)
+            if type(batch) is dict and "keys" in batch:
+                self._last_batches.append(batch["keys"])
             handover.result = None
             return batch
 
@@ -193,8 +199,9 @@ def _job_for(
 ) -> AugmenterJob:
     trainer = calling_trainer()
     catalog = nnunet_sources.describe(source, trainer, checked=policy.nnunet_checks)
+    runtime = runtime_of(augmenter)
+    runtime.totals.pace.setting = "num_processes" if trainer is None else "nnUNet_n_proc_DA"
     if trainer is not None:
-        runtime = runtime_of(augmenter)
         runtime.name = role_of(trainer, augmenter)
         runtime.epoch = functools.partial(_epoch_of, weakref.ref(trainer))
         runtime.log.echo = log_writer(trainer)
@@ -210,7 +217,7 @@ def _job_for(
     is_free = job.is_seeded or (getattr(augmenter, "num_processes", 0) > 0 and not has_own_seeds)
     if catalog is not None and {"auto": is_free, "on": True}.get(policy.fast_augmentation):
         job.acceleration, line = accelerate(source)
-        runtime_of(augmenter).remark = line
+        runtime.remark = line
         log.say_once(line)
         if write := log_writer(trainer):
             write(line)
@@ -224,6 +231,12 @@ def _tell_trainer(
         guard_of(trainer, lambda: policy).learn(source._data, catalog, skips)
     if policy.nnunet_checks and (folder := catalog.files[0].folder).is_dir():
         require_all_cases(DatasetFiles(folder.parent), folder, set(cases_in(folder)))
+
+
+def _apply_number_of_workers(augmenter: Any, policy: Policy, *, ordered: bool) -> None:
+    """Not where the number decides which batches there are."""
+    if policy.num_workers and not ordered and all(seed is None for seed in augmenter.seeds):
+        augmenter.num_processes, augmenter.seeds = policy.num_workers, [None] * policy.num_workers
 
 
 def _seeds_for(augmenter: Any, job: AugmenterJob, policy: Policy) -> Seeds | None:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import threading
+import time
 import types
 from collections import deque
 from collections.abc import Callable
@@ -155,12 +156,15 @@ class Workers:
         """Return the next item of torchdata's queue of results."""
         if self._answers:
             return self._answers.popleft()
+        began = time.monotonic()
         while self._messages:
             due = next(iter(self._messages)) if self._ordered else None
             result = self._group.peek(due, self._timeout)
             answer = self._answer(self._messages[result.task_id], result)
             self._group.remove(result)
             del self._messages[result.task_id]
+            if result.error is None and not result.is_empty:
+                self._group.count_delivery(began)
             if answer is not None:
                 return answer
         raise interrupted()  # only that can have lost the answer that torchdata is waiting for

@@ -36,7 +36,8 @@ class Survey:
         if not any(self.contents[folder] for folder in self.folders):
             raise ScanUsageError(
                 f"{target} holds no preprocessed cases (b2nd, npz or npy). Run nnUNetv2_preprocess "
-                "first. For images to predict, add --model."
+                "first. For images to predict, add --model. For any other dataset, give a "
+                "function that returns it, as module:callable."
             )
         self.described = self.dataset.described
         if path.exists():

@@ -6,6 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from sturdyloader.bad_samples.findings import Finding, Overview, ScanUsageError, listed
+from sturdyloader.nnunet.dataset_files import FINGERPRINT
 from sturdyloader.nnunet.scan import installed, raw, staleness
 from sturdyloader.nnunet.scan.cases import Case
 from sturdyloader.nnunet.scan.preprocessed import Survey, has_cases
@@ -94,6 +95,10 @@ class Cases:
             are_all = len(self._facts) == len(self._raw)
             for note in raw.suspicions(self._facts, declared, are_all=are_all):
                 self.overview.note(note)
+
+
+def is_nnunets(folder: Path) -> bool:
+    return raw.is_raw(folder) or has_cases(folder) or (folder / FINGERPRINT).exists()
 
 
 def locate(target: str) -> Path:

@@ -110,13 +110,14 @@ def set_up_launcher() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
-def was_terminated_by(pid: int) -> bool:
-    """In the launcher."""
+def sender_of_sigterm() -> int | None:
+    """In the launcher. Return None unless one has come since the last call."""
     if sys.platform != "linux" or not IS_LINUX:
-        return False
-    if (found := signal.sigtimedwait([signal.SIGTERM], 0)) is not None:
-        _note(signal.SIGTERM, None)
-    return found is not None and found.si_pid == pid
+        return None
+    if (found := signal.sigtimedwait([signal.SIGTERM], 0)) is None:
+        return None
+    _note(signal.SIGTERM, None)
+    return found.si_pid
 
 
 class Witness:
