@@ -161,7 +161,7 @@ def test_a_poison_sample_is_narrowed_from_its_batch_and_named(dataset, tmp_path,
     functions = [line.rpartition(" ")[2] for line in stack]
     assert functions[-4:] == ["__getitem__", "__call__", "decode_volume", "segfault"]
     assert "pytest" not in error.stack
-    assert "load dataset[14] in a debugger" in advice
+    assert "reproduce(loader, error)" in advice
     assert [batch["index"][0] for batch in batches] == [16, 20]
 
 

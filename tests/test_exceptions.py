@@ -145,7 +145,7 @@ def test_the_sample_is_named_through_a_subset_and_the_batch_where_it_cannot_be()
     error = raised_by(None, Subset(Noisy(9, fail_at_five), [8, 7, 5, 1]), batch_size=4)
     assert "loading sample 2 " in error.__notes__[-1]
     error = raised_by(None, NoisyTogether(9, fail_at_five), batch_size=4)
-    assert "the batch of samples [4, 5, 6, 7]" in error.__notes__[-1]
+    assert "loading sample 5 " in error.__notes__[-1]
     error = raised_by(int, batch_size=2, collate_fn=lambda samples: 1 / 0)
     assert "the batch of samples [0, 1]" in error.__notes__[-1]
 

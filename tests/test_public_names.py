@@ -20,7 +20,8 @@ def fields(cls):
 def test_the_package():
     assert " ".join(sturdyloader.__all__) == (
         "BadBatch DataLoader LoaderError MultiThreadedAugmenter NonDetMultiThreadedAugmenter "
-        "Policy Pool SharedList StatefulDataLoader Stats WorkerCrashed WorkerHung checks install"
+        "Policy Pool SharedList StatefulDataLoader Stats WorkerCrashed WorkerHung checks install "
+        "reproduce stats_of"
     )
     checks = sturdyloader.checks
     assert {
@@ -67,14 +68,14 @@ def test_settings_and_statistics():
         "fast_augmentation fetch_threads "
         "fresh_workers hang_timeout log_dir "
         "max_restarts max_skipped max_worker_memory memory_limit "
-        "nnunet_checks "
-        "on_error on_replay_failure replay_timeout restart_window retries retry_delay reuse_memory "
-        "ring_memory stall_timeout stall_warning start_method stats_interval"
+        "nnunet_checks num_workers "
+        "on_error on_replay_failure profile replay_timeout restart_window retries retry_delay "
+        "reuse_memory ring_memory seed stall_timeout stall_warning start_method stats_interval"
     )
     assert fields(sturdyloader.Stats) == (
-        "batches batches_per_second faults inexact inexact_recoveries restarts ring_fill "
-        "ring_memory ring_slots skipped skipped_samples slowest_samples verdict wait_share "
-        "wait_time workers"
+        "batches batches_per_second faults inexact inexact_recoveries remedy restarts ring_fill "
+        "ring_memory ring_slots skipped skipped_samples slowest_samples transforms verdict "
+        "wait_share wait_time waits workers"
     )
 
 
@@ -85,8 +86,10 @@ def test_the_commands():
     }
     assert "--on-error" in flags.pop("run")  # the rest follow from Policy
     assert flags == {
-        "scan": "--bound --configuration --json --labels --same-shape --timeout --workers target",
+        "scan": "--bound --configuration --json --labels --model --same-shape --timeout "
+        "--workers target",
         "report": "--html --json folder",
         "doctor": "--html --json --wait",
-        "stress": "--compare --dataset --html --json --list --only --quick --seed --soak --wait",
+        "stress": "--compare --dataset --html --json --list --only --path --quick --seed --soak "
+        "--wait",
     }

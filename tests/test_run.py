@@ -62,7 +62,7 @@ def test_an_existing_sitecustomize_still_runs_once_even_under_two_runs(tmp_path)
     program = "import sitecustomize, sys; print(sitecustomize.MINE, sys.meta_path[0].__module__)"
     command = [*RUN, *RUN, sys.executable, "-c", program]
     done = run(command, env=environment(PYTHONPATH=str(tmp_path)))
-    assert done.stdout == "custom custom custom 1 sturdyloader.integrations.install\n"
+    assert done.stdout == "custom custom custom 1 sturdyloader.import_hook\n"
 
 
 def test_an_environment_without_sturdyloader_says_so_when_it_matters(tmp_path):

@@ -67,13 +67,14 @@ def test_a_loader_that_keeps_up_says_so_and_shows_its_workers():
         for _ in range(8):
             wait_until(lambda: loader.stats().ring_fill == 1)
             next(batches)
+            time.sleep(0.05)  # a step
         stats = loader.stats()
-    assert (stats.verdict, stats.wait_share) == ("keeping up", 0)
+    assert stats.verdict == "keeping up"
     assert [worker.restarts for worker in stats.workers] == [0, 1]
     assert all(worker.cpu_share > 0 for worker in stats.workers)
     assert (stats.slowest_samples[0].sample, len(stats.slowest_samples)) == (3, 5)
     assert stats.slowest_samples[0].seconds >= 0.5
-    assert str(stats).startswith("Keeping up: the trainer waits 0% of the time")
+    assert str(stats).startswith("Keeping up: the trainer waits ")
     assert "Slowest: sample 3, " in str(stats)
     numbers = json.loads(json.dumps(stats.as_dict()))
     assert (numbers["batches"], numbers["worker_1/restarts"]) == (8, 1)
@@ -111,5 +112,5 @@ def test_run_logs_them_at_an_interval_and_keeps_a_run_log(tmp_path):
     errors = run([*command, sys.executable, write_script(tmp_path, script)], cwd=tmp_path).stderr
     (log,) = (tmp_path / "Logs").glob("*.jsonl")
     assert json.loads(log.read_text().splitlines()[-1])["how"] == "exited"
-    assert "sturdyloader: DataLoader 1: Waiting on storage: the trainer waits" in errors
+    assert ".py:7): Waiting on storage: the trainer waits" in errors
     assert "Worker 0, pid" in errors

@@ -293,3 +293,15 @@ def test_the_suite_drives_loaders_only_through_public_names():
         text = re.sub(rf"from sturdyloader\.({shared})\b", "", path.read_text())
         assert not re.search(r"(from|import) sturdyloader\.|from sturdyloader ", text), path
         assert set(re.findall(r"\bsturdyloader\.(\w+)", text)) <= set(sturdyloader.__all__), path
+
+
+@pytest.mark.slow
+def test_storage_is_measured_with_temporary_files_and_workers_are_advised_as_measured(tmp_path):
+    (storage := tmp_path / "storage").mkdir()
+    options = ["--quick", "--only", "throughput-images", "--path", storage, "--json", "out.json"]
+    output = run([sys.executable, "-m", "sturdyloader", "stress", *options], cwd=tmp_path).stdout
+    (node,) = json.loads((tmp_path / "out.json").read_text())["nodes"]
+    assert [each["status"] for each in node["results"]] == ["passed"] * 2
+    assert all("MiB/s" in each["detail"] for each in node["results"])
+    assert "as measured" in output and 0 <= node["busy_share"] <= 1
+    assert not list(storage.iterdir())

@@ -35,7 +35,7 @@ def build(command: str, records: dict[int, Record], size: int) -> Record:
 
 
 def best_workers(node: Record) -> int | None:
-    """Return the fewest that came near the best rate, in the most lifelike scenario that has run."""
+    """Return the fewest that came near the best rate, in the most lifelike scenario run."""
     results = {each["scenario"]: each for each in node["results"] if each["loader"] == OURS}
     for name in "throughput-nnunet", "throughput-images", "throughput-volumes":
         if points := results.get(name, {}).get("throughput"):
@@ -47,7 +47,8 @@ def best_workers(node: Record) -> int | None:
 def advice_for(node: Record) -> str:
     text = ""
     if workers := node.get("recommended_workers"):
-        text = f"Recommended workers per rank: {workers}{', as measured' * node.get('is_measured', False)}."
+        source = ", as measured" if node.get("is_measured") else ""
+        text = f"Recommended workers per rank: {workers}{source}."
     if (share := node.get("busy_share", 0)) > _BUSY:
         text += (
             f" The node's cores were {share:.0%} busy at the start, so its rates may be too low."

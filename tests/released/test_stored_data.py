@@ -51,7 +51,16 @@ def test_a_stored_run_log_gives_the_report_that_its_release_made_of_it(tmp_path)
 
     command = ["report", str(FIXTURES / "0.3.0/logs"), "--json", str(tmp_path / "report.json")]
     assert CliRunner().invoke(main, command).exit_code == 0
-    assert facts(tmp_path / "report.json") == facts(FIXTURES / "0.3.0/report.json")
+    then = facts(FIXTURES / "0.3.0/report.json")
+    assert without_new_keys(facts(tmp_path / "report.json"), then) == then
+
+
+def without_new_keys(now, then):
+    if isinstance(then, dict):
+        return {key: without_new_keys(now[key], value) for key, value in then.items()}
+    if isinstance(then, list | tuple):
+        return type(then)(without_new_keys(*pair) for pair in zip(now, then, strict=True))
+    return now
 
 
 @pytest.mark.parametrize(

@@ -74,10 +74,11 @@ class Depth:
             self._restart()
             return
         self._batches += 1
+        ready = self._group.ready
         if waited > _LEAST_STALL:
             self._on_stall(waited)
-        if self.extra:
-            self._fewest_ready = min(self._fewest_ready, self._group.ready)
+        self._was_ahead |= ready >= self._usual - 1
+        self._fewest_ready = min(self._fewest_ready, ready)
         if self._batches >= _CALM:
             if self.extra and (self._fewest_ready > self.extra / 2 or self._are_workers_busy()):
                 self._set(self.extra // 2)
@@ -86,15 +87,20 @@ class Depth:
     def _restart(self) -> None:
         self._began, self._busy = time.monotonic(), self._pace.busy
         self._batches, self._stalled, self._fewest_ready = 0, 0.0, math.inf
+        self._stalls, self._was_ahead, self._pace.longest_load = 0, False, 0
 
     def _on_stall(self, waited: float) -> None:
-        elapsed = time.monotonic() - self._began
+        """It counts if one batch was far slower than most, and the workers had been ahead."""
+        elapsed, pace = time.monotonic() - self._began, self._pace
         self._stalled += waited
-        step = max(elapsed - self._stalled, 1e-4) / self._batches
-        is_unusual = waited * self._batches > 2 * (self._pace.busy - self._busy - waited)
-        if self._batches < self._usual or not is_unusual or self._are_workers_busy():
+        longest, others = pace.longest_load, pace.busy - self._busy - pace.longest_load
+        is_uneven = longest > waited / 2 and longest * self._batches > 4 * others
+        counts, self._was_ahead, pace.longest_load = is_uneven and self._was_ahead, False, 0
+        if not (counts or (is_uneven and self.extra)) or self._are_workers_busy():
             return
-        if self._stalled > _LEAST_SHARE * elapsed and waited > 2 * step:
+        self._stalls += 1
+        step = max(elapsed - self._stalled, 1e-4) / self._batches
+        if (self._stalls > 1 or self.extra) and self._stalled > _LEAST_SHARE * elapsed:
             # Twice, since the next may come before the workers have caught up.
             self._set(self.extra + math.ceil(2 * waited / step))
 

@@ -68,6 +68,7 @@ class Pace:
         self.workers = 0
         self.setting = "num_workers"  # by which this user chooses them
         self.waited = 0.0
+        self.longest_load = 0.0  # of one batch, since its reader last set this to 0
         self.busy = 0.0  # the seconds that workers have loaded for
         self.slowest: list[SlowSample] = []
         self.slow_enough = 0.0
@@ -126,6 +127,7 @@ class Pace:
     def note_load_time(self, worker: int, load_time: LoadTime) -> None:
         span, (busy, cpu, queued) = self._present, load_time
         self.busy += busy
+        self.longest_load = max(self.longest_load, busy - queued)
         span.busy += busy
         span.computing += cpu + queued
         span.cpu[worker] = span.cpu.get(worker, 0) + cpu

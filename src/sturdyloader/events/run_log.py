@@ -117,7 +117,7 @@ class RunLog:
         policy: Policy,
         name: str,
         stats: Callable[[], Stats | None],
-        extras: Callable[[], Record | None],
+        extras: Callable[[], Record | None] = dict,
     ) -> None:
         self._extras: Callable[[], Record] = lambda: extras() or {}
         self._told: Record = {}

@@ -89,6 +89,8 @@ class _Launcher:
         self._stopped: set[int] = set()  # the pids of those that we have killed on their own
         self._crashed: set[int] = set()
         self._is_closed = self._ends_helpers = False
+        self._ending: tuple[str, Ending] | None = None  # with the path of the run log
+        self._terminated_at = -math.inf
 
     def hold(
         self,
@@ -147,9 +149,10 @@ class _Launcher:
         was_terminated = is_recent or signals.sender_of_sigterm() not in (None, self._trainer)
         if name := "SIGTERM" if was_terminated else self._ending[1].signal():
             record = {"event": "signal", "time": time.time(), "signal": name}
-            with contextlib.suppress(OSError), open(self._ending[0], "r+") as log:
-                log.seek(0, os.SEEK_END)
-                log.write(f"\n{json.dumps(record)}\n")
+            with contextlib.suppress(OSError):  # without its first line, a new file would be no log
+                if os.path.exists(self._ending[0]):
+                    with open(self._ending[0], "a") as log:
+                        log.write(json.dumps(record) + "\n")
 
     def _trainer_lives(self) -> bool:
         # The channel alone is not proof: a fork made outside Python may hold its other end.

@@ -106,7 +106,7 @@ class Skip(NamedTuple):
 
 
 def names_of_batch(indices: Any) -> str:
-    """For the run log. An augmenter's keys come in an array, and are the names of cases."""
+    """For the run log. An augmenter's keys come in an array, and are shown as they are."""
     if isinstance(indices, np.ndarray) and indices.dtype.kind == "U":
         return ", ".join(indices[:_MOST_NAMED].tolist())
     request = Indices.of(indices)
