@@ -87,7 +87,7 @@ SCRIPT = """
 )
 def test_how_the_process_ended(action, status, how, tmp_path):
     run_forked_script(tmp_path, SCRIPT, action, expect=status, cwd=tmp_path)
-    last = records(tmp_path / "Logs")[-1]
+    last = [each for each in records(tmp_path / "Logs") if each["event"] != "signal"][-1]
     assert (last["event"], last.get("how")) == ("end" if how else "figures", how)
     assert last["memory"] > 0 and ("division by zero" in last.get("text", "")) == (how == "failed")
 

@@ -1,6 +1,7 @@
 """Datasets made of the packages that people use, with workers killed on the way."""
 
 import os
+import time
 
 import numpy as np
 import pytest
@@ -140,6 +141,8 @@ def order():
 @pytest.mark.parametrize("setting", ["auto", "reseed"])
 def test_one_that_is_too_long_to_replay_loses_its_buffer_only_if_told_to(setting, tmp_path, order):
     stream = hugging_face_stream(Accident(tmp_path, kill, {order[150]}))
+    # A stream that is still within its first moments is restored from its start, which is exact.
+    stream = stream.map(lambda row: time.sleep(0.003) or row)
     policy = Policy(replay_timeout=1e-6, on_replay_failure=setting)
     with DataLoader(stream, None, num_workers=1, policy=policy) as loader:
         if setting == "auto":
