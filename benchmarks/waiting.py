@@ -62,7 +62,7 @@ def train(kind, dataset):
 
 class Costly:
     def __len__(self):
-        return 3000
+        return 16_000
 
     def __getitem__(self, index):
         return sum(range(100_000))
@@ -82,7 +82,7 @@ def main():
         stock, ours = (apart(train, kind, make()) for kind in kinds)
         same = "yes" if stock[1] == ours[1] else "NO"
         print(f"| {name} | {stock[0]:.0%} | {ours[0]:.0%} | {ours[2]} | {same} |", flush=True)
-    ratios = [apart(seconds, "on") / apart(seconds, "off") for _ in range(15)]
+    ratios = [apart(seconds, "auto") / apart(seconds, "off") for _ in range(11)]
     low, middle, high = statistics.quantiles(ratios)
     print(f"Profiling multiplies loading by {middle:.3f} (quartiles {low:.3f} and {high:.3f}).")
 

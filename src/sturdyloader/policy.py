@@ -269,8 +269,8 @@ class Policy:
     log_dir: _Typed[str | None, os.PathLike[str] | bool] = _setting(
         None,
         (_folder, "a folder, or 'off'"),
-        "Folder for the run log, which `sturdyloader report` reads. Under nnU-Net it is the "
-        "fold's results folder, unless this is off.",
+        "Folder for the run log, which `sturdyloader report` reads. Under nnU-Net it is that of "
+        "each step's results, unless this is off.",
     )
     reuse_memory: bool = _setting(
         True, _SWITCH, "Have workers reuse freed memory, which is faster."

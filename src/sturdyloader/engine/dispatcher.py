@@ -279,7 +279,8 @@ class Dispatcher:
             result.request = seat.running[0].request
         if message.load_time:
             pace.note_load_time(seat.index, message.load_time)
-            worker.page.ask_to_profile(self.policy.profile == "auto" and pace.waits_for_workers)
+            if not self.spec.workload.is_pool:
+                worker.page.profile_rate = pace.profile_rate(self.policy.profile)
         if message.profile:
             pace.note_profile(message.profile)
         if message.slowest[0] > pace.slow_enough:

@@ -83,7 +83,7 @@ class InlineTotals:
     def begin(self) -> None:
         self._meter.begin()
         if self._profiler:
-            self._profiler.begin()
+            self._profiler.begin(self._totals.pace.profile_rate("on"))
 
     def count(self, in_sampler: float = 0) -> None:
         load_time = self._meter.end()

@@ -15,6 +15,8 @@ _WORTH_REPORTING = 0.01
 
 _SPAN = 30.0  # seconds; the figures cover the present span and the one before
 _SLOWEST, _MOST_TRANSFORMS = 5, 200
+FIRST_RATE, _LATER_RATE = 100, 10
+_WELL_PROFILED = 8.0  # seconds of all workers. Their samples give a share to within 3.5 points
 _ENOUGH_TO_PROFILE = 0.5  # seconds of waiting for workers
 
 LoadTime = tuple[float, float, float]
@@ -64,6 +66,7 @@ class Pace:
         self._mark: float | None = None  # None until the first batch, which includes the start
         self._earlier_waits: dict[str, float] = defaultdict(float)
         self._profile: Profile = {}
+        self._profiled = 0.0
         self.is_starting = True  # an epoch, which has no batch yet
         self.workers = 0
         self.setting = "num_workers"  # by which this user chooses them
@@ -141,6 +144,7 @@ class Pace:
 
     def note_profile(self, profile: Profile) -> None:
         for place, seconds in profile.items():
+            self._profiled += seconds
             if place in self._profile or len(self._profile) < _MOST_TRANSFORMS:
                 self._profile[place] = self._profile.get(place, 0) + seconds
 
@@ -150,8 +154,13 @@ class Pace:
         total = sum(seconds for _, seconds in places)
         return tuple(Transform(*place, seconds / total) for place, seconds in places)
 
-    @property
-    def waits_for_workers(self) -> bool:
+    def profile_rate(self, setting: str) -> int:
+        """Return the samples a second. The first rate costs a few per cent, so it does not last."""
+        if setting == "off" or (setting == "auto" and not self._waits_for_workers()):
+            return 0
+        return FIRST_RATE if self._profiled < _WELL_PROFILED else _LATER_RATE
+
+    def _waits_for_workers(self) -> bool:
         spans = self._previous, self._present
         waited = sum(each.waited - each.starting - each.sampling for each in spans)
         return waited > max(

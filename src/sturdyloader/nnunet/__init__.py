@@ -2,12 +2,12 @@
 
 | Topic | Modules |
 |---|---|
-| Its files | `dataset_files`, `case_files` |
+| Its files | `dataset_files`, `case_files`, `writing`, `progress`, `raw_checks` |
 | Its data loaders | `source`, `reader`, `availability` |
 | Its trainer and the final validation | `trainer`, `validation`, `left_out` |
 | Its worker pools | `pools` |
 | Faster augmentation | `augmentation`, `kernels` |
-| An export that needs less memory | `resampling` |
-| Getting into its code | `patches`, `substitution`, `recognition` |
+| Faster preprocessing, export and evaluation | `resampling`, `runs_of_labels` |
+| Getting into its code | `patches`, `wrappers`, `substitution`, `recognition`, `trials` |
 | `sturdyloader scan` | `scan` |
 """

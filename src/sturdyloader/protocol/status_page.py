@@ -123,11 +123,13 @@ class StatusPage:
         self._fields[_IDLE_MEMORY] = size
 
     @property
-    def is_asked_to_profile(self) -> bool:
-        return bool(self._fields[_PROFILE])
+    def profile_rate(self) -> int:
+        """The samples a second that the trainer asks for."""
+        return self._fields[_PROFILE]
 
-    def ask_to_profile(self, is_wanted: bool) -> None:
-        self._fields[_PROFILE] = is_wanted
+    @profile_rate.setter
+    def profile_rate(self, rate: int) -> None:
+        self._fields[_PROFILE] = rate
 
     def mark_cleaning_up(self) -> None:
         self._fields[_EXITED] = _CLEANING_UP

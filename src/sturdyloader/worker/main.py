@@ -15,7 +15,7 @@ import torch
 
 from sturdyloader.bad_samples.error_handler import ErrorHandler
 from sturdyloader.errors import LoaderError
-from sturdyloader.events.pace import Meter
+from sturdyloader.events.pace import FIRST_RATE, Meter
 from sturdyloader.events.types import Event
 from sturdyloader.memory.sizes import MemoryLimit
 from sturdyloader.platform import (
@@ -114,7 +114,8 @@ class _Worker:
         self._before_probes: RandomState | None = None
         self._draws = config.attempt.draws
         self._profiler = Profiler(in_worker=True)
-        self._always_profiles = config.policy.profile == "on" and not config.runs_calls
+        if config.policy.profile == "on" and not config.runs_calls:
+            page.profile_rate = FIRST_RATE
 
     def run(self, open_job: Callable[[], Job]) -> None:
         self._page.enter(Phase.START)
@@ -198,8 +199,8 @@ class _Worker:
         position = None
         suspects: tuple[int, ...] = ()
         self._errors.begin(task.excluded)
-        if profiles := self._always_profiles or self._page.is_asked_to_profile:
-            self._profiler.begin()
+        if rate := self._page.profile_rate:
+            self._profiler.begin(rate)
         try:
             if task.probe is not None:
                 self._probe(task)
@@ -211,7 +212,7 @@ class _Worker:
             position, suspects = self._page.read().position, self._page.suspects()
             outcome, arena.used, arena.wanted = _pack(error), 0, 0
         profile = None
-        if profiles:
+        if rate:
             self._profiler.end()
             profile = self._profiler.take()
         update: Update = (

@@ -15,7 +15,6 @@ from torch.utils.data import Dataset
 from sturdyloader.events.pace import Profile
 from sturdyloader.objects import members
 
-_PERIOD, _LATER_PERIOD, _ENOUGH = 0.01, 0.1, 1500  # seconds, and the samples after which it slows
 _PATIENCE = 5.0  # seconds in one batch, after which it stops so as not to look like progress
 _SWITCH = 2e-4  # seconds. With Python's 5 ms, a sample would slip into the next native call
 _GOLDEN = 0.6180339887  # spreads the pauses, so that they keep no beat with the samples
@@ -42,7 +41,9 @@ class Profiler:
         self._count = 0
         self._containers: dict[type, bool] = {}
 
-    def begin(self) -> None:
+    def begin(self, rate: int) -> None:
+        """`rate` is in samples a second."""
+        self._period = 1 / rate
         self._began = time.perf_counter()
         self._until = self._began + _PATIENCE
         if not self._is_running:
@@ -67,8 +68,7 @@ class Profiler:
         try:
             while (then := time.perf_counter()) < self._until:
                 self._count += 1
-                period = _PERIOD if self._count < _ENOUGH else _LATER_PERIOD
-                time.sleep(pause := period * (0.5 + self._count * _GOLDEN % 1))
+                time.sleep(pause := self._period * (0.5 + self._count * _GOLDEN % 1))
                 if self._began and (place := self._place()):
                     # A native call may have kept this thread waiting.
                     late = time.perf_counter() - max(then + pause, self._began)
