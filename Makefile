@@ -86,7 +86,6 @@ benchmark: .venv-dev/ready
 	.venv-dev/bin/python benchmarks/augmentation.py --costs
 	.venv-dev/bin/python benchmarks/resampling.py
 	.venv-dev/bin/python benchmarks/waiting.py
-	.venv-dev/bin/python benchmarks/prediction.py
 	.venv-dev/bin/python benchmarks/pool.py
 	.venv-dev/bin/python benchmarks/memory.py
 	.venv-dev/bin/python benchmarks/storage.py

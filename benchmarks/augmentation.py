@@ -79,8 +79,8 @@ def costs(name, options):
         apart(PIPELINES[name].write_cases, folder)
         workload = Workload(source=PIPELINES[name].source(folder))
         rates = {each: [] for each in variants}
-        for _ in range(9):
-            for each, settings in variants.items():
+        for seed in range(9):
+            for each, settings in (variants | {"With a seed": {"seed": seed}}).items():
                 contender = functools.partial(unseeded, Policy(**settings))
                 arguments = contender, workload, options.workers, 0, 3 * options.batches
                 rates[each].append(apart(speed, *arguments)["rate"])

@@ -7,6 +7,7 @@ import argparse
 import ctypes
 import dataclasses
 import functools
+import gc
 import os
 import pickle
 import re
@@ -215,6 +216,7 @@ def main():
     blosc2.set_nthreads(1)
     SimpleITK.ProcessObject.SetGlobalDefaultNumberOfThreads(1)
     trials.resizing_kernels()  # as nnU-Net's own imports, this is paid once for a command
+    gc.freeze()  # or a full collection in a fork would copy all of its pages
     print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|", flush=True)
     rows = [(name, classes) for classes in options.classes for name in options.steps]
     if not all([apart(compare, *row, options.scale) for row in rows]):  # noqa: C419
