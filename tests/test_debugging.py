@@ -233,7 +233,7 @@ def sampler():
         ),
     ],
 )
-def test_repeated_data_gets_one_warning_and_a_validation_none(words, make, caplog, monkeypatch):
+def test_repeated_data_gets_one_warning_if_it_may_be_for_training(words, make, caplog, monkeypatch):
     monkeypatch.setattr(log, "_written", set())
     with make() as loader:
         if not isinstance(loader.dataset, Stream):

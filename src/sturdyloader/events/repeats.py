@@ -49,7 +49,6 @@ class Repeats:
         self._may_be_training = torch.is_grad_enabled() and not any(
             _EVALUATING.search(frame.f_code.co_name)
             for frame, _ in traceback.walk_stack(sys._getframe())
-            if not frame.f_code.co_name.startswith("test_")
         )
 
     def end_epoch(self, sampler: Any) -> None:

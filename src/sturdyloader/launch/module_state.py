@@ -44,7 +44,8 @@ _CONSTANTS = (*graph.CONSTANTS, re.Pattern)
 _UNREAD = (logging.Logger, logging.Handler, types.ModuleType, type(os.environ))
 # These change by merely being used. `main_script` carries their usual settings over.
 _BUSY = {*sys.stdlib_module_names, "__main__", "__mp_main__", "sturdyloader", "torch", "numpy"}
-_BUSY |= {"pytest", "_pytest", "cython_runtime", "psutil"}
+_BUSY |= {"pytest", "_pytest", "cython_runtime"}
+_USED_BY_US = "psutil"  # which fills its caches, so that only its functions are compared
 _REGISTRIES = ("torch.utils.data._utils.collate",)
 
 
@@ -152,9 +153,10 @@ def _state_of(scopes: dict[str, Scope]) -> State:
 
     def checksums(module: str, scope: Scope) -> dict[str, int]:
         depth = 0 if scope is Scope.FLAGS else _DEEPEST
-        return {
-            n: _checksum(value, depth) for n, value in _globals(module) if is_in(scope, n, value)
-        }
+        found = _globals(module)
+        if module.partition(".")[0] == _USED_BY_US:
+            return {n: _checksum(each, 0) for n, each in found if type(each) is types.FunctionType}
+        return {n: _checksum(value, depth) for n, value in found if is_in(scope, n, value)}
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -81,7 +81,9 @@ class Decider:
         is_short = is_falling and self._free_in("soft", _KILL_SECONDS) < reserve(soft) / 2
         if hard and self._is_falling("hard", hard, reading):
             decision.replace = self._to_replace(reading, hard)
-            if self._free_in("hard", _KILL_SECONDS) < last_reserve(hard):
+            # Half of the last reserve is for the time that a worker takes to leave by itself.
+            is_leaving = decision.replace or any(use.is_retiring for use in reading.uses)
+            if self._free_in("hard", _KILL_SECONDS) < last_reserve(hard) / (2 if is_leaving else 1):
                 self._choose_victim(reading, hard, decision)
         decision.prefetches_less = is_short or bool(decision.replace)
         self._hold_back(reading, is_short=is_short, has_killed=decision.kill is not None)
