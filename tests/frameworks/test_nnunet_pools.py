@@ -1,5 +1,6 @@
 """nnU-Net's other pools: preprocessing, validation, prediction, ensembling and evaluation."""
 
+import io
 import json
 import multiprocessing
 import os
@@ -48,6 +49,9 @@ def test_the_whole_life_cycle_with_a_kill_in_each_pool_leaves_the_stock_files(pr
         files[mode] = contents(work)
         shutil.rmtree(work)
     assert files["kill"].keys() == files["stock"].keys()
+    for each in files.values():  # another library compresses them
+        for name in [name for name in each if name.endswith(".npz")]:
+            each[name] = [array.tobytes() for array in np.load(io.BytesIO(each[name])).values()]
     assert [name for name in files["kill"] if files["kill"][name] != files["stock"][name]] == []
     assert sorted(path.name for path in (tmp_path / "killed").iterdir()) == [
         "determine compute_metrics",

@@ -186,11 +186,14 @@ class InProcessIterator(torch_iterators.InProcessIterator):
 
 
 def _sampler_of(loader: AnyLoader) -> Any:
-    return getattr(loader.batch_sampler, "sampler", loader.sampler)
+    """fastai's stand-in for a loader has neither."""
+    batches = getattr(loader, "batch_sampler", None)
+    return getattr(batches, "sampler", getattr(loader, "sampler", None))
 
 
 class WorkerIterator(torch_iterators.BaseIterator):
     _depth: prefetching.Depth | None
+    _has_ended: bool
     _is_finalizing = staticmethod(sys.is_finalizing)  # at exit, `sys` itself may be gone
 
     def __init__(self, loader: AnyLoader, policy: Policy, checks: Sequence[Check]) -> None:
@@ -254,7 +257,7 @@ class WorkerIterator(torch_iterators.BaseIterator):
         self._open_tasks: dict[int, Any] = {}  # their indices, in the order of submission
         self._round_robin = RoundRobin(self._worker_count, self._window, ordered=self._ordered)
         self._sampler, self._extra, self._depth = _sampler_of(loader), 0, None
-        runtime = self._runtime
+        runtime, self._has_ended = self._runtime, False
         runtime.totals.repeats.begin_epoch()
         self._start_epoch(loader, first=first)
         is_free = type(self) is WorkerIterator and loader.prefetch_factor == 2
@@ -288,10 +291,10 @@ class WorkerIterator(torch_iterators.BaseIterator):
         began, totals = time.monotonic(), self._runtime.totals
         if not self._persistent:
             self._group.finish()
-        if self._sampler is not None:
+        if not self._has_ended:
             totals.pace.note_end(time.monotonic() - began)
             totals.repeats.end_epoch(self._sampler)
-        self._sampler = None
+        self._has_ended = True
 
     def close(self) -> None:
         self._open_tasks.clear()
