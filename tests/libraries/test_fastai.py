@@ -65,12 +65,14 @@ def test_a_dataset_without_indices():
     )
 
 
-def test_a_late_death_does_not_load_the_epoch_again(tmp_path, monkeypatch):
+def test_a_late_death_does_not_load_the_epoch_again_if_that_takes_too_long(tmp_path, monkeypatch):
     def program(log=None):
         return exact(list(DataLoader(Numbers(200, log), bs=2, shuffle=True, num_workers=1)))
 
-    monkeypatch.setattr("sturdyloader.recovery.replay._STATE_SHARE", float("inf"))
-    assert with_kills(lambda: program(tmp_path / "log"), (70,)) == undisturbed(program)
+    monkeypatch.setattr("sturdyloader.recovery.recorders._SHARE", float("inf"))
+    monkeypatch.setattr("sturdyloader.recovery.recorders._WITNESS_SECONDS", 0)
+    policy = sturdyloader.Policy(replay_timeout=1e-6)
+    assert with_kills(lambda: program(tmp_path / "log"), (70,), policy) == undisturbed(program)
     assert len((tmp_path / "log").read_text()) < 220
 
 

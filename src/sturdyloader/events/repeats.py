@@ -27,6 +27,7 @@ _SAME_ORDER = (
     "each epoch has the same order, and on each rank the same samples. If this loader is for "
     "training, call its DistributedSampler's set_epoch(epoch) before each epoch."
 )
+_MIXING = "dataset._iterator._rng"  # by which litdata chooses the dataset, and not the sample
 _GLOBALS = "`random`", "`numpy.random`", "torch's global generator"
 _EVALUATING = re.compile(r"valid|eval|predict|infer|^_*(val|test)(_(loop|step|epoch))?$")
 
@@ -68,7 +69,7 @@ class Repeats:
             same = same.intersection(*self._repeating.copy().values())
             if same and len(self._repeating) == workers and self._may_be_training:
                 self._say(_SAME_EPOCHS, path=_shown(min(same, key=str)))
-        elif workers > 1:
+        elif workers > 1 and getattr(event, "path", "") != _MIXING:
             path = event.path if isinstance(event, GeneratorUsed) else ""
             checksums = self._alike.setdefault(path, {})
             checksums[worker] = event.checksum
