@@ -1,5 +1,7 @@
 """Wherever a cause is shown, it is the real one."""
 
+import gc
+import multiprocessing
 import os
 
 import pytest
@@ -17,6 +19,11 @@ with_and_without_workers = pytest.mark.parametrize("workers", [0, 1])
 def impatient_torch(monkeypatch):
     """After a StopIteration torch waits five seconds for a worker that it has not told to end."""
     monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.2)
+    yield
+    gc.collect()
+    for child in multiprocessing.active_children():  # torch 2.1 does not reap that worker
+        if not child.name.startswith("sturdyloader"):
+            child.join(5)
 
 
 class Listed:

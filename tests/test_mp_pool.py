@@ -653,7 +653,7 @@ def test_writes_to_a_tensor_argument_reach_the_caller(dtype):
     for cls, table in zip((multiprocessing.Pool, Pool), tables, strict=True):
         with cls(2) as pool:
             pool.starmap(fill_row, [(table[1:, ::2], row) for row in range(4)], 1)
-    assert tables[0].any() and torch.equal(*tables)
+    assert (tables[0] != 0).any() and torch.equal(*tables)
 
 
 def test_two_writes_to_one_element_are_an_error_that_names_the_remedy():

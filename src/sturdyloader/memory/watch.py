@@ -156,7 +156,8 @@ class MemoryWatch:
 
     def _read(self) -> Reading | None:
         reading, self._is_outdated = self.gauge.read(), False
-        if reading is not None and self.of_calls:
+        # A dying worker has no size any more, and what it still holds would pass for a neighbour's.
+        if reading is not None and self.of_calls and not any(u.is_dying for u in reading.uses):
             added = sum(use.added for use in reading.uses)
             self._admission.note_room(reading.rooms.hard, added, reading.time)
         return reading
