@@ -375,7 +375,7 @@ class Dispatcher:
         if self.memory.of_calls and death.sample and death.event.out_of_memory:
             added = worker.memory - worker.page.idle_memory
             self.memory.on_call_end(worker, seat.running[0], added)
-            worker.is_blameless = self.memory.is_crowded
+            worker.is_blameless = self.memory.lacked_room(added)
         self.held_locks.suspect(death.leading_to)
         if death.may_have_dumped_core:  # more core files would add nothing, and may fill the disk
             self.totals.has_dumped_core = True

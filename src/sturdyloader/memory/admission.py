@@ -51,6 +51,10 @@ class Admission:
         """Whether something else, such as a neighbour or unread results, has taken much room."""
         return self._hard is not None and self._room < self._most_room * 3 / 4
 
+    def lacked_room(self, added: int) -> bool:
+        """Its own peak counts too, since a reading lags behind a call that grows fast."""
+        return self.is_crowded and added < self._most_room * 3 / 4
+
     def must_wait(self, kind: str, now: float) -> bool:
         """Whether that call would be killed now, and may well fit later."""
         hard, need = self._hard, self.need_of(kind) or 0

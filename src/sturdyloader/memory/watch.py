@@ -121,10 +121,9 @@ class MemoryWatch:
         self._admission.learn(task.kind, need)
         self._is_outdated |= need >= NEGLIGIBLE
 
-    @property
-    def is_crowded(self) -> bool:
-        """Whether a call that lacks memory now cannot be blamed for that."""
-        return self._admission.is_crowded
+    def lacked_room(self, added: int) -> bool:
+        """Whether a call that was killed at this size cannot be blamed for that."""
+        return self._admission.lacked_room(added)
 
     def check_growth(self) -> None:
         """Warn once if the workers keep growing. The memory of calls comes and goes."""
@@ -156,8 +155,7 @@ class MemoryWatch:
 
     def _read(self) -> Reading | None:
         reading, self._is_outdated = self.gauge.read(), False
-        # A dying worker has no size any more, and what it still holds would pass for a neighbour's.
-        if reading is not None and self.of_calls and not any(u.is_dying for u in reading.uses):
+        if reading is not None and self.of_calls:
             added = sum(use.added for use in reading.uses)
             self._admission.note_room(reading.rooms.hard, added, reading.time)
         return reading
