@@ -127,7 +127,7 @@ def test_slots_follow_the_batches_and_kept_ones_stay_intact(grows, monkeypatch):
     monkeypatch.setattr(Segment, "GROWS", grows)
     sizes = [20_000] * 20 + [2_000_000] * 20 + [20_000] * 200
     dataset = Calling(lambda i: torch.full((sizes[i],), i, dtype=torch.int32), len(sizes))
-    with DataLoader(dataset, num_workers=1) as loader:
+    with DataLoader(dataset, num_workers=1, prefetch_factor=2) as loader:
         batches = iter(loader)
         for index in range(32):
             assert firsts([next(batches)]) == [index]

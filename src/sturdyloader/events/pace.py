@@ -70,7 +70,7 @@ class Pace:
         self.is_starting = True  # an epoch, which has no batch yet
         self.workers = 0
         self.setting = "num_workers"  # by which this user chooses them
-        self.waited = 0.0
+        self.waited = self.first_start = 0.0
         self.longest_load = 0.0  # of one batch, since its reader last set this to 0
         self.busy = 0.0  # the seconds that workers have loaded for
         self.slowest: list[SlowSample] = []
@@ -92,7 +92,7 @@ class Pace:
         span, rest = self._present, seconds - in_sampler
         self.waited += seconds
         if self._mark is None:
-            self._earlier_waits[waits.STARTING] += seconds
+            self.first_start += seconds
             return
         span.waited += seconds
         span.sampling += in_sampler
@@ -174,6 +174,12 @@ class Pace:
     @property
     def waits(self) -> dict[str, float]:
         """All seconds so far, by cause."""
+        later = self.later_waits
+        return later | {waits.STARTING: later[waits.STARTING] + self.first_start}
+
+    @property
+    def later_waits(self) -> dict[str, float]:
+        """Without the first start, which no setting saves."""
         causes = self.recent.by_cause(self.workers)
         return {
             name: self._earlier_waits.get(name, 0) + seconds for name, seconds in causes.items()

@@ -29,8 +29,8 @@ def include(name: str, pace: Pace) -> None:
         exiting.watch_for_exception()
         exiting.call_at_exit(_at_exit, priority=98)
     if pace not in _kept and len(_kept) >= _MOST_KEPT:
-        least = min(_kept.copy(), key=lambda each: each.waited)
-        _dropped["seconds"] += least.waited
+        least = min(_kept.copy(), key=lambda each: each.waited - each.first_start)
+        _dropped["seconds"] += least.waited - least.first_start
         _kept.pop(least, None)
     _kept[pace] = name
 
@@ -43,13 +43,13 @@ def _at_exit() -> None:
 
 
 def text() -> str:
-    waited = _dropped["seconds"] + sum(each.waited for each in _kept)
+    waited = _dropped["seconds"] + sum(each.waited - each.first_start for each in _kept)
     if waited < LEAST_WAIT or waited < waits.TOLERABLE * (
         seconds := time.time() - psutil.Process().create_time()
     ):
         return ""
-    pace = max(_kept, key=lambda each: each.waited)
-    cause = max(pace.waits.items(), key=lambda each: each[1])[0]
+    pace = max(_kept, key=lambda each: each.waited - each.first_start)
+    cause = max(pace.later_waits.items(), key=lambda each: each[1])[0]
     lines = [
         f"this run waited for data {min(waited / seconds, 1):.0%} of the time "
         f"({duration_text(waited)} of {duration_text(seconds)}), most of all for {_kept[pace]}.",
