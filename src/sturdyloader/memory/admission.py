@@ -38,11 +38,14 @@ class Admission:
     def need_of(self, kind: str) -> int | None:
         return max(self._needs[kind]) if kind in self._needs else None
 
-    def note_room(self, hard: Room | None, added: int, now: float) -> None:
-        """`added` is what the running calls have taken."""
+    def note_room(
+        self, hard: Room | None, added: int, now: float, *, has_all_workers: bool
+    ) -> None:
+        """`added` is what running calls have taken. A missing worker's room is not for calls."""
         self._hard, self._room = hard, hard.free + added if hard else 0
         # Without `added`, which is out of date if a call has just let go of its memory.
-        self._most_room = max(self._most_room, hard.free if hard else 0)
+        if hard and has_all_workers:
+            self._most_room = max(self._most_room, hard.free)
         if self._waiting_since is not None and now > self._waiting_since + PATIENCE:
             self._most_room, self._waiting_since = self._room, None  # it is gone for good
 

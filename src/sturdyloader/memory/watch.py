@@ -157,7 +157,12 @@ class MemoryWatch:
         reading, self._is_outdated = self.gauge.read(), False
         if reading is not None and self.of_calls:
             added = sum(use.added for use in reading.uses)
-            self._admission.note_room(reading.rooms.hard, added, reading.time)
+            workers = self._workers.running.values()
+            ready = sum(bool(each.page.idle_memory) and each.abandon_at is None for each in workers)
+            is_whole = ready == self._seats
+            self._admission.note_room(
+                reading.rooms.hard, added, reading.time, has_all_workers=is_whole
+            )
         return reading
 
     def _prefetch_less(self, room: Room) -> None:

@@ -41,8 +41,16 @@ def test_one_large_call_is_forgotten_in_time():
 def test_a_call_waits_for_memory_that_others_have_taken_but_not_for_ever():
     admission = Admission()
     admission.learn("f", 4 * GIB)
-    admission.note_room(room(9 * GIB), 0, now=1)
+    admission.note_room(room(9 * GIB), 0, now=1, has_all_workers=True)
     assert not admission.must_wait("f", now=1)
     for now, waits in ((2, True), (PATIENCE, True), (PATIENCE + 3, False)):
-        admission.note_room(room(GIB), 0, now)
+        admission.note_room(room(GIB), 0, now, has_all_workers=True)
         assert admission.must_wait("f", now) == waits
+
+
+def test_the_room_of_a_worker_that_is_being_replaced_is_not_waited_for():
+    admission = Admission()
+    admission.learn("fill", 2 * GIB)
+    for free, is_whole in (GIB, True), (3 * GIB, False), (GIB, True):
+        admission.note_room(room(free), 0, now=1, has_all_workers=is_whole)
+    assert not admission.must_wait("fill", 1)
