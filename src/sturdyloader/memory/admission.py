@@ -14,6 +14,10 @@ _HISTORY = 32  # calls of one kind, of which the largest counts
 _MOST_KINDS = 256
 
 
+waiting_readers: set[object] = set()
+"""One entry for each thread that is waiting for a call's result."""
+
+
 class Running(NamedTuple):
     kind: str
     added: int  # bytes, when the free memory was measured
@@ -61,7 +65,10 @@ class Admission:
     def must_wait(self, kind: str, now: float) -> bool:
         """Whether that call would be killed now, and may well fit later."""
         hard, need = self._hard, self.need_of(kind) or 0
-        is_waiting = bool(hard and self.is_crowded and hard.free < need + 2 * last_reserve(hard))
+        # Unread results stop short, so that calls fit again once they are read, even if the
+        # caller's allocator keeps their memory.
+        margin = (2 if waiting_readers else 5) * last_reserve(hard) if hard else 0
+        is_waiting = bool(hard and self.is_crowded and hard.free < need + margin)
         self._waiting_since = (self._waiting_since or now) if is_waiting else None
         return is_waiting
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sturdyloader.errors import WorkerCrashed, WorkerHung
+from sturdyloader.memory.admission import waiting_readers
 from sturdyloader.platform.threads import Wakeup
 from sturdyloader.transport.exceptions import add_note, summary, with_notes_shown
 
@@ -63,10 +64,10 @@ class MapResult(Collector, multiprocessing.pool.AsyncResult):  # type: ignore[ty
         return not self._errors
 
     def wait(self, timeout: float | None = None) -> None:
-        self._wakeup.wait_until(self.ready, timeout)
+        _wait(self._wakeup, self.ready, timeout)
 
     def get(self, timeout: float | None = None) -> Any:
-        if not self._wakeup.wait_until(self.ready, timeout):
+        if not _wait(self._wakeup, self.ready, timeout):
             raise multiprocessing.TimeoutError
         if self._errors:
             raise self._errors[0]
@@ -140,7 +141,7 @@ class IMapIterator(Collector, multiprocessing.pool.IMapIterator):  # type: ignor
 
     def __next__(self, timeout: float | None = None) -> Any:
         while True:
-            if not self._wakeup.wait_until(lambda: self._due or self._is_complete(), timeout):
+            if not _wait(self._wakeup, lambda: self._due or self._is_complete(), timeout):
                 raise multiprocessing.TimeoutError
             is_complete = self._is_complete()  # read first: the last items are due before it
             with contextlib.suppress(IndexError):  # another thread has taken it
@@ -185,3 +186,11 @@ class IMapIterator(Collector, multiprocessing.pool.IMapIterator):  # type: ignor
             self._due.extend(() if self._has_ended else outcomes)
             self._arrived += count
         self._wakeup.notify()
+
+
+def _wait(wakeup: Wakeup, is_there: Callable[[], Any], timeout: float | None) -> bool:
+    waiting_readers.add(is_there)
+    try:
+        return wakeup.wait_until(is_there, timeout)
+    finally:
+        waiting_readers.discard(is_there)

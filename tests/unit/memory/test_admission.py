@@ -54,3 +54,13 @@ def test_the_room_of_a_worker_that_is_being_replaced_is_not_waited_for():
     for free, is_whole in (GIB, True), (3 * GIB, False), (GIB, True):
         admission.note_room(room(free), 0, now=1, has_all_workers=is_whole)
     assert not admission.must_wait("fill", 1)
+
+
+def test_calls_that_unread_results_have_held_back_go_on_when_the_caller_waits(monkeypatch):
+    admission = Admission()
+    admission.learn("fill", GIB)
+    admission.note_room(room(9 * GIB), 0, now=1, has_all_workers=True)
+    admission.note_room(room(GIB), 0, now=2, has_all_workers=True)
+    assert admission.must_wait("fill", 2)
+    monkeypatch.setattr("sturdyloader.memory.admission.waiting_readers", {"one"})
+    assert not admission.must_wait("fill", 2)
