@@ -305,3 +305,21 @@ def test_scan_reads_a_folder_of_pictures_and_a_function_in_a_file(tmp_path):
 
     assert "cut.jpg\n1 of 2 samples is bad." in scan(tmp_path / "train")
     assert "sample 1: non-finite" in scan(tmp_path / "my-data.py:build")
+
+
+class RareCrashes(data.Dataset):
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        if int(torch.randint(0, 60, ())) == 0:
+            faulthandler.disable()
+            os.kill(os.getpid(), signal.SIGSEGV)
+        return index
+
+
+def test_a_second_rare_crash_after_a_replaced_sample_of_the_same_batch_is_found_too():
+    torch.manual_seed(1)
+    policy = Policy(on_error="replace", start_method="fork")
+    with DataLoader(RareCrashes(), 8, shuffle=True, num_workers=2, policy=policy) as loader:
+        assert len(list(loader)) == 25

@@ -69,7 +69,8 @@ class MapBatchBuilder:
         """In one pass, however many are bad."""
         replaces = self._errors.policy.on_error == "replace"
         replacements = iter(range(self._size, len(self._indices)) if replaces else ())
-        for position in range(self._size):
+        # Those that kill are replaced last, so that the others draw what they draw in a probe.
+        for position in sorted(range(self._size), key=self._errors.excluded.__contains__):
             if not self._is_loadable(position):
                 any(map(self._is_loadable, replacements))
 
