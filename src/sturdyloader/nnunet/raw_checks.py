@@ -150,12 +150,13 @@ def split(stock: Function, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     folder = Path(getattr(trainer, "preprocessed_dataset_folder", None) or "")
     will_split = getattr(trainer, "fold", None) != "all" and not (folder.parent / SPLITS).exists()
     if will_split and folder.name and folder.is_dir() and wrappers.policy().nnunet_checks:
-        require_all_cases(DatasetFiles(folder.parent), folder, set(cases_in(folder)))
+        require_all_cases(folder)
     return stock(trainer, *args, **kwargs)
 
 
-def require_all_cases(dataset: DatasetFiles, folder: Path, found: set[str]) -> None:
+def require_all_cases(folder: Path) -> None:
     """Fewer than declared are fine if a split has chosen them."""
+    dataset, found = DatasetFiles(folder.parent), set(cases_in(folder))
     declared, chosen = dataset.described.cases, dataset.names_in_splits()
     if declared is not None and len(found) < declared and not (chosen and chosen <= found):
         raise LoaderError(

@@ -22,8 +22,6 @@ from sturdyloader.integrations.batchgenerators.augmenter_job import AugmenterJob
 from sturdyloader.integrations.batchgenerators.seeded import AsInWorker, Seeds
 from sturdyloader.nnunet import source as nnunet_sources
 from sturdyloader.nnunet.augmentation.acceleration import accelerate
-from sturdyloader.nnunet.case_files import cases_in
-from sturdyloader.nnunet.dataset_files import DatasetFiles
 from sturdyloader.nnunet.raw_checks import require_all_cases
 from sturdyloader.nnunet.source import CaseCatalog
 from sturdyloader.nnunet.trainer import (
@@ -230,7 +228,7 @@ def _tell_trainer(
     if not nnunet_sources.is_v1(source):
         guard_of(trainer, lambda: policy).learn(source._data, catalog, skips)
     if policy.nnunet_checks and (folder := catalog.files[0].folder).is_dir():
-        require_all_cases(DatasetFiles(folder.parent), folder, set(cases_in(folder)))
+        require_all_cases(folder)
 
 
 def _apply_number_of_workers(augmenter: Any, policy: Policy, *, ordered: bool) -> None:
