@@ -3,8 +3,8 @@
 import pytest
 import torch
 from front_ends import MAP, ORDERED, front_ends
-from sources import Accident, Calling, Filled, firsts, kill
-from support import in_forked_trainer, linux_only, run_forked_script
+from sources import Accident, Calling, Filled, Noisy, firsts, kill, no_accident
+from support import exact, in_forked_trainer, linux_only, run_forked_script
 
 from sturdyloader import DataLoader
 
@@ -120,3 +120,27 @@ def test_workers_leave_the_trainers_cuda_generator_alone(front, tmp_path):
     samples = Filled(24, accident=Accident(tmp_path, kill, {9}))
     samples.noise = CudaGenerator()
     assert front.check(front.make(samples=samples)).restarts == 1
+
+
+class DrawsOnDevice(Noisy):
+    """A generator of the CPU stands in for CUDA's, which starts with the first sample."""
+
+    def __getitem__(self, index):
+        if not torch.cuda.default_generators:
+            torch.cuda.default_generators = (torch.Generator().manual_seed(torch.initial_seed()),)
+            torch.cuda.is_initialized = lambda: True
+        draw = torch.rand(3, generator=torch.cuda.default_generators[0]) if index % 7 == 1 else 0
+        self.accident(index)
+        return torch.zeros(3) + draw
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu has the real one")
+@pytest.mark.parametrize("place", [1, 15, 36, 57])
+def test_a_replacement_goes_on_with_the_draws_on_its_device(place, tmp_path):
+    def load(kind, accident):
+        torch.manual_seed(0)
+        return exact(list(kind(DrawsOnDevice(80, accident), 2, num_workers=1)))
+
+    accident = Accident(tmp_path, kill, {place})
+    assert load(DataLoader, accident) == load(torch.utils.data.DataLoader, no_accident)
+    assert accident.count == 1

@@ -82,11 +82,12 @@ class OwnGenerators:
         self._shape: object = None
         self._caches: defaultdict[str, StateCache] = defaultdict(StateCache)
         self.waiting: States = {}  # for generators that this copy has not made yet
+        self.with_devices = False  # in the trainer, a GPU's default generator is the model's
 
     def find(self) -> dict[str, Any]:
         if self._present_shape() != self._shape:
             self._search()
-        found = {}
+        found = rng.device_generators() if self.with_devices else {}
         for path, node in self._nodes.items():
             if _is_own(value := _look_again(node)) and rng.is_readable(value):
                 found[path] = value
@@ -107,7 +108,9 @@ class OwnGenerators:
 
     def are_still_none(self) -> bool:
         """Quicker than `find`, for the many datasets that have none."""
-        return not (self._nodes or self.waiting) and self._present_shape() == self._shape
+        if self._nodes or self.waiting or (self.with_devices and rng.device_generators()):
+            return False
+        return self._present_shape() == self._shape
 
     def capture(self) -> States:
         found = self.find().items()
@@ -129,7 +132,9 @@ class OwnGenerators:
 
     def remove_all_but(self, kept: States) -> bool:
         """Take them out of the dicts that make them on demand. Return whether that was possible."""
-        new = [self._nodes[path] for path in self.find().keys() - kept.keys()]
+        if not (paths := self.find().keys() - kept.keys()) <= self._nodes.keys():
+            return False
+        new = [self._nodes[path] for path in paths]
         owners = [node.parent and _look_again(node.parent) for node in new]
         if not all(isinstance(owner, dict) for owner in owners):
             return False

@@ -21,6 +21,11 @@ _GLOBAL = (
     cast(Any, np.random.rand).__self__,
     torch.default_generator,
 )
+_BACKENDS: list[Any] = [
+    backend
+    for backend in (torch.cuda, getattr(torch, "xpu", None))
+    if hasattr(backend, "default_generators")
+]
 
 
 def get_global_state() -> tuple[Any, Any, bytes]:
@@ -64,6 +69,16 @@ def is_readable(generator: Any) -> bool:
         return True
     backend = getattr(torch, generator.device.type, None)
     return bool(getattr(backend, "is_initialized", bool)())
+
+
+def device_generators() -> dict[str, Any]:
+    """Return the default generators of the GPUs, if this process has started them."""
+    return {
+        f"{backend.__name__}.default_generators[{index}]": generator
+        for backend in _BACKENDS
+        if backend.default_generators and backend.is_initialized()
+        for index, generator in enumerate(backend.default_generators)
+    }
 
 
 def is_global(generator: Any) -> bool:

@@ -123,6 +123,7 @@ class _Worker:
         try:
             self._job = open_job()
             self._job.attach(self._page, self._errors)
+            self._errors.own.with_devices = True
             config = self._config
             handles = SharedHandles(self._job, config, self._give_up)
             self._recorder = _RECORDERS[config.recovery](self._job, config.position, config.worker)
