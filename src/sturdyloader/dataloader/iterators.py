@@ -1,37 +1,33 @@
-"""A DataLoader's iterators. They advance the sampler and pick workers exactly when torch does."""
+"""A DataLoader's iterator. It advances the sampler and picks workers exactly when torch does."""
 
 import sys
 import threading
 import time
-import weakref
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 from sturdyloader import policy as policies
 from sturdyloader.bad_samples.checking import Check
-from sturdyloader.bad_samples.replacements import Replacements
 from sturdyloader.dataloader import prefetching, reproducing
+from sturdyloader.dataloader.in_process import (
+    InProcessIterator,
+    recovery_of,
+    sampler_of,
+    with_replacements,
+)
 from sturdyloader.dataloader.iterable_job import IterableJob
-from sturdyloader.dataloader.map_job import MapJob, early_end_error, first_failing_alone
+from sturdyloader.dataloader.map_job import MapJob
 from sturdyloader.engine.delivery import Result
-from sturdyloader.engine.inline import Inline, InlineTotals
 from sturdyloader.engine.interrupts import Handover
 from sturdyloader.engine.runtime import runtime_of
 from sturdyloader.engine.worker_group import WorkerGroup, WorkerView
 from sturdyloader.errors import LoaderError
-from sturdyloader.platform.ranks import this_process
 from sturdyloader.policy import Policy
-from sturdyloader.protocol.sample_files import lengths_now
-from sturdyloader.protocol.samples import Indices, SampleRef
-from sturdyloader.protocol.status_page import StatusPage
-from sturdyloader.protocol.tasks import JobSpec, NewPass, Recovery, Reissue, Replay, Signal
+from sturdyloader.protocol.samples import Indices
+from sturdyloader.protocol.tasks import JobSpec, NewPass
 from sturdyloader.randomness import rng
-from sturdyloader.randomness.own_generators import OwnGenerators, RandomState
-from sturdyloader.recovery.runner import Request
 from sturdyloader.torch_private import base_iterators as torch_iterators
 from sturdyloader.torch_private.base_iterators import AnyLoader
-from sturdyloader.transport.arena import Arena
-from sturdyloader.transport.exceptions import add_note, with_notes_shown
 
 _LEAVING_SECONDS = 1.0  # short, as the collector may drop an iterator under any lock
 
@@ -77,118 +73,6 @@ def iterator_for(loader: AnyLoader, policy: Policy | None, checks: Sequence[Chec
 def uses_threads(loader: AnyLoader) -> bool:
     process = getattr(loader.multiprocessing_context, "Process", None)
     return isinstance(process, type) and issubclass(process, threading.Thread)
-
-
-def recovery_of(iterator: Any) -> Recovery:
-    if iterator.iterable:
-        return Replay()
-    if not hasattr(iterator.dataset, "__weakref__"):  # a plain list, whose files we do not name
-        return Reissue(iterator.batched)
-    return Reissue(iterator.batched, weakref.ref(iterator.dataset), lengths_now(iterator.dataset))
-
-
-def with_replacements(indices: Iterator[Any], iterator: Any, seed: int) -> Iterator[Any]:
-    if iterator.policy.on_error != "replace" or iterator.iterable:
-        return indices
-    return Replacements(indices, iterator.batched, seed)
-
-
-class InProcessIterator(torch_iterators.InProcessIterator):
-    """torch's own, with a job in place of its fetcher if samples may be checked or left out."""
-
-    def __init__(
-        self,
-        loader: AnyLoader,
-        policy: Policy,
-        checks: Sequence[Check],
-        *,
-        is_recorded: bool = False,
-    ) -> None:
-        """If it `is_recorded`, a subclass begins a stream's pass and overrides `_run`."""
-        super().__init__(loader, begins_pass=not is_recorded)
-        self.policy = policy
-        self._runtime = runtime_of(loader)
-        self._totals = InlineTotals(self._runtime, policy)
-        self._runtime.totals.repeats.begin_epoch()
-        self._sampler, self._fetch_began = _sampler_of(loader), 0.0
-        self._job: IterableJob | MapJob | None = None
-        if is_recorded or checks or policy.retries or policy.on_error != "raise":
-            self._job = (IterableJob if self.iterable else MapJob)(
-                loader.dataset, loader.collate_fn, checks, self.batched, loader.drop_last
-            )
-            self._inline = Inline(self._job, recovery_of(self), policy, runtime_of(loader))
-            if isinstance(self._job, IterableJob) and not is_recorded:
-                self._job.adopt(self.fetcher)
-            self.wrap_sampler(lambda each: with_replacements(each, self, self.base_seed))
-
-    def _fetch(self, index: Any) -> Any:
-        self._fetch_began = time.monotonic()
-        if not self.iterable:
-            self._totals.last_batches.append(index)
-        try:
-            return self._load(index)
-        except StopIteration as error:
-            if self.iterable or not isinstance(self.dataset, Sized):
-                raise
-            refusal = early_end_error()
-            ref = SampleRef.of_indices(Indices.of(index), self.batched, None)
-            add_note(refusal, ref.note(this_process()))
-            raise with_notes_shown(refusal) from error
-
-    def _load(self, index: Any) -> Any:
-        if self._job is None:
-            return super()._fetch(index) if self.iterable else self._fetch_naming_errors(index)
-        if self.iterable:
-            index = len(index) if self.batched else 1
-        elif self.batched and isinstance(index, Iterator):
-            index = list(index)
-        if (batch := self._inline.load(index, self._run)) is Signal.END:
-            raise StopIteration
-        return batch
-
-    def _fetch_naming_errors(self, index: Any) -> Any:
-        is_plain = self.batched and type(index) is list
-        is_together = is_plain and bool(getattr(self.dataset, "__getitems__", None))
-        places = iter(range(len(index) + 1 if is_plain else 0))
-        try:
-            # zip takes one place for each sample, and one more once all are loaded.
-            counted = (each for _, each in zip(places, index, strict=False)) if is_plain else index
-            return super()._fetch(index if is_together else counted)
-        except Exception as error:
-            if isinstance(error, StopIteration):
-                raise
-            position: int | None = next(places, 0) - 1
-            if is_together:
-                with RandomState.preserved(OwnGenerators({"dataset": self.dataset})):
-                    position = first_failing_alone(self.dataset, index, error, StatusPage())
-            ref = recovery_of(self).name(index, None if position == -1 else position, ())
-            if ref is not None:
-                add_note(error, ref.note(this_process()))
-            raise with_notes_shown(error)  # noqa: B904 (it is the same error)
-
-    def _run(self, request: Request, arena: Arena) -> Any:
-        return self._inline.run(request, arena)
-
-    def __next__(self) -> Any:
-        self._totals.begin()
-        batch, in_sampler = Signal.NOTHING, 0.0
-        while batch is Signal.NOTHING:
-            began = time.monotonic()
-            try:
-                batch = super().__next__()
-            except StopIteration:
-                sampler, self._sampler = self._sampler, None
-                self._runtime.totals.repeats.end_epoch(sampler)
-                raise
-            in_sampler += max(self._fetch_began - began, 0)
-        self._totals.count(in_sampler)
-        return batch
-
-
-def _sampler_of(loader: AnyLoader) -> Any:
-    """fastai's stand-in for a loader has neither."""
-    batches = getattr(loader, "batch_sampler", None)
-    return getattr(batches, "sampler", getattr(loader, "sampler", None))
 
 
 class WorkerIterator(torch_iterators.BaseIterator):
@@ -256,7 +140,7 @@ class WorkerIterator(torch_iterators.BaseIterator):
         self._handover = Handover()
         self._open_tasks: dict[int, Any] = {}  # their indices, in the order of submission
         self._round_robin = RoundRobin(self._worker_count, self._window, ordered=self._ordered)
-        self._sampler, self._extra, self._depth = _sampler_of(loader), 0, None
+        self._sampler, self._depth = sampler_of(loader), None
         runtime, self._has_ended = self._runtime, False
         runtime.totals.repeats.begin_epoch()
         self._start_epoch(loader, first=first)
@@ -345,15 +229,9 @@ class WorkerIterator(torch_iterators.BaseIterator):
             if not self._round_robin.active[result.worker]:
                 return None  # only a worker's first end marker is replaced with a new task
             self._round_robin.active[result.worker] = False
-        if self._depth is None or not (self._extra or self._depth.extra):
+        if self._depth is None:
             return self._submit_one()
-        if self._extra > self._depth.extra or (self._extra and not self._has_more_than_one_left()):
-            self._extra -= 1
-            return None
-        error = self._submit_one()
-        while error is None and self._extra < self._depth.extra and self._has_more_than_one_left():
-            self._extra, error = self._extra + 1, self._submit_one()
-        return error
+        return self._depth.refill(self._submit_one, self._has_more_than_one_left)
 
     def _has_more_than_one_left(self) -> bool:
         """A sampler that runs out may draw once more from a generator of the user's."""

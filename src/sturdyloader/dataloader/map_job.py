@@ -16,7 +16,7 @@ from sturdyloader.dataloader.map_batches import MapBatchBuilder
 from sturdyloader.errors import LoaderError
 from sturdyloader.protocol.samples import Indices
 from sturdyloader.protocol.status_page import Phase, StatusPage
-from sturdyloader.randomness.own_generators import RandomState
+from sturdyloader.randomness.own_generators import OwnGenerators, RandomState
 from sturdyloader.recovery import source_state
 from sturdyloader.transport.arena import Arena
 from sturdyloader.transport.exceptions import summary
@@ -117,13 +117,12 @@ class MapJob(DatasetJob):
         return [dataset[index] for index in self.page.each(indices)]
 
     def _enter_culprit(self, indices: Any, error: Exception) -> None:
-        with RandomState.preserved(self.errors.own):
-            position = first_failing_alone(self.dataset, indices, error, self.page)
+        position = first_failing_alone(self.dataset, indices, error, self.page, self.errors.own)
         self.page.enter(_LOAD, -1 if position is None else position)
 
 
 def first_failing_alone(
-    dataset: Any, indices: Any, error: Exception, page: StatusPage
+    dataset: Any, indices: Any, error: Exception, page: StatusPage, own: OwnGenerators
 ) -> int | None:
     """Find the sample behind an error of `__getitems__`, unless that takes long."""
     if type(indices) is not list or isinstance(error, LoaderError | BdbQuit | MemoryError):
@@ -131,14 +130,15 @@ def first_failing_alone(
     if len(indices) == 1:
         return 0
     deadline = time.monotonic() + _SEARCH_SECONDS
-    for position, index in enumerate(page.each(indices)):
-        fault = culprits.failure_of(dataset.__getitems__, [index])
-        if fault is not None and summary(fault) == summary(error):
-            # One that fails whatever it is given has no culprit.
-            others = position or not culprits.failure_of(dataset.__getitems__, indices[-1:])
-            return position if others else None
-        if time.monotonic() > deadline:
-            break
+    with RandomState.preserved(own):
+        for position, index in enumerate(page.each(indices)):
+            fault = culprits.failure_of(dataset.__getitems__, [index])
+            if fault is not None and summary(fault) == summary(error):
+                # One that fails whatever it is given has no culprit.
+                others = position or not culprits.failure_of(dataset.__getitems__, indices[-1:])
+                return position if others else None
+            if time.monotonic() > deadline:
+                break
     return None
 
 

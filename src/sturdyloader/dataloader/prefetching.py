@@ -7,6 +7,7 @@ import multiprocessing.queues
 import multiprocessing.sharedctypes
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils import data
@@ -61,11 +62,23 @@ class Depth:
         self._pace = runtime.totals.pace
         self._warming_up = self._pace.workers
         self._is_live: bool | None = None
-        self.extra = 0
+        self.extra = self._out = 0
         self._fewest_ready = math.inf
         self._restart()
         if runtime.extra_tasks:
             self._set(runtime.extra_tasks)
+
+    def refill(
+        self, submit: Callable[[], Exception | None], may_lead: Callable[[], bool]
+    ) -> Exception | None:
+        """For a task that is done, submit as many as bring those that are out towards `extra`."""
+        if self._out > self.extra or (self._out and not may_lead()):
+            self._out -= 1
+            return None
+        error = submit()
+        while error is None and self._out < self.extra and may_lead():
+            self._out, error = self._out + 1, submit()
+        return error
 
     def note(self, waited: float) -> None:
         """After each batch."""

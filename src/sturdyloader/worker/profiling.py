@@ -20,7 +20,7 @@ _SWITCH = 2e-4  # seconds. With Python's 5 ms, a sample would slip into the next
 _GOLDEN = 0.6180339887  # spreads the pauses, so that they keep no beat with the samples
 
 _DATASET_METHODS = {"__getitem__", "__getitems__", "__iter__", "__next__", "generate_train_batch"}
-_ITERATORS = "sturdyloader.dataloader.iterators"
+_IN_PROCESS = "sturdyloader.dataloader.in_process"
 _CALLS = {"__call__", "forward", "apply"}
 _CONTAINER = re.compile(
     r"Compose|Sequential|OneOf|SomeOf|Lambda|^Random(Apply|Choice|Order|Transform)$"
@@ -86,7 +86,7 @@ class Profiler:
         while frame is not None:
             code, module = frame.f_code, str(frame.f_globals.get("__name__"))
             if module.startswith("sturdyloader."):
-                if code.co_name in ("load", "_run_task") or module == _ITERATORS:
+                if code.co_name in ("load", "_run_task") or module == _IN_PROCESS:
                     break
                 if kernel := code.co_name == "__call__" and _stock_of(frame):
                     called, name = frame, kernel

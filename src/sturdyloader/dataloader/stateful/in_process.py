@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from sturdyloader.dataloader.in_process import InProcessIterator
 from sturdyloader.dataloader.iterable_job import IterableJob
-from sturdyloader.dataloader.iterators import InProcessIterator
 from sturdyloader.dataloader.map_job import MapJob
 from sturdyloader.dataloader.stateful import places
 from sturdyloader.dataloader.stateful.point import Epoch, ResumePoint

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from sturdyloader.dataloader.iterators import WorkerIterator, with_replacements
+from sturdyloader.dataloader.in_process import with_replacements
+from sturdyloader.dataloader.iterators import WorkerIterator
 from sturdyloader.dataloader.stateful import places
 from sturdyloader.dataloader.stateful.point import Epoch, ResumePoint
 from sturdyloader.dataloader.stateful.samplers import Cursor

@@ -15,7 +15,7 @@ from torchdata.stateful_dataloader import stateful_dataloader
 from torchdata.stateful_dataloader import worker as stock
 from torchdata.stateful_dataloader.incremental_state import _IncrementalWorkerState
 
-from sturdyloader.dataloader.iterators import recovery_of
+from sturdyloader.dataloader.in_process import recovery_of
 from sturdyloader.dataloader.map_job import MapJob
 from sturdyloader.engine.delivery import Result
 from sturdyloader.engine.interrupts import interrupted
