@@ -14,6 +14,8 @@ import torch
 from measuring import apart
 
 import sturdyloader
+from sturdyloader.events.pace import FIRST_RATE, LAST_RATE
+from sturdyloader.worker.profiling import Profiler
 
 SAMPLES, STEP = 6000, 0.02
 
@@ -60,17 +62,13 @@ def train(kind, dataset):
     return busy / (time.perf_counter() - began), digest.digest(), slots
 
 
-class Costly:
-    def __len__(self):
-        return 16_000
-
-    def __getitem__(self, index):
-        return sum(range(100_000))
-
-
-def seconds(profile):
-    policy, began = sturdyloader.Policy(profile=profile), time.perf_counter()
-    list(sturdyloader.DataLoader(Costly(), 8, num_workers=2, policy=policy))
+def seconds_profiled(rate):
+    """Pure Python suffers most, as each sample takes the GIL from it."""
+    if rate:
+        Profiler(in_worker=True).begin(rate)
+    began = time.perf_counter()
+    for _ in range(30_000):
+        sum(range(1000))
     return time.perf_counter() - began
 
 
@@ -82,9 +80,10 @@ def main():
         stock, ours = (apart(train, kind, make()) for kind in kinds)
         same = "yes" if stock[1] == ours[1] else "NO"
         print(f"| {name} | {stock[0]:.0%} | {ours[0]:.0%} | {ours[2]} | {same} |", flush=True)
-    ratios = [apart(seconds, "auto") / apart(seconds, "off") for _ in range(11)]
-    low, middle, high = statistics.quantiles(ratios)
-    print(f"Profiling multiplies loading by {middle:.3f} (quartiles {low:.3f} and {high:.3f}).")
+    for rate in FIRST_RATE, LAST_RATE:
+        ratios = [apart(seconds_profiled, rate) / apart(seconds_profiled, 0) for _ in range(61)]
+        low, middle, high = (f"{each - 1:.1%}" for each in statistics.quantiles(ratios))
+        print(f"Sampling {rate} times a second costs {middle} (quartiles {low} and {high}).")
 
 
 if __name__ == "__main__":

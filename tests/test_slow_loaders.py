@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 
+import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
@@ -184,9 +185,12 @@ class Steps:
         self.transforms = [Decode(), Crop(), normalise]
 
     def __call__(self, sample):
+        """Returns the seconds that each has really taken."""
+        times = [time.perf_counter()]
         for step in self.transforms:
-            sample = step(sample)
-        return sample
+            step(sample)
+            times.append(time.perf_counter())
+        return np.diff(times)
 
 
 class Transformed(Sleeping):
@@ -197,15 +201,15 @@ class Transformed(Sleeping):
 
 def test_the_profile_gives_each_transforms_share_in_stats_and_report(tmp_path):
     def trainer():
-        loader = DataLoader(Transformed(480), 2, num_workers=4, policy=Policy(log_dir=tmp_path))
-        list(loader)
+        loader = DataLoader(Transformed(800), 2, num_workers=4, policy=Policy(log_dir=tmp_path))
+        seconds = torch.cat(list(loader)).sum(0).numpy()
         summary.LEAST_WAIT = 0
-        return loader.stats(), summary.text()
+        return seconds / seconds.sum(), loader.stats(), summary.text()
 
-    stats, last_words = in_forked_trainer(trainer)
+    real, stats, last_words = in_forked_trainer(trainer)
     shares = {each.name: each.share for each in stats.transforms if each.file == __file__}
-    assert shares["Decode"] > shares["normalise"] > shares["Crop"]
-    assert shares["Decode"] == pytest.approx(0.6, abs=0.1)
+    found = [shares[name] for name in ("Decode", "Crop", "normalise")]
+    assert found == pytest.approx(real, abs=0.05)
     assert "Transformed (test_slow_loaders.py:" in last_words and "goes to: Decode" in last_words
     page, document = tmp_path / "page.html", tmp_path / "report.json"
     command = ["report", str(tmp_path), "--html", str(page), "--json", str(document)]

@@ -15,7 +15,7 @@ _WORTH_REPORTING = 0.01
 
 _SPAN = 30.0  # seconds; the figures cover the present span and the one before
 _SLOWEST, _MOST_TRANSFORMS = 5, 200
-FIRST_RATE, _LATER_RATE = 100, 10
+FIRST_RATE, LAST_RATE = 100, 10
 _WELL_PROFILED = 8.0  # seconds of all workers. Their samples give a share to within 3.5 points
 _ENOUGH_TO_PROFILE = 0.5  # seconds of waiting for workers
 
@@ -158,7 +158,8 @@ class Pace:
         """Return the samples a second. The first rate costs a few per cent, so it does not last."""
         if setting == "off" or (setting == "auto" and not self._waits_for_workers()):
             return 0
-        return FIRST_RATE if self._profiled < _WELL_PROFILED else _LATER_RATE
+        # Samples count by their pauses, so a sudden drop would let a few late ones sway the shares.
+        return max(int(FIRST_RATE / max(self._profiled / _WELL_PROFILED, 1)), LAST_RATE)
 
     def _waits_for_workers(self) -> bool:
         spans = self._previous, self._present
