@@ -18,6 +18,7 @@ from sturdyloader.events.pace import FIRST_RATE, LAST_RATE
 from sturdyloader.worker.profiling import Profiler
 
 SAMPLES, STEP = 6000, 0.02
+IDLE = 0.01  # samples a second. Merely having a thread changes a short run by a few per cent
 
 
 class Uneven:
@@ -64,8 +65,7 @@ def train(kind, dataset):
 
 def seconds_profiled(rate):
     """Pure Python suffers most, as each sample takes the GIL from it."""
-    if rate:
-        Profiler(in_worker=True).begin(rate)
+    Profiler(in_worker=True).begin(rate)
     began = time.perf_counter()
     for _ in range(30_000):
         sum(range(1000))
@@ -81,7 +81,7 @@ def main():
         same = "yes" if stock[1] == ours[1] else "NO"
         print(f"| {name} | {stock[0]:.0%} | {ours[0]:.0%} | {ours[2]} | {same} |", flush=True)
     for rate in FIRST_RATE, LAST_RATE:
-        ratios = [apart(seconds_profiled, rate) / apart(seconds_profiled, 0) for _ in range(61)]
+        ratios = [apart(seconds_profiled, rate) / apart(seconds_profiled, IDLE) for _ in range(61)]
         low, middle, high = (f"{each - 1:.1%}" for each in statistics.quantiles(ratios))
         print(f"Sampling {rate} times a second costs {middle} (quartiles {low} and {high}).")
 

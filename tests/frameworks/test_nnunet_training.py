@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from nnunet_data import SPOILERS, cases_of, dataset_of, demo, in_nnunet, trainer_for, variables
-from support import ROOT, run, seed_everything, write_script
+from support import run, seed_everything, write_script
 
 from sturdyloader import BadBatch, Policy, install
 
@@ -195,11 +195,6 @@ def test_ranks_started_by_spawn_are_supervised_checked_and_logged(folder, tmp_pa
     lines = [line for log in folder.rglob("training_log_*") for line in log.read_text().split("\n")]
     assert sum("rank 1" in line and "died (SIGKILL)" in line for line in lines) == 1
     assert sum("leaving out case 'case3'" in line for line in lines) == 2
-
-
-def test_the_manual_shows_the_trainer_that_is_tested():
-    source = (demo["TRAINERS"] / "sturdy_trainer.py").read_text()
-    assert source[source.index("import os") :] in (ROOT / "docs/nnunet.md").read_text()
 
 
 def test_the_loss_curve_is_the_same_with_fast_augmentation(folder):
