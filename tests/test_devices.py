@@ -6,7 +6,7 @@ from front_ends import MAP, ORDERED, front_ends
 from sources import Accident, Calling, Filled, Noisy, firsts, kill, no_accident
 from support import exact, in_forked_trainer, linux_only, run_forked_script
 
-from sturdyloader import DataLoader
+from sturdyloader import DataLoader, reproduce
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA or ROCm")
 
@@ -144,3 +144,16 @@ def test_a_replacement_goes_on_with_the_draws_on_its_device(place, tmp_path):
     accident = Accident(tmp_path, kill, {place})
     assert load(DataLoader, accident) == load(torch.utils.data.DataLoader, no_accident)
     assert accident.count == 1
+
+
+def test_reproducing_a_batch_leaves_the_trainers_generator_on_the_device_alone(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "default_generators", (dropout := torch.Generator(),))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", dropout.manual_seed)
+    loader = DataLoader(Calling(lambda _: 1 / 0), num_workers=1)
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(loader)
+    before = dropout.get_state()
+    with pytest.raises(ZeroDivisionError):
+        reproduce(loader, caught.value)
+    assert dropout.get_state().equal(before)

@@ -81,6 +81,7 @@ def reproduce(loader: Any, error: "BaseException | str | os.PathLike[str]") -> A
     job.worker_init_fn, job.workers = loader.worker_init_fn, failed.workers
     job.base_seed, job.shared_seed = failed.base_seed, failed.shared_seed
     own, index = OwnGenerators(job.parts()), pickle.loads(base64.b64decode(failed.indices))
+    own.with_devices = True  # seeding as a worker reaches them too
     with RandomState.preserved(own):
         try:
             job.become_worker(failed.worker)
