@@ -15,6 +15,7 @@ import psutil
 import torch
 import torch.distributed as distributed
 
+from sturdyloader.text.units import counted
 from sturdyloader_stress import machine
 from sturdyloader_stress.machine import KILL
 from sturdyloader_stress.scenarios.data import Accident, Pattern, RandomPattern, Source, draws_of
@@ -43,7 +44,7 @@ def kill_along(stage: Stage, batches: Iterable[Any], moments: Iterable[int]) -> 
             dead.add(pid)
     if not kills:
         raise Failed("no worker was found to kill.")
-    return f"{count} batches through {kills} kills"
+    return f"{count} batches through {counted(kills, 'kill')}"
 
 
 def _through_kills(stage: Stage, batches: int, kills: int) -> str:
@@ -83,7 +84,8 @@ def kill_storm(stage: Stage) -> str:
 def segfaults(stage: Stage) -> str:
     """Native code crashes now and then."""
     count = stage.restarts(3)
-    return f"{_through_accidents(stage, _segfault, count)} batches through {count} segfaults"
+    batches = _through_accidents(stage, _segfault, count)
+    return f"{batches} batches through {counted(count, 'segfault')}"
 
 
 @scenario(20)

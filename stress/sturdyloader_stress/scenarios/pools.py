@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from sturdyloader.text.units import MIB, number_text
+from sturdyloader.text.units import MIB, counted, number_text
 from sturdyloader_stress import isolation
 from sturdyloader_stress.machine import KILL
 from sturdyloader_stress.scenarios.data import Accident
@@ -67,7 +67,7 @@ def pool_kills(stage: Stage) -> str:
         results = _results(stage, pool, accident, count)
         for index in range(count):
             _check(index, results.next, _array(stage, index))
-    return f"{count} tasks through {kills} kills"
+    return f"{count} tasks through {counted(kills, 'kill')}"
 
 
 @scenario()
