@@ -71,6 +71,38 @@ class LateGenerators(Pure):
         return self.by_class[index % 7].random()
 
 
+class LateAtRandom(LateGenerators):
+    """Which generator a sample needs is itself drawn."""
+
+    def value(self, index):
+        return super().value(random.randrange(7))
+
+
+class LateAndCounting(LateGenerators):
+    seen = 0
+
+    def value(self, index):
+        self.seen += 1
+        return super().value(index) + self.seen
+
+
+class LateWithState(LateAndCounting):
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
+
+
+class LateAttribute(Pure):
+    own = None
+
+    def value(self, index):
+        if self.own is None and index % 5 == 0:
+            self.own = random.Random(random.getrandbits(30))
+        return self.own.random() if index % 5 == 0 else random.random()
+
+
 class Counting(Pure):
     seen = 0
 
@@ -269,6 +301,8 @@ ALWAYS = {
     "cache": Cached,
     "own generators": OwnGenerators,
     "generators made late": LateGenerators,
+    "late generators and state_dict": LateWithState,
+    "one generator made late": LateAttribute,
     "counter": Counting,
     "counter that shows late": WarmingUp,
     "counts for each class": CountingClasses,
@@ -276,6 +310,8 @@ ALWAYS = {
 }
 LIBRARIES = {"webdataset": webdataset, "datasets": hugging_face, "litdata": litdata}
 IF_REPLAYED = {
+    "generators made at random": LateAtRandom,
+    "late generators and a counter": LateAndCounting,
     "counter in a tensor": CountingInTensor,
     "buffer": Mixing,
     "previous sample": Previous,

@@ -6,6 +6,8 @@ import remembering
 import soak
 from support import linux_only, slow
 
+from sturdyloader.recovery import recorders
+
 
 @linux_only  # elsewhere workers share their position in its file, as with torch
 @pytest.mark.parametrize(("batches", "kills"), [(400, 10), slow(4000, 60)])
@@ -18,10 +20,27 @@ def test_every_batch_is_exact_through_random_kills_and_nothing_grows(batches, ki
     assert soak.growth(footprints) == []
 
 
-@pytest.mark.parametrize("seeds", [range(21), *(slow(range(n, n + 63)) for n in (21, 84, 147))])
-def test_any_source_gives_the_undisturbed_bytes_or_an_error(seeds, tmp_path):
-    kinds = [kind for kind in remembering.KINDS if kind not in remembering.LIBRARIES]
+def check_scenarios(seeds, kinds, folder):
     for seed in seeds:
         scenario = exactness.Scenario.draw(seed, kinds, "fork")
-        outcome = exactness.outcome(scenario, tmp_path)
+        outcome = exactness.outcome(scenario, folder)
         assert outcome == "exact" or (outcome != "wrong" and not scenario.must_be_exact), scenario
+
+
+@pytest.mark.parametrize("seeds", [range(27), *(slow(range(n, n + 63)) for n in (27, 90, 153))])
+def test_any_source_gives_the_undisturbed_bytes_or_an_error(seeds, tmp_path):
+    kinds = [kind for kind in remembering.KINDS if kind not in remembering.LIBRARIES]
+    check_scenarios(seeds, kinds, tmp_path)
+
+
+@pytest.mark.parametrize("seeds", [range(15), slow(range(15, 75))])
+def test_late_generators_are_exact_when_a_busy_worker_takes_fewer_anchors(
+    seeds, monkeypatch, tmp_path
+):
+    def take_anchor(self, *, with_state, stock=recorders._Anchoring._take_anchor):
+        is_too_dear = self._affordable_at and self.runner.steps % 3
+        return None if is_too_dear else stock(self, with_state=with_state)
+
+    monkeypatch.setattr(recorders._Anchoring, "_take_anchor", take_anchor)
+    late = [kind for kind, source in remembering.KINDS.items() if "Late" in source.__name__]
+    check_scenarios(seeds, late, tmp_path)

@@ -11,6 +11,7 @@ from sturdyloader.objects import counters, members
 from sturdyloader.objects.graph import Node
 from sturdyloader.platform import CAN_FORK_AFTER_IMPORTS, fork_call
 from sturdyloader.protocol.position import Anchor, Journal, Position
+from sturdyloader.randomness.own_generators import RandomState
 from sturdyloader.recovery import routes
 from sturdyloader.recovery.digest import Digest
 from sturdyloader.recovery.replay import DIFFERS, Failed, Replay
@@ -19,6 +20,7 @@ from sturdyloader.recovery.runner import MapRunner
 from sturdyloader.recovery.seeds import SeedLog
 
 _FORK_SECONDS = 60.0
+_MAKES_GENERATORS = "it makes generators as it goes, and those cannot be put back"
 # Any other object differs only by its id, as one does that is made anew for each batch.
 _VALUES = (np.ndarray, torch.Tensor, str, int, float, set, dict, *members.SEQUENCES)
 
@@ -69,6 +71,7 @@ class DatasetReplay(Replay[MapRunner]):
         sums, (after_one, set_up) = [load()], changes_since(as_new)
         # A generator that this very batch has made cannot be put back to before it.
         is_repeatable, moving = runner.own.find().keys() <= known, []
+        after_batch = runner.capture() if sums[0] == wanted and not is_repeatable else None
         if sums[0] != wanted or set_up:
             sums.append(load())
             moving = changes_since(after_one)[1]
@@ -76,8 +79,13 @@ class DatasetReplay(Replay[MapRunner]):
             sums = [load()] if sums[0] == sums[-1] == wanted else [load(), load()]
         elif sums[0] != wanted == sums[-1]:  # the first load may have set things up
             sums = [sums[-1], load()]
-        if runner.varies or (sums[0] == wanted and (sums[-1] == wanted or not is_repeatable)):
+        if runner.varies or (is_repeatable and sums[0] == sums[-1] == wanted):
             return
+        if after_batch and sums[0] == wanted:
+            self._undo_draws_since(after_batch)
+            return
+        if sums[0] == wanted and not is_repeatable:
+            raise Failed(_MAKES_GENERATORS)
         self._handles.refuse_if_read()
         if self._differs_from_itself(sums, load):
             runner.varies = True
@@ -92,6 +100,12 @@ class DatasetReplay(Replay[MapRunner]):
             raise Failed(why)
         if not (self._attempt.between_epochs or as_new.has_shared_parts):
             self._go_on_if_resuming(why)
+
+    def _undo_draws_since(self, state: RandomState) -> None:
+        if not self._runner.own.remove_all_but(state.own):
+            raise Failed(_MAKES_GENERATORS)
+        state.restore(self._runner.own)
+        self._runner.own.wait_for(state.own)
 
     def _find_counters(self, witness: Anchor, moving: list[Node], new: counters.Numbers) -> bool:
         """Return whether anchors now put some back. Nothing else that moves can be."""

@@ -8,7 +8,7 @@ import functools
 import pickle
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from sturdyloader.errors import LoaderError
 from sturdyloader.objects import counters
@@ -128,23 +128,25 @@ class MapRunner(Runner):
         if not own.waiting:
             return load()
         # A generator that the dataset makes on first use gets its state only after that batch.
-        before = self.capture()
-        try:
-            batch = load()
-            if not own.has_arrivals():
-                return batch
-        except Exception:
-            if not own.has_arrivals():
-                raise
-        if not own.remove_all_but(before.own):  # those that are new would have drawn twice
-            if self.worker is None:
-                raise LoaderError(
-                    f"the saved state cannot be resumed, as {_LATE}. Make them early."
-                )
-            raise WorkerExit(RetireRequest(Attempt(tried=routes.WITNESS_TRIES, why=_LATE)))
-        before.restore(own)
-        own.wait_for(before.own)
-        return load()
+        # With the right draws, the batch may then ask for yet another.
+        random, numbers = self.capture(), own.numbers() if self.counts_with else {}
+        before = Anchor(self.now, random, self.states.pickled(), numbers)
+        while True:
+            try:
+                batch = load()
+                if not own.has_arrivals():
+                    return batch
+            except Exception:
+                if not own.has_arrivals():
+                    raise
+            if not own.remove_all_but(random.own):  # those that are new would have drawn twice
+                self._give_up()
+            self.go_to(before)
+
+    def _give_up(self) -> NoReturn:
+        if self.worker is None:
+            raise LoaderError(f"the saved state cannot be resumed, as {_LATE}. Make them early.")
+        raise WorkerExit(RetireRequest(Attempt(tried=routes.WITNESS_TRIES, why=_LATE)))
 
 
 class StreamRunner(Runner):

@@ -78,7 +78,7 @@ class ResumableInProcess(InProcessIterator):
             runner.own.reseed(epoch.delivered)
         elif isinstance(earlier, MapRunner) and isinstance(runner, MapRunner):
             runner.own.wait_for(earlier.own.waiting)
-            runner.watched = earlier.watched
+            runner.watched, runner.counts_with = earlier.watched, earlier.counts_with
 
     def __next__(self) -> Any:
         point, runner = self._point, self._recorder.runner
