@@ -15,7 +15,12 @@ from torch.utils.data import DataLoader as Stock
 from sturdyloader import DataLoader, Policy, WorkerCrashed
 
 NO_TIME = Policy(replay_timeout=1e-6)
-REMEMBERING = [name for name, kind in remembering.IF_REPLAYED.items() if hasattr(kind, "value")]
+REMEMBERING = [
+    name
+    for name, kind in remembering.IF_REPLAYED.items()
+    # These need a replay only if the batch that is checked has made a generator.
+    if hasattr(kind, "value") and not issubclass(kind, remembering.LateGenerators)
+]
 
 
 class Logged:
