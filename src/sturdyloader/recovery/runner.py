@@ -8,7 +8,7 @@ import functools
 import pickle
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from sturdyloader.errors import LoaderError
 from sturdyloader.objects import counters
@@ -131,7 +131,7 @@ class MapRunner(Runner):
         # With the right draws, the batch may then ask for yet another.
         random, numbers = self.capture(), own.numbers() if self.counts_with else {}
         before = Anchor(self.now, random, self.states.pickled(), numbers)
-        while True:
+        for _ in range(len(own.waiting) + 1):  # no more, as a dataset may drop generators too
             try:
                 batch = load()
                 if not own.has_arrivals():
@@ -140,10 +140,8 @@ class MapRunner(Runner):
                 if not own.has_arrivals():
                     raise
             if not own.remove_all_but(random.own):  # those that are new would have drawn twice
-                self._give_up()
+                break
             self.go_to(before)
-
-    def _give_up(self) -> NoReturn:
         if self.worker is None:
             raise LoaderError(f"the saved state cannot be resumed, as {_LATE}. Make them early.")
         raise WorkerExit(RetireRequest(Attempt(tried=routes.WITNESS_TRIES, why=_LATE)))
