@@ -35,7 +35,7 @@ from sturdyloader_stress.scenarios.stage import (
 
 _LONGEST_DETAIL = 400
 _LOOK_SECONDS = 0.3  # for how busy the node is without us
-_MOST_STARTS = 15  # in one quick scenario
+_MOST_STARTS = 21  # in one quick scenario: `leaks` itself, its 16 workers and 4 replacements
 
 
 class Session:
