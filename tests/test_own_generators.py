@@ -17,6 +17,7 @@ from sturdyloader import DataLoader, Policy, StatefulDataLoader
 from sturdyloader.objects import graph
 from sturdyloader.randomness import rng
 from sturdyloader.randomness.own_generators import OwnGenerators
+from sturdyloader.recovery import recorders
 
 KINDS = {
     "python": (random.Random, lambda own: own.gauss(0, 1)),
@@ -217,7 +218,13 @@ def test_other_workers_do_not_repeat_the_draws_before_a_resume():
         assert len({sample[1].item() for sample in (*before, *loader)}) == 24
 
 
-def test_one_warning_when_all_workers_draw_the_same(warnings_logged):
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_one_warning_when_all_workers_draw_the_same(is_busy, warnings_logged, monkeypatch):
+    def take_anchor(self, *, with_state, stock=recorders._Anchoring._take_anchor):
+        is_too_dear = is_busy and self._worker == 1 and self.runner.steps == 1
+        return None if is_too_dear else stock(self, with_state=with_state)
+
+    monkeypatch.setattr(recorders._Anchoring, "_take_anchor", take_anchor)
     run(DataLoader, Augmented(Jitter()))
     (line,) = warnings_logged()
     assert "the same random numbers from dataset.steps['train'][0].own" in line

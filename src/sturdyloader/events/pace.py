@@ -155,7 +155,7 @@ class Pace:
         return tuple(Transform(*place, seconds / total) for place, seconds in places)
 
     def profile_rate(self, setting: str) -> int:
-        """Return the samples a second. The first rate costs a few per cent, so it does not last."""
+        """Return the samples a second. The first rate costs about 2%, so it does not last."""
         if setting == "off" or (setting == "auto" and not self._waits_for_workers()):
             return 0
         # Samples count by their pauses, so a sudden drop would let a few late ones sway the shares.

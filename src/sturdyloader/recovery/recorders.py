@@ -142,9 +142,9 @@ class MapRecorder(_Anchoring):
     def take_update(self) -> Update:
         latest, first, self._first_random = self._latest, self._first_random, None
         if first is not None and self._worker is not None:
-            self._job.errors.notify(
-                FirstDraws(first.drawn_until(RandomState.capture(self.runner.own)))
-            )
+            now = self.runner.capture()  # an anchor may be too dear, in one worker and not another
+            self._job.errors.notify(FirstDraws(first.drawn_until(now)))
+            self._report_draws(first.own, now.own)
         if self._worker is None:
             pass
         elif (
