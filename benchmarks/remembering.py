@@ -86,14 +86,6 @@ class LateAndCounting(LateGenerators):
         return super().value(index) + self.seen
 
 
-class LateWithState(LateAndCounting):
-    def state_dict(self):
-        return {"seen": self.seen}
-
-    def load_state_dict(self, state):
-        self.seen = state["seen"]
-
-
 class LateAttribute(Pure):
     own = None
 
@@ -119,6 +111,10 @@ class CountingWithState(Counting):
         self.seen = state["seen"]
 
 
+class LateWithState(LateAndCounting, CountingWithState):
+    pass
+
+
 class WarmingUp(Pure):
     """For a long time its counter shows in no batch."""
 
@@ -137,6 +133,39 @@ class CountingClasses(Pure):
         self.seen[index % 3] += 1
         self.strength += 1 / 30
         return self.seen[index % 3] // 4 + int(self.strength)
+
+
+class CountingManyKeys(Pure):
+    """Its dict soon grows too long to be followed."""
+
+    def __init__(self, folder):
+        self.seen = collections.Counter()
+
+    def value(self, index):
+        self.seen.update(keys := random.sample(range(100), 6))
+        return sum(self.seen[key] for key in keys)
+
+
+class CountingInManyDicts(Pure):
+    """Together they hold more numbers than are followed."""
+
+    def __init__(self, folder):
+        self.seen = [collections.Counter() for _ in range(7)]
+
+    def value(self, index):
+        for counts in self.seen:
+            counts.update(keys := random.sample(range(60), 8))
+        return sum(counts[key] for counts in self.seen for key in keys)
+
+
+class LateAndCountingClasses(LateAtRandom):
+    def __init__(self, folder):
+        self.by_class, self.seen = {}, collections.Counter()
+
+    def value(self, index):
+        drawn = super().value(index)
+        self.seen[key := int(drawn * 20)] += 1
+        return drawn + self.seen[key]
 
 
 class CountingInTensor(Pure):
@@ -312,6 +341,9 @@ LIBRARIES = {"webdataset": webdataset, "datasets": hugging_face, "litdata": litd
 IF_REPLAYED = {
     "generators made at random": LateAtRandom,
     "late generators and a counter": LateAndCounting,
+    "late generators and counts": LateAndCountingClasses,
+    "counts for many keys": CountingManyKeys,
+    "counts in many dicts": CountingInManyDicts,
     "counter in a tensor": CountingInTensor,
     "buffer": Mixing,
     "previous sample": Previous,

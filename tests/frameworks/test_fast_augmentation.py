@@ -519,7 +519,9 @@ def test_no_thread_is_started(source):
         before = psutil.Process().num_threads()
         accelerate(source)
         added = psutil.Process().num_threads() - before
-        with augmenter(source) as loader:
+        with augmenter(
+            source, profile="off"
+        ) as loader:  # which has a thread once the trainer waits
             take(loader, 20)
             return added, psutil.Process(loader.stats().workers[0].pid).num_threads()
 

@@ -76,6 +76,11 @@ class Pace:
         self.slowest: list[SlowSample] = []
         self.slow_enough = 0.0
 
+    @property
+    def waited_later(self) -> float:
+        """Than the first batch, which includes the start."""
+        return self.waited - self.first_start
+
     def resume(self) -> None:
         """An epoch begins. The time since the last one was not the loader's."""
         if not self.is_starting:

@@ -29,8 +29,8 @@ def include(name: str, pace: Pace) -> None:
         exiting.watch_for_exception()
         exiting.call_at_exit(_at_exit, priority=98)
     if pace not in _kept and len(_kept) >= _MOST_KEPT:
-        least = min(_kept.copy(), key=lambda each: each.waited - each.first_start)
-        _dropped["seconds"] += least.waited - least.first_start
+        least = min(_kept.copy(), key=lambda each: each.waited_later)
+        _dropped["seconds"] += least.waited_later
         _kept.pop(least, None)
     _kept[pace] = name
 
@@ -43,12 +43,12 @@ def _at_exit() -> None:
 
 
 def text() -> str:
-    waited = _dropped["seconds"] + sum(each.waited - each.first_start for each in _kept)
+    waited = _dropped["seconds"] + sum(each.waited_later for each in _kept)
     if waited < LEAST_WAIT or waited < waits.TOLERABLE * (
         seconds := time.time() - psutil.Process().create_time()
     ):
         return ""
-    pace = max(_kept, key=lambda each: each.waited - each.first_start)
+    pace = max(_kept, key=lambda each: each.waited_later)
     cause = max(pace.later_waits.items(), key=lambda each: each[1])[0]
     lines = [
         f"this run waited for data {min(waited / seconds, 1):.0%} of the time "

@@ -7,7 +7,7 @@ import dis
 import inspect
 import types
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from sturdyloader.objects import graph, members
@@ -27,17 +27,34 @@ _ADDING = {"append", "appendleft", "extend", "add", "update"}
 
 def slot_of(node: Node) -> Slot | None:
     """Return None unless it is a number that `restore` can put back."""
-    if type(node.value) not in (int, float) or node.is_data or node.parent is None:
+    if node.parent is None or node.is_data or not _is_plain(node.step[2], node.value):
         return None
-    kind, key = members.KINDS.get(node.step[1]), node.step[2]
-    return (node.parent.path, kind, key) if kind and type(key) in (str, int) else None
+    kind = members.KINDS.get(node.step[1])
+    return (node.parent.path, kind, node.step[2]) if kind else None
 
 
-def restore(parts: Mapping[str, Any], numbers: Numbers) -> None:
-    """One whose owner this copy does not have is passed over."""
+def _is_plain(key: Any, value: Any) -> bool:
+    return type(value) in (int, float) and type(key) in (str, int)
+
+
+def dicts_of(slots: Iterable[Slot]) -> set[str]:
+    """Return the paths of the dicts that those lie in."""
+    return {path for path, kind, _ in slots if kind == "item"}
+
+
+def restore(parts: Mapping[str, Any], numbers: Numbers, whole: Collection[str] = ()) -> None:
+    """One whose owner this copy does not have is passed over.
+
+    The dicts at the paths in `whole` lose all other numbers.
+    """
     owners = defaultdict(list)  # an object and its classes have the same path
-    for node in graph.Walk(parts, lambda _: False) if numbers else ():
+    for node in graph.Walk(parts, lambda _: False) if numbers or whole else ():
         owners[node.path].append(node.value)
+    for path in whole:
+        for counts in (each for each in owners[path] if isinstance(each, dict)):
+            for key, value in [*counts.items()]:
+                if _is_plain(key, value) and (path, "item", key) not in numbers:
+                    del counts[key]
     for (path, kind, key), number in numbers.items():
         any(members.WRITERS[kind](owner, key, number) for owner in owners[path])
 

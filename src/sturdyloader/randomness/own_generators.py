@@ -79,6 +79,7 @@ class OwnGenerators:
         self._empty: list[Node] = []
         self._unset: list[tuple[dict[str, Any], str]] = []  # attributes that hold None
         self._numbers: dict[counters.Slot, Node] = {}
+        self._dicts: set[str] = set()  # that those lie in
         self._shape: object = None
         self._caches: defaultdict[str, StateCache] = defaultdict(StateCache)
         self.waiting: States = {}  # for generators that this copy has not made yet
@@ -152,7 +153,7 @@ class OwnGenerators:
     def _search(self) -> None:
         self._nodes, self._containers, self._empty, self._unset = {}, [], [], []
         self._caches.clear()
-        self._numbers.clear()
+        self._numbers, self._dicts = {}, set()
         walk, long = graph.Walk(self._roots, rng.is_generator), {}
         for node in walk:
             if type(node.value) not in graph.SCALARS and _is_own(node.value):
@@ -167,8 +168,11 @@ class OwnGenerators:
         self._shape = self._present_shape()
 
     def _watch(self, node: Node) -> None:
-        if len(self._numbers) < _MOST_WATCHED and (slot := counters.slot_of(node)):
-            self._numbers[slot] = node
+        if slot := counters.slot_of(node):
+            # A dict is followed whole or not at all, as half of its counts would pass for all.
+            if len(self._numbers) < _MOST_WATCHED or slot[0] in self._dicts:
+                self._numbers[slot] = node
+                self._dicts |= counters.dicts_of([slot])
         elif node.value is None:
             owner: Any = node.parent and node.parent.value
             if type(owner) is tuple:

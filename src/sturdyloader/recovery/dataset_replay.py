@@ -11,7 +11,6 @@ from sturdyloader.objects import counters, members
 from sturdyloader.objects.graph import Node
 from sturdyloader.platform import CAN_FORK_AFTER_IMPORTS, fork_call
 from sturdyloader.protocol.position import Anchor, Journal, Position
-from sturdyloader.randomness.own_generators import RandomState
 from sturdyloader.recovery import routes
 from sturdyloader.recovery.digest import Digest
 from sturdyloader.recovery.replay import DIFFERS, Failed, Replay
@@ -20,7 +19,6 @@ from sturdyloader.recovery.runner import MapRunner
 from sturdyloader.recovery.seeds import SeedLog
 
 _FORK_SECONDS = 60.0
-_MAKES_GENERATORS = "it makes generators as it goes, and those cannot be put back"
 # Any other object differs only by its id, as one does that is made anew for each batch.
 _VALUES = (np.ndarray, torch.Tensor, str, int, float, set, dict, *members.SEQUENCES)
 
@@ -81,11 +79,10 @@ class DatasetReplay(Replay[MapRunner]):
             sums = [sums[-1], load()]
         if runner.varies or (is_repeatable and sums[0] == sums[-1] == wanted):
             return
-        if after_batch and sums[0] == wanted:
-            self._undo_draws_since(after_batch)
-            return
         if sums[0] == wanted and not is_repeatable:
-            raise Failed(_MAKES_GENERATORS)
+            if after_batch and runner.undo_draws_since(after_batch):
+                return
+            raise Failed("it makes generators as it goes, and those cannot be put back")
         self._handles.refuse_if_read()
         if self._differs_from_itself(sums, load):
             runner.varies = True
@@ -101,28 +98,25 @@ class DatasetReplay(Replay[MapRunner]):
         if not (self._attempt.between_epochs or as_new.has_shared_parts):
             self._go_on_if_resuming(why)
 
-    def _undo_draws_since(self, state: RandomState) -> None:
-        if not self._runner.own.remove_all_but(state.own):
-            raise Failed(_MAKES_GENERATORS)
-        state.restore(self._runner.own)
-        self._runner.own.wait_for(state.own)
-
     def _find_counters(self, witness: Anchor, moving: list[Node], new: counters.Numbers) -> bool:
         """Return whether anchors now put some back. Nothing else that moves can be."""
-        recorded = {*witness.counters, *(self._position.latest or witness).counters}
-        # An anchor lacks a number that had not moved yet, or that lies in a dict which is long now.
-        owners, followed = {slot[0] for slot in recorded}, self._runner.own.numbers()
+        runner, latest = self._runner, (self._position.latest or witness).counters
+        # An anchor lacks a number that had not moved yet, or that is one too many to be followed.
+        lost = witness.counters.keys() - latest.keys()
+        recorded = counters.dicts_of(latest) - counters.dicts_of(lost)
         slots = {node: counters.slot_of(node) for node in moving}
-        moved = {slot for slot in slots.values() if slot and slot in followed}
-        moved = {slot for slot in moved if slot[1] != "item" or slot[0] in owners}
+        moved = {slot for slot in slots.values() if slot} & runner.own.numbers().keys() - lost
+        moved = {slot for slot in moved if slot[1] != "item" or slot[0] in recorded}
         others = [n for n in moving if slots[n] not in moved and issubclass(type(n.value), _VALUES)]
         iterators = [node for node in self._nodes if counters.is_running_iterator(node.value)]
         self._refuse_if_read(others + iterators)
-        dicts = {slot[:2] for slot in moved if slot[1] == "item"}  # which may count for each key
-        self._runner.counts_with = {
-            slot: new.get(slot, new.get((slot[0], "class", slot[2]), 0))
-            for slot in moved | {slot for slot in recorded if slot[:2] in dicts}
-        }
+        dicts = counters.dicts_of(moved)
+        runner.counts_with = {
+            slot: None
+            if slot[0] in dicts
+            else new.get(slot, new.get((slot[0], "class", slot[2]), 0))
+            for slot in moved
+        } | {slot: number for slot, number in new.items() if slot[0] in dicts}
         return bool(moved)
 
     def _refuse_if_read(self, suspects: list[Node]) -> None:

@@ -82,7 +82,8 @@ class MapRunner(Runner):
             worker is not None and job.errors.policy.fetch_threads > 1
         )
         self.ended_at = 0.0  # the latest step
-        self.counts_with: Numbers = {}  # those that an anchor puts back, as a new copy has them
+        # The numbers that an anchor puts back, as a new copy has them. None is for a missing key.
+        self.counts_with: dict[Slot, float | None] = {}
 
     def anchor(self, *, with_state: bool) -> Anchor:
         numbers = self.own.numbers(self.watched) if self.watched else {}
@@ -94,10 +95,24 @@ class MapRunner(Runner):
             self.own.reseed(self.salt, worker)
 
     def go_to(self, anchor: Anchor) -> None:
-        numbers = {slot: anchor.counters.get(slot, new) for slot, new in self.counts_with.items()}
-        counters.restore(self.job.parts(), numbers)
+        dicts = counters.dicts_of(self.counts_with)  # which may count for each key
+        recorded = dicts & counters.dicts_of(anchor.counters)
+        numbers = {
+            slot: anchor.counters.get(slot, new)
+            for slot, new in self.counts_with.items()
+            if new is not None and slot[0] not in recorded
+        } | {slot: number for slot, number in anchor.counters.items() if slot[0] in recorded}
+        counters.restore(self.job.parts(), numbers, whole=dicts)
         super().go_to(anchor)
         self.own.wait_for(anchor.random.own if anchor.random else {})
+
+    def undo_draws_since(self, state: RandomState) -> bool:
+        """Return False if a generator that was made since cannot be taken away again."""
+        if not self.own.remove_all_but(state.own):
+            return False
+        state.restore(self.own)
+        self.own.wait_for(state.own)
+        return True
 
     def step(self, request: Request, arena: Arena, *, checked: bool) -> Any:
         began, product, errors = time.monotonic(), None, self.job.errors
@@ -130,7 +145,7 @@ class MapRunner(Runner):
         # A generator that the dataset makes on first use gets its state only after that batch.
         # With the right draws, the batch may then ask for yet another.
         random, numbers = self.capture(), own.numbers() if self.counts_with else {}
-        before = Anchor(self.now, random, self.states.pickled(), numbers)
+        before = Anchor(self.now, None, self.states.pickled(), numbers)
         for _ in range(len(own.waiting) + 1):  # no more, as a dataset may drop generators too
             try:
                 batch = load()
@@ -139,9 +154,10 @@ class MapRunner(Runner):
             except Exception:
                 if not own.has_arrivals():
                     raise
-            if not own.remove_all_but(random.own):  # those that are new would have drawn twice
-                break
             self.go_to(before)
+            has_all = counters.dicts_of(self.counts_with) <= counters.dicts_of(numbers)
+            if not (has_all and self.undo_draws_since(random)):
+                break
         if self.worker is None:
             raise LoaderError(f"the saved state cannot be resumed, as {_LATE}. Make them early.")
         raise WorkerExit(RetireRequest(Attempt(tried=routes.WITNESS_TRIES, why=_LATE)))
