@@ -200,6 +200,12 @@ def test_a_stream_that_always_crashes_ends_with_signal_and_stack(front, tmp_path
     assert "max_restarts=10" in str(error) if front is ENDLESS else "batch 3 of" in str(error)
 
 
+def test_a_crash_just_as_the_profile_begins_has_its_stack(tmp_path):
+    for _ in range(5):
+        loader = MAP.make(Accident(tmp_path, decode_volume, {0}, times=None), profile="on")
+        assert "decode_volume" in MAP.error_from(loader, WorkerCrashed).stack
+
+
 @each_value(front=ALL, way=[segfault, kill, sources.exit_0])
 def test_workers_that_all_die_at_start_give_a_quick_error(front, way):
     loader = front.make(init=lambda worker: way(), start_method="fork")

@@ -314,7 +314,6 @@ def test_tasks_have_the_threads_of_the_standard_pool():
 def test_workers_that_are_not_forks_draw_their_own_numbers_and_keep_their_threads(method, tmp_path):
     source = """
         import multiprocessing, os, sys, numpy as np, torch, sturdyloader
-        torch.ones(1 << 20).add_(1)
         OWN = np.random.default_rng()
         def start(barrier):
             global BARRIER
@@ -324,6 +323,7 @@ def test_workers_that_are_not_forks_draw_their_own_numbers_and_keep_their_thread
             torch.ones(1 << 20).add_(1)
             return torch.get_num_threads(), np.random.rand(), torch.rand(1).item(), OWN.random()
         if __name__ == "__main__":
+            torch.ones(1 << 20).add_(1)  # here, as a fork server may import this script
             context = multiprocessing.get_context(sys.argv[1])
             with sturdyloader.Pool(2, start, (context.Barrier(2),), context=context) as pool:
                 first, second = pool.map(draw, range(2))

@@ -7,6 +7,7 @@ import _thread
 import re
 import sys
 import time
+from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
@@ -48,8 +49,11 @@ class Profiler:
         self._until = self._began + _PATIENCE
         if not self._is_running:
             self._is_running = True
+            (starting := _thread.allocate_lock()).acquire()
             try:  # unlike `threading`, this is not seen by the user's profiler or count of threads
-                _thread.start_new_thread(self._sample_stacks, ())
+                _thread.start_new_thread(self._sample_stacks, (starting.release,))
+                # Python 3.14 writes no stack for a crash while a thread has yet to start.
+                starting.acquire(timeout=_PATIENCE)
             except RuntimeError:
                 self._is_running = False
 
@@ -60,7 +64,8 @@ class Profiler:
         profile, self._profile = self._profile, {}
         return profile.copy()
 
-    def _sample_stacks(self) -> None:
+    def _sample_stacks(self, on_start: Callable[[], None]) -> None:
+        on_start()
         usual = sys.getswitchinterval()
         hurries = self._in_worker and len(sys._current_frames()) == 2
         if hurries:
