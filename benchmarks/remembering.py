@@ -142,12 +142,12 @@ class CountingManyKeys(Pure):
         self.seen = collections.Counter()
 
     def value(self, index):
-        self.seen.update(keys := random.sample(range(100), 6))
+        self.seen.update(keys := random.sample(range(120), 8))
         return sum(self.seen[key] for key in keys)
 
 
 class CountingInManyDicts(Pure):
-    """Together they hold more numbers than are followed."""
+    """Together they pass the limit on numbers that are followed."""
 
     def __init__(self, folder):
         self.seen = [collections.Counter() for _ in range(7)]
@@ -335,6 +335,7 @@ ALWAYS = {
     "counter": Counting,
     "counter that shows late": WarmingUp,
     "counts for each class": CountingClasses,
+    "counts in many dicts": CountingInManyDicts,
     "counter with state_dict": CountingWithState,
 }
 LIBRARIES = {"webdataset": webdataset, "datasets": hugging_face, "litdata": litdata}
@@ -343,7 +344,6 @@ IF_REPLAYED = {
     "late generators and a counter": LateAndCounting,
     "late generators and counts": LateAndCountingClasses,
     "counts for many keys": CountingManyKeys,
-    "counts in many dicts": CountingInManyDicts,
     "counter in a tensor": CountingInTensor,
     "buffer": Mixing,
     "previous sample": Previous,

@@ -33,6 +33,12 @@ def test_any_source_gives_the_undisturbed_bytes_or_an_error(seeds, tmp_path):
     check_scenarios(seeds, kinds, tmp_path)
 
 
+@pytest.mark.parametrize("kind", ["counts for many keys", "late generators and counts"])
+@pytest.mark.parametrize("seeds", [(0, 5, 7, 9, 22, 24), slow(range(25, 65))])
+def test_a_dict_of_counts_is_put_back_whole_or_replayed(kind, seeds, tmp_path):
+    check_scenarios(seeds, [kind], tmp_path)
+
+
 @pytest.mark.parametrize("seeds", [range(15), slow(range(15, 75))])
 def test_late_generators_are_exact_when_a_busy_worker_takes_fewer_anchors(
     seeds, monkeypatch, tmp_path
