@@ -6,6 +6,7 @@ import random
 import signal
 import sys
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -230,6 +231,32 @@ def test_by_default_it_samples_only_while_the_trainer_waits(profile, workers, st
         return [each.name for each in loader.stats().transforms]
 
     assert ("Decode" in in_forked_trainer(trainer)) == is_sampled
+
+
+class Releasing:
+    """Its sample is how many of its objects have outlived their last use."""
+
+    class Temporary:
+        pass
+
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, index):
+        used = []
+        for _ in range(4):
+            temporary = self.Temporary()
+            used.append(weakref.ref(temporary))
+            time.sleep(0.003)
+        del temporary
+        return sum(each() is not None and bool(self) for each in used)  # `self` is in a cell
+
+
+def test_the_profile_keeps_no_object_of_a_sample_alive():
+    """Dropping it later, from the profile's thread, could crash the worker."""
+    loader = DataLoader(Releasing(), None, num_workers=1, policy=Policy(profile="on"))
+    assert list(loader) == [0] * 30
+    assert "Releasing.__getitem__" in [each.name for each in loader.stats().transforms]
 
 
 def test_a_stock_loader_and_its_iterator_have_stats_under_install():

@@ -15,6 +15,7 @@ from torch.utils.data import Dataset
 
 from sturdyloader.events.pace import Profile
 from sturdyloader.objects import members
+from sturdyloader.platform import frames
 
 _PATIENCE = 5.0  # seconds in one batch, after which it stops so as not to look like progress
 _SWITCH = 2e-4  # seconds. With Python's 5 ms, a sample would slip into the next native call
@@ -67,7 +68,7 @@ class Profiler:
     def _sample_stacks(self, on_start: Callable[[], None]) -> None:
         on_start()
         usual = sys.getswitchinterval()
-        hurries = self._in_worker and len(sys._current_frames()) == 2
+        hurries = self._in_worker and len(frames.innermost()) == 2
         if hurries:
             sys.setswitchinterval(min(_SWITCH, usual))
         try:
@@ -87,7 +88,7 @@ class Profiler:
 
     def _place(self) -> tuple[str, str, int] | None:
         """Name what the innermost dataset or list of transforms has called, or else that itself."""
-        frame, called, name = sys._current_frames().get(self._thread), None, ""
+        frame, called, name = frames.innermost().get(self._thread), None, ""
         while frame is not None:
             code, module = frame.f_code, str(frame.f_globals.get("__name__"))
             if module.startswith("sturdyloader."):
@@ -101,13 +102,13 @@ class Profiler:
                 break
             elif not (_PLUMBING.match(module) or _is_comprehension(code)):
                 called, name = frame, ""
-            frame = frame.f_back
+            frame = frames.caller_of(frame)
         if called is None:
             return "sturdyloader", __file__, 0
         return name or _name_of(called), called.f_code.co_filename, called.f_code.co_firstlineno
 
     def _is_container(self, frame: FrameType, module: str) -> bool:
-        if (owner := _self_of(frame)) is None:
+        if (owner := frames.self_of(frame)) is None:
             return False
         if (kind := type(owner)) not in self._containers:
             is_source = issubclass(kind, Dataset) or hasattr(kind, "generate_train_batch")
@@ -132,18 +133,14 @@ def _is_comprehension(code: CodeType) -> bool:
     return code.co_name in ("<listcomp>", "<dictcomp>", "<genexpr>")
 
 
-def _self_of(frame: FrameType) -> Any:
-    return frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
-
-
 def _stock_of(frame: FrameType) -> str:
     """A kernel goes by the name of the transform whose work it does."""
-    stock = (members.attributes(_self_of(frame)) or {}).get("stock")
+    stock = (members.attributes(frames.self_of(frame)) or {}).get("stock")
     return "" if stock is None else type(stock).__name__
 
 
 def _name_of(frame: FrameType, *, with_method: bool = False) -> str:
-    method, owner = frame.f_code.co_name, _self_of(frame)
+    method, owner = frame.f_code.co_name, frames.self_of(frame)
     if owner is None:
         return method
     return type(owner).__name__ + (f".{method}" if with_method or method not in _CALLS else "")
