@@ -149,6 +149,18 @@ def test_imap_holds_back_for_a_consumer_that_pauses():
     assert run_limited(400, work, 2) == ((True, list(range(80))), 0)
 
 
+def test_no_task_waits_for_memory_that_the_caller_has_freed():
+    def work(pool):
+        pool.apply(fill, (100,))
+        blocks, full = [], own_memory() + 300 * MIB
+        while own_memory() < full:
+            blocks += [b"x" * (50_000 + n) for n in range(200)]
+        blocks = blocks[::20]  # these keep the heap from shrinking
+        return [bool(pool.apply_async(fill, (100,)).get(30)) for _ in range(2)]
+
+    assert run_limited(430, work, 1) == ([True, True], 0)
+
+
 def test_tasks_wait_while_a_neighbour_holds_the_memory():
     neighbour = "import time; held = b'x' * (420 << 20); print(flush=True); time.sleep(1.5)"
 

@@ -16,7 +16,7 @@ from sturdyloader.memory.gauge import STEADY_SECONDS, Gauge, TaskSize
 from sturdyloader.memory.sizes import Growth
 from sturdyloader.memory.workers import Worker, Workers
 from sturdyloader.objects import graph
-from sturdyloader.platform import procinfo
+from sturdyloader.platform import allocator, procinfo
 from sturdyloader.platform.job_memory import Room
 from sturdyloader.policy import Policy
 from sturdyloader.protocol.tasks import JobSpec, Replay, Task
@@ -25,6 +25,7 @@ from sturdyloader.transport.ring import Ring
 WAITING_SECONDS = 60.0  # without growth or work, after which even a large call holds up no other
 _ALONE_SECONDS = 30.0  # that a call which is repeated alone gets to begin growing
 _GROWTH_SHARE = 0.005  # of the loop's time, to look for growth far from the limit
+_RELEASE_SHARE = 0.05  # to hand free memory back while a call waits
 
 
 class MemoryWatch:
@@ -49,7 +50,7 @@ class MemoryWatch:
         self.gauge = Gauge(policy.memory_limit, workers, of_calls=self.of_calls)
         self._decider, self._admission = Decider(spec.workers), Admission()
         self._is_outdated = True  # the latest reading, as a large call has ended since
-        self._growth_due, self._reported = 0.0, math.inf
+        self._growth_due, self._release_due, self._reported = 0.0, 0.0, math.inf
 
     @property
     def next_check(self) -> float:
@@ -100,6 +101,7 @@ class MemoryWatch:
             self._read()
         rooms, now = self.gauge.rooms, time.monotonic()
         if admission.must_wait(task.kind, now):
+            self._release_own_memory(now)
             return False
         # A call that goes on and on, such as a listener, may be waiting for this one.
         sizes = [self.gauge.task_of(worker, now) for worker in busy]
@@ -164,6 +166,12 @@ class MemoryWatch:
                 reading.rooms.hard, added, reading.time, has_all_workers=is_whole
             )
         return reading
+
+    def _release_own_memory(self, now: float) -> None:
+        """What a call waits for may be results that the caller has read and freed."""
+        if now >= self._release_due:
+            allocator.release_free_memory()
+            self._release_due = now + max((time.monotonic() - now) / _RELEASE_SHARE, 0.5)
 
     def _prefetch_less(self, room: Room) -> None:
         if (spare := self._ring.keep_fewer(self._seats + 2, NEGLIGIBLE, len(self._pinned()))) > 0:
