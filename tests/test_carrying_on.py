@@ -485,7 +485,7 @@ class Crops:
         return index
 
 
-@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize("on_error", ["raise", slow("skip")])
 def test_a_crash_that_needs_a_rare_draw_is_put_down_to_its_sample(on_error):
     def loader(fail):
         options = {

@@ -262,6 +262,7 @@ def report_of(folder):
     return str([sections.headline(run), *sections.overview(run, 9)])
 
 
+@pytest.mark.slow
 def test_the_report_names_the_last_batches_of_a_trainer_that_failed(tmp_path):
     script = """
         import sturdyloader

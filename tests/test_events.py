@@ -109,6 +109,7 @@ SLOW_HANDLER = """
 """
 
 
+@pytest.mark.slow
 def test_lines_that_a_very_slow_handler_has_not_written_are_waited_for_at_exit(tmp_path):
     lines = run_forked_script(tmp_path, SLOW_HANDLER).stdout.splitlines()
     assert lines == ["this loader skips ba", "leaving out sample 0"]

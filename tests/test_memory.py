@@ -59,7 +59,7 @@ def test_every_front_end_goes_on_through_it(front, warnings_logged, tmp_path):
         assert any("is not enforced" in line for line in warnings_logged())
 
 
-@pytest.mark.parametrize("cause", ["leak", "list"])
+@pytest.mark.parametrize("cause", ["leak", slow("list")])
 def test_without_a_limit_one_warning_names_the_likely_cause(cause, monkeypatch, warnings_logged):
     monkeypatch.setattr("sturdyloader.engine.monitor._RSS_CHECK_SECONDS", 0)
     monkeypatch.setattr("sturdyloader.memory.watch._GROWTH_SHARE", 0.3)

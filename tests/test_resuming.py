@@ -475,7 +475,7 @@ def test_a_killed_training_ends_with_the_weights_of_an_undisturbed_one(tmp_path)
     assert weights[0] == weights[1]
 
 
-@pytest.mark.parametrize(("workers", "stride"), [(0, 1), (2, 13), slow(2, 7)])
+@pytest.mark.parametrize(("workers", "stride"), [(0, 5), (2, 13), slow(0, 1), slow(2, 7)])
 def test_a_state_after_an_interrupt_anywhere_is_right_or_refused(workers, stride):
     def interrupted(moment):
         """Raise at that call or return of the loader's code, where a signal handler could run."""

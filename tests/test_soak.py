@@ -27,7 +27,7 @@ def check_scenarios(seeds, kinds, folder):
         assert outcome == "exact" or (outcome != "wrong" and not scenario.must_be_exact), scenario
 
 
-@pytest.mark.parametrize("seeds", [range(27), *(slow(range(n, n + 63)) for n in (27, 90, 153))])
+@pytest.mark.parametrize("seeds", [range(12), *(slow(range(n, n + 68)) for n in (12, 80, 148))])
 def test_any_source_gives_the_undisturbed_bytes_or_an_error(seeds, tmp_path):
     kinds = [kind for kind in remembering.KINDS if kind not in remembering.LIBRARIES]
     check_scenarios(seeds, kinds, tmp_path)
@@ -39,7 +39,7 @@ def test_a_dict_of_counts_is_put_back_whole_or_replayed(kind, seeds, tmp_path):
     check_scenarios(seeds, [kind], tmp_path)
 
 
-@pytest.mark.parametrize("seeds", [range(15), slow(range(15, 75))])
+@pytest.mark.parametrize("seeds", [range(7), slow(range(7, 75))])
 def test_late_generators_are_exact_when_a_busy_worker_takes_fewer_anchors(
     seeds, monkeypatch, tmp_path
 ):

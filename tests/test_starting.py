@@ -180,6 +180,7 @@ READER = """
 """
 
 
+@pytest.mark.slow
 def test_under_spawn_each_worker_unpickles_for_itself_and_runs_the_old_code(module, tmp_path):
     (tmp_path / "bytes").write_bytes(bytes(range(99)))
     reader = module(READER)
@@ -309,6 +310,7 @@ def test_a_replacement_runs_the_script_as_it_was(command, fresh, tmp_path):
     assert run([sys.executable, *command], cwd=tmp_path, env=variables).stdout == "old\n"
 
 
+@pytest.mark.slow
 def test_fresh_workers_by_policy_are_replaced_too(tmp_path):
     with MAP.make(Accident(tmp_path, segfault, {7}), workers=1, fresh_workers=True) as loader:
         batches = iter(loader)
@@ -426,6 +428,7 @@ def test_asking_for_a_pid_does_not_hold_up_a_clean_start(monkeypatch):
 
 
 @front_ends(MAP)
+@pytest.mark.slow
 def test_a_source_that_crashes_in_every_fork_gets_a_clean_start(front, project, warnings_logged):
     class Part:
         def __reduce__(self):

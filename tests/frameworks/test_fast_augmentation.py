@@ -31,6 +31,7 @@ from support import (
     kill_worker,
     run,
     seed_everything,
+    slow,
     started,
     take,
     write_script,
@@ -101,7 +102,14 @@ def batches_of(source, count, **settings):
     return [next(loader) for _ in range(count)]
 
 
-@pytest.mark.parametrize("name", [name for name in PIPELINES if not name.endswith("0 labels")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in ("3 labels", "2d", "cascade", "validation") else slow(name)
+        for name in PIPELINES
+        if not name.endswith("0 labels")
+    ],
+)
 def test_a_hundred_samples_are_the_same(name, tmp_path, said):
     small(name).write_cases(tmp_path, 3)
     ours = batches_of(small(name).source(tmp_path), 50, fast_augmentation="on")

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from nnunet_data import cases_of, dataset_of, demo, trainer_for, truncate
+from support import slow
 from test_nnunet_pools import contents, failure_of, initialized, predictor_for
 
 from sturdyloader import BadBatch
@@ -89,7 +90,7 @@ SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize(("stage", "writes"), [("preprocessing", 37), ("prediction", 18)])
+@pytest.mark.parametrize(("stage", "writes"), [("preprocessing", 37), slow("prediction", 18)])
 def test_a_killed_job_run_again_leaves_the_files_of_an_undisturbed_one(
     folder, nnunet, stage, writes, seed
 ):
@@ -145,6 +146,7 @@ def test_a_preprocessing_starts_anew_if_it_had_finished_or_anything_has_changed(
     assert run["how"] != "failed"
 
 
+@pytest.mark.slow
 def test_one_seed_gives_one_model(folder, nnunet):
     def trained(workers, seed=7, job=train):
         def main():

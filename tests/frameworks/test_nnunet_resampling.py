@@ -138,6 +138,7 @@ def test_compressed_arrays_load_as_numpys_do(tmp_path):
     assert are_equal(dict(np.load(path)), arrays)
 
 
+@pytest.mark.slow
 def test_a_trained_networks_logits_give_the_same_voxels(folder, ours):
     def logits():
         trainer = trainer_for(0, name="nnUNetTrainerShort")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from sources import Accident, kill, no_accident
-from support import exact, in_forked_trainer, seed_everything, take
+from support import exact, in_forked_trainer, seed_everything, slow, take
 from torch.utils.data import DataLoader as Stock
 
 from sturdyloader import DataLoader, Policy, StatefulDataLoader, WorkerCrashed
@@ -138,7 +138,7 @@ def order():
     return [row["id"] for row in Stock(hugging_face_stream(no_accident), None, num_workers=1)]
 
 
-@pytest.mark.parametrize("setting", ["auto", "reseed"])
+@pytest.mark.parametrize("setting", ["auto", slow("reseed")])
 def test_one_that_is_too_long_to_replay_loses_its_buffer_only_if_told_to(setting, tmp_path, order):
     stream = hugging_face_stream(Accident(tmp_path, kill, {order[150]}))
     # A stream that is still within its first moments is restored from its start, which is exact.
@@ -155,7 +155,7 @@ def test_one_that_is_too_long_to_replay_loses_its_buffer_only_if_told_to(setting
     assert "shuffle buffer, may be lost" in loader.stats().inexact_recoveries[0].consequence
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [slow(0), 1])
 def test_it_resumes_after_a_long_epoch_that_was_set_in_shared_memory(workers):
     def loader():
         options = {"persistent_workers": bool(workers), "policy": Policy(replay_timeout=1e-6)}
