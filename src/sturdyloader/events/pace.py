@@ -78,7 +78,7 @@ class Pace:
 
     @property
     def waited_later(self) -> float:
-        """Than the first batch, which includes the start."""
+        """The seconds of waiting without the first start."""
         return self.waited - self.first_start
 
     def resume(self) -> None:

@@ -16,6 +16,9 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 
+# 3.11.0 shows other threads a frame that it is already clearing (CPython's gh-99729).
+ARE_READABLE = sys.version_info[:3] != (3, 11, 0)
+
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
 
 

@@ -111,12 +111,11 @@ class DatasetReplay(Replay[MapRunner]):
         iterators = [node for node in self._nodes if counters.is_running_iterator(node.value)]
         self._refuse_if_read(others + iterators)
         dicts = counters.dicts_of(moved)
-        runner.counts_with = {
-            slot: None
-            if slot[0] in dicts
-            else new.get(slot, new.get((slot[0], "class", slot[2]), 0))
-            for slot in moved
-        } | {slot: number for slot, number in new.items() if slot[0] in dicts}
+        runner.counts_with = (
+            {slot: new.get(slot, new.get((slot[0], "class", slot[2]), 0)) for slot in moved}
+            | {slot: None for slot in moved if slot[0] in dicts}
+            | {slot: number for slot, number in new.items() if slot[0] in dicts}
+        )
         return bool(moved)
 
     def _refuse_if_read(self, suspects: list[Node]) -> None:

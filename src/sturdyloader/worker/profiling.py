@@ -48,7 +48,7 @@ class Profiler:
         self._period = 1 / rate
         self._began = time.perf_counter()
         self._until = self._began + _PATIENCE
-        if not self._is_running:
+        if not self._is_running and frames.ARE_READABLE:
             self._is_running = True
             (starting := _thread.allocate_lock()).acquire()
             try:  # unlike `threading`, this is not seen by the user's profiler or count of threads
