@@ -527,9 +527,8 @@ def test_no_thread_is_started(source):
         before = psutil.Process().num_threads()
         accelerate(source)
         added = psutil.Process().num_threads() - before
-        with augmenter(
-            source, profile="off"
-        ) as loader:  # which has a thread once the trainer waits
+        # The profile has a thread of its own once the trainer waits.
+        with augmenter(source, profile="off") as loader:
             take(loader, 20)
             return added, psutil.Process(loader.stats().workers[0].pid).num_threads()
 
