@@ -1,5 +1,6 @@
 """Why a loader is slow, on workloads whose cause is known, and prefetching that hides it."""
 
+import gc
 import json
 import multiprocessing
 import random
@@ -250,6 +251,29 @@ class Releasing:
             time.sleep(0.003)
         del temporary
         return sum(each() is not None and bool(self) for each in used)  # `self` is in a cell
+
+
+class Decoding(data.Dataset):
+    """A sample is how many arrays of earlier ones are still alive."""
+
+    def __init__(self):
+        self.arrays = []
+
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, index):
+        gc.set_threshold(10**9)  # large arrays take few objects, so the collector comes late
+        array = np.zeros(9)
+        self.arrays.append(weakref.ref(array))
+        time.sleep(0.02)
+        return sum(each() is not None for each in self.arrays[:-1])
+
+
+def test_the_profile_leaves_no_variables_of_a_sample_to_the_collector():
+    loader = DataLoader(Decoding(), None, num_workers=1, policy=Policy(profile="on"))
+    assert max(loader) <= 1  # the one that it is looking at
+    assert loader.stats().transforms
 
 
 def test_the_profile_keeps_no_object_of_a_sample_alive():

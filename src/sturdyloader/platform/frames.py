@@ -12,7 +12,7 @@ import operator
 import sys
 from collections.abc import Callable
 from types import CellType, FrameType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 _T = TypeVar("_T")
 
@@ -47,11 +47,11 @@ def _without_collector(read: Callable[[], _T]) -> _T:
     if sys.version_info >= (3, 11) and sys.version_info < (3, 12) and gc.isenabled():
         try:  # with no bytecode in between, no other thread finds the collector off
             steps: tuple[Callable[[], Any], ...] = gc.disable, read, gc.enable
-            result: _T = [*map(operator.call, steps)][1]
+            # In a variable, the result would form a cycle with this frame, and keep all others.
+            return cast(_T, [*map(operator.call, steps)][1])
         except Exception:
             gc.enable()
             raise
-        return result
     return read()
 
 
