@@ -707,7 +707,11 @@ def test_kills_among_quick_calls_change_no_result():
 
 def start_helper_then_die_once(folder):
     if is_first(folder / "died"):
-        (folder / "pid").write_text(str(subprocess.Popen(["sleep", "99"]).pid))
+        # A large process takes a while to end.
+        source = "import time; held = b'.' * (400 << 20); print(flush=True); time.sleep(99)"
+        helper = subprocess.Popen([sys.executable, "-c", source], stdout=subprocess.PIPE)
+        helper.stdout.readline()
+        (folder / "pid").write_text(str(helper.pid))
         os.kill(os.getpid(), signal.SIGKILL)
     return is_running(int((folder / "pid").read_text()))
 

@@ -24,6 +24,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _RLIMIT_LOCKS, _MARK = 10, 1 << 50  # Linux has not enforced this limit since 2.4
 _PIDS = 1 << 22
+_DYING_SECONDS = 2.0  # one that waits for a dead file server may never end
 
 
 class ProcessTree:
@@ -59,15 +60,36 @@ def mark_descendants(launcher: int = 0) -> None:
 
 
 def kill_survivors_of(crashed: Set[int]) -> None:
-    """Kill what is marked by these workers, or by those of these launchers, wherever it is."""
+    """Kill what is marked by these workers, or by those of these launchers, wherever it is.
+
+    It returns when they have ended. Until then a killed process may still write, and holds its
+    locks and ports.
+    """
+    deadline = time.monotonic() + _DYING_SECONDS
+    while IS_LINUX and crashed and (survivors := _survivors_of(crashed)):
+        for pid in survivors:
+            kill_tree(pid)
+            clean_up_after(pid)
+        if time.monotonic() > deadline:
+            return
+        time.sleep(0.002)
+
+
+def _survivors_of(crashed: Set[int]) -> list[int]:
+    found = []
     with contextlib.suppress(OSError):
-        for pid in psutil.pids() if IS_LINUX and crashed else ():
-            with contextlib.suppress(OSError):
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError, psutil.Error):
                 mark = resource.prlimit(pid, _RLIMIT_LOCKS)[0] - _MARK
                 is_marked = mark > 0 and not crashed.isdisjoint(divmod(mark, _PIDS))
-                if is_marked and os.getsid(pid) == os.getsid(0):
-                    kill_tree(pid)
-                    clean_up_after(pid)
+                if is_marked and os.getsid(pid) == os.getsid(0) and not _has_ended(pid):
+                    found.append(pid)
+    return found
+
+
+def _has_ended(pid: int) -> bool:
+    process = psutil.Process(pid)  # it counts as a zombie once its first thread has ended
+    return bool(process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1)
 
 
 def forbid_core_file(pid: int) -> None:

@@ -27,6 +27,9 @@ CreateFileMapping = _function(
 )
 CreateJobObject = _function("CreateJobObjectW", HANDLE, c_void_p, c_void_p)
 MapViewOfFile = _function("MapViewOfFile", c_void_p, HANDLE, DWORD, DWORD, DWORD, c_size_t)
+QueryInformationJobObject = _function(
+    "QueryInformationJobObject", BOOL, HANDLE, DWORD, c_void_p, DWORD, c_void_p
+)
 RegisterWaitForSingleObject = _function(
     "RegisterWaitForSingleObject", BOOL, c_void_p, HANDLE, c_void_p, c_void_p, DWORD, DWORD
 )

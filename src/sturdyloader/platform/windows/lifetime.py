@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from multiprocessing.context import BaseContext
 from typing import NoReturn
@@ -15,7 +16,8 @@ from typing import NoReturn
 from sturdyloader.platform.handles import Handle
 from sturdyloader.platform.windows import api, signals
 
-_EXTENDED_LIMITS = 9
+_ACCOUNTING, _EXTENDED_LIMITS = 1, 9
+_DYING_SECONDS = 2.0  # one that waits for a driver may never end
 _NO_CRASH_DIALOGS = 0x400
 _MAY_BREAK_AWAY = 0x800  # for a process that asks to, like one that starts a session on POSIX
 _KILL_ON_CLOSE = 0x2000
@@ -29,6 +31,18 @@ class _Limits(ctypes.Structure):
         ("times", ctypes.c_int64 * 2),
         ("flags", ctypes.c_uint32),
         ("rest", ctypes.c_byte * 124),
+    )
+
+
+class _Counts(ctypes.Structure):
+    """JOBOBJECT_BASIC_ACCOUNTING_INFORMATION."""
+
+    _fields_ = (
+        ("times", ctypes.c_int64 * 4),
+        ("faults", ctypes.c_uint32),
+        ("total", ctypes.c_uint32),
+        ("active", ctypes.c_uint32),
+        ("terminated", ctypes.c_uint32),
     )
 
 
@@ -58,11 +72,20 @@ class ProcessTree:
                 _winapi.TerminateProcess(self._process.fileno(), signals.KILLED)
 
     def kill_all(self) -> None:
-        self.kill_survivors()
+        api.TerminateJobObject(self._job.fileno(), signals.KILLED)
         self.send_signal(signals.KILL)
 
     def kill_survivors(self) -> None:
-        api.TerminateJobObject(self._job.fileno(), signals.KILLED)
+        """It returns when they have ended, as they hold their files until then."""
+        self.kill_all()
+        deadline, counts = time.monotonic() + _DYING_SECONDS, _Counts()
+        while time.monotonic() < deadline:
+            api.QueryInformationJobObject(
+                self._job.fileno(), _ACCOUNTING, ctypes.byref(counts), ctypes.sizeof(counts), None
+            )
+            if not counts.active:
+                return
+            time.sleep(0.002)
 
     def close(self) -> None:
         """What the child has left running goes on."""
