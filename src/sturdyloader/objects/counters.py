@@ -6,7 +6,7 @@ A checksum shows such state only once it has affected a batch, and a schedule ma
 import dis
 import inspect
 import types
-from collections import defaultdict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -23,6 +23,11 @@ _Read = tuple[str, str]
 
 _ENTRIES = {"__getitem__", "__getitems__", "__call__", "__next__", "forward", "apply", "transform"}
 _ADDING = {"append", "appendleft", "extend", "add", "update"}
+_CACHES = (dict, list, set, deque, defaultdict, OrderedDict)
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
+_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR")
+_COPIES = ("COPY", "DUP_TOP", "DUP_TOP_TWO")
+_ITEM = "[]"  # after a name, for an item of it
 
 
 def slot_of(node: Node) -> Slot | None:
@@ -74,12 +79,41 @@ def first_read(suspects: list[Node], nodes: Iterable[Node]) -> str | None:
     return next((node.path for node in suspects if reads & _ways_to(node)), None)
 
 
+def counted(slots: list[Slot], nodes: list[Node]) -> set[Slot]:
+    """Return those that the code among `nodes` works out from their old value, as `+=` does.
+
+    A number that is only assigned is mostly the key of a cache, and means nothing without it.
+    """
+    functions = [node for node in nodes if type(node.value) is types.FunctionType and slots]
+    updates = {each for owner, code in _used(functions) for each in _updates(owner, code)}
+    owners = {node.path: node for node in reversed(nodes) if updates}
+
+    def is_updated(owner: Node, kind: str, key: str | int) -> bool:
+        if kind == "item":
+            return any((each, name + _ITEM) in updates for each, name in _ways_to(owner))
+        return not updates.isdisjoint(_ways_through(owner.value, key))
+
+    return {s for s in slots if s[0] in owners and is_updated(owners[s[0]], s[1], s[2])}
+
+
+def may_measure_cache(slot: Slot, nodes: list[Node]) -> bool:
+    """Whether it lies beside a container that is read, and that a new copy has not filled yet."""
+    holders = {slot[0]}
+    if slot[1] == "item":
+        holders |= {node.parent.path for node in nodes if node.parent and node.path == slot[0]}
+    empty = [n for n in nodes if type(n.value) in _CACHES and not n.value and n.path != slot[0]]
+    return bool(first_read([n for n in empty if n.parent and n.parent.path in holders], nodes))
+
+
 def _ways_to(node: Node) -> set[_Read]:
     """Return how code reaches it, or the container that it is in."""
     while node.parent and node.step[0].startswith("["):
         node = node.parent
     key, owner = node.step[2], node.parent and node.parent.value
-    name = key[-1] if type(key) is tuple else key
+    return _ways_through(owner, key[-1] if type(key) is tuple else key)
+
+
+def _ways_through(owner: Any, name: Any) -> set[_Read]:
     classes = (owner if isinstance(owner, type) else type(owner)).__mro__
     return {("", name), *((each.__name__, name) for each in classes)}
 
@@ -108,3 +142,26 @@ def _reads(owner: str, code: types.CodeType) -> Iterator[_Read]:
         if step.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF") and not is_adding:
             is_own = before.argval == "self" or before.opname in ("COPY", "DUP_TOP")
             yield owner * (is_own and step.opname == "LOAD_ATTR"), step.argval
+
+
+def _updates(owner: str, code: types.CodeType) -> Iterator[_Read]:
+    """Yield what a statement reads, does arithmetic with, and stores again."""
+    loads: list[_Read] = []
+    target, has_arithmetic, last = loads[:], False, None
+    for step in dis.get_instructions(code):
+        name = step.opname
+        if name in _COPIES:  # as `+=` does with what it is about to store
+            target = target or loads[:]
+            continue
+        if name in _LOADS:
+            loads.append((owner * (last == "self" and name in _LOADS[:2]), step.argval))
+        is_operator = name.startswith(("BINARY_", "INPLACE_"))
+        has_arithmetic |= is_operator and "SUBSCR" not in name and step.argrepr != _ITEM
+        if has_arithmetic and name == "STORE_SUBSCR":
+            twice = [each for each, count in Counter(loads).items() if count > 1]
+            yield from ((each, key + _ITEM) for each, key in target + twice)
+        elif has_arithmetic and name in _STORES:
+            yield from (each for each in loads if each[1] == step.argval)
+        if name.startswith(("STORE_", "POP_", "JUMP_", "RETURN_", "FOR_")):
+            loads, target, has_arithmetic = [], [], False
+        last = step.argval

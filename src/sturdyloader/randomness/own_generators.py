@@ -1,9 +1,10 @@
 """The random generators that a dataset owns, also those that it makes or replaces as it runs."""
 
 import contextlib
+import operator
 import pickle
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
 from sturdyloader.objects import counters, graph, members
@@ -80,6 +81,7 @@ class OwnGenerators:
         self._unset: list[tuple[dict[str, Any], str]] = []  # attributes that hold None
         self._numbers: dict[counters.Slot, Node] = {}
         self._dicts: set[str] = set()  # that those lie in
+        self._remembered: list[tuple[Callable[[Any, Any], Any], Any, Any, Any]] | None = None
         self._shape: object = None
         self._caches: defaultdict[str, StateCache] = defaultdict(StateCache)
         self.waiting: States = {}  # for generators that this copy has not made yet
@@ -106,6 +108,26 @@ class OwnGenerators:
         nodes = [each for each in self._numbers.items() if owners is None or each[0][0] in owners]
         found = {slot: _look_again(node) for slot, node in nodes}
         return {slot: value for slot, value in found.items() if type(value) in (int, float)}
+
+    def remember_numbers(self, *, but: Container[str]) -> None:
+        """For `has_changed_number`, except those of these owners."""
+        self._remembered = []
+        for (path, kind, key), node in self._numbers.items():
+            if node.parent and path not in but:
+                read, owner = node.step[1], node.parent.value
+                if kind == "attribute":  # the same, in a tenth of the time
+                    read, owner = operator.getitem, members.attributes(owner)
+                self._remembered.append((read, owner, key, _look_again(node)))
+
+    def has_changed_number(self) -> bool:
+        """Quicker than `numbers`, as it runs for every batch. After a new search, it may have."""
+        try:
+            for read, owner, key, number in self._remembered or ():
+                if read(owner, key) is not number:
+                    return True
+        except (AttributeError, LookupError, TypeError, ValueError):
+            return True
+        return self._remembered is None
 
     def are_still_none(self) -> bool:
         """Quicker than `find`, for the many datasets that have none."""
@@ -153,7 +175,7 @@ class OwnGenerators:
     def _search(self) -> None:
         self._nodes, self._containers, self._empty, self._unset = {}, [], [], []
         self._caches.clear()
-        self._numbers, self._dicts = {}, set()
+        self._numbers, self._dicts, self._remembered = {}, set(), None
         walk, long = graph.Walk(self._roots, rng.is_generator), {}
         for node in walk:
             if type(node.value) not in graph.SCALARS and _is_own(node.value):

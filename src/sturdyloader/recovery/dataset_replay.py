@@ -106,6 +106,7 @@ class DatasetReplay(Replay[MapRunner]):
         recorded = counters.dicts_of(latest) - counters.dicts_of(lost)
         slots = {node: counters.slot_of(node) for node in moving}
         moved = {slot for slot in slots.values() if slot} & runner.own.numbers().keys() - lost
+        moved |= self._rare_counters(latest, new)
         moved = {slot for slot in moved if slot[1] != "item" or slot[0] in recorded}
         others = [n for n in moving if slots[n] not in moved and issubclass(type(n.value), _VALUES)]
         iterators = [node for node in self._nodes if counters.is_running_iterator(node.value)]
@@ -117,6 +118,18 @@ class DatasetReplay(Replay[MapRunner]):
             | {slot: number for slot, number in new.items() if slot[0] in dicts}
         )
         return bool(moved)
+
+    def _rare_counters(self, latest: counters.Numbers, new: counters.Numbers) -> set[counters.Slot]:
+        """Return those that only other batches have moved. The code tells them from a cache's."""
+        now = self._runner.own.numbers()
+        touched = {slot for slot in now if now[slot] != new.get(slot)}
+        filled = counters.dicts_of(touched)
+        others = {slot for slot in latest.keys() - touched if slot[0] not in filled}
+        rare = counters.counted([s for s in others if latest[s] != new.get(s)], self._nodes)
+        unsure = {slot for slot in rare if counters.may_measure_cache(slot, self._nodes)}
+        if unsure and not self._is_last_route:
+            raise Failed(f"it counts in {min(slot[0] for slot in unsure)}")
+        return rare - unsure
 
     def _refuse_if_read(self, suspects: list[Node]) -> None:
         if path := counters.first_read(suspects, self._nodes):

@@ -7,7 +7,6 @@ from typing import Any
 from sturdyloader.errors import LoaderError
 from sturdyloader.events.types import FirstDraws, GeneratorUsed, StreamBegan
 from sturdyloader.objects.checksum import fingerprint
-from sturdyloader.objects.counters import Numbers
 from sturdyloader.protocol.messages import RetireRequest, WorkerExit
 from sturdyloader.protocol.position import Anchor, Attempt, Position, Progress, Update
 from sturdyloader.protocol.tasks import NewPass, Signal
@@ -110,7 +109,6 @@ class MapRecorder(_Anchoring):
         self._has_state = job.has_source_state()
         self._loaded = self._passed_over = self._due_step = 0
         self._due = 0.0
-        self._first_numbers: Numbers = {}
 
     def start(self, attempt: Attempt, handles: SharedHandles) -> None:
         super().start(attempt, handles)
@@ -151,6 +149,7 @@ class MapRecorder(_Anchoring):
             latest
             and not (self._has_state or self.runner.watched)
             and self.runner.own.are_still_none()
+            and not self.runner.own.has_changed_number()
         ):
             if self._watcher.has_moved() and (state := RandomState(rng.capture(), {})) != latest[1]:
                 self._latest = self._update["latest"] = Anchor(latest.before, state)
@@ -168,9 +167,8 @@ class MapRecorder(_Anchoring):
         self._passed_over += 1
         if not is_clean and self._loaded > 2 and self._passed_over < _MOST_PASSED_OVER:
             return
+        self.runner.watch_what_has_moved()
         before, watched = witness.counters, self.runner.watched
-        first = self._first_numbers = self._first_numbers or before
-        watched |= {s[0] for s, now in self.runner.own.numbers().items() if now != first.get(s)}
         witness = witness._replace(counters={s: before[s] for s in before if s[0] in watched})
         self._update |= {"witness": witness, "progress": witness.first}
         if self._origin is not None:

@@ -77,6 +77,7 @@ class MapRunner(Runner):
         super().__init__(job, position, worker)
         anchors = filter(None, (position.witness, position.latest))
         self.watched = {slot[0] for each in anchors for slot in each.counters}  # numbers' owners
+        self._first_numbers: Numbers | None = None
         # Threads take their random draws in any order.
         self.varies = position.varies or (
             worker is not None and job.errors.policy.fetch_threads > 1
@@ -86,11 +87,21 @@ class MapRunner(Runner):
         self.counts_with: dict[Slot, float | None] = {}
 
     def anchor(self, *, with_state: bool) -> Anchor:
-        numbers = self.own.numbers(self.watched) if self.watched else {}
-        return super().anchor(with_state=with_state)._replace(counters=numbers)
+        anchor = super().anchor(with_state=with_state)
+        if self.own.has_changed_number():
+            self.watch_what_has_moved()
+        return anchor._replace(counters=self.own.numbers(self.watched) if self.watched else {})
+
+    def watch_what_has_moved(self) -> None:
+        """Have anchors hold the numbers of each object in which one differs from the first call."""
+        now = self.own.numbers()
+        first = self._first_numbers = now if self._first_numbers is None else self._first_numbers
+        self.watched |= {slot[0] for slot, number in now.items() if number != first.get(slot)}
+        self.own.remember_numbers(but=self.watched)
 
     def open(self, worker: int) -> None:
         super().open(worker)
+        self.watch_what_has_moved()
         if self.salt:
             self.own.reseed(self.salt, worker)
 

@@ -78,6 +78,7 @@ class ResumableInProcess(InProcessIterator):
             runner.own.reseed(epoch.delivered)
         elif isinstance(earlier, MapRunner) and isinstance(runner, MapRunner):
             runner.own.wait_for(earlier.own.waiting)
+            earlier.watch_what_has_moved()  # since its last anchor
             runner.watched, runner.counts_with = earlier.watched, earlier.counts_with
 
     def __next__(self) -> Any:
