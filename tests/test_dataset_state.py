@@ -171,11 +171,59 @@ def test_without_workers_so_it_does_with_one_from_the_end_of_an_earlier_epoch():
     assert list(second)[-1].tolist() == [58, 200]
 
 
-@pytest.mark.parametrize("policy", [Policy(), NO_TIME])
+class Cursor:
+    def __init__(self):
+        self.shard, self.rows = 0, range(45)
+
+    def __getitem__(self, index):
+        while index // 45 != self.shard:
+            self.shard = (self.shard + 1) % 2
+            self.rows = range(45 * self.shard, 99)
+        return self.rows[index % 45]
+
+
+class Reading:
+    """Nothing in its own code shows that the reader moves with the count."""
+
+    def __init__(self):
+        self.shard, self.reader = 0, Cursor()
+
+    def __getitem__(self, index):
+        if index // 45 != self.shard:
+            self.shard += 1
+            self.reader[index]
+        return self.reader.rows[index % 45]
+
+
+class Failing:
+    def __init__(self):
+        self.failures = 0
+
+    def __getitem__(self, index):
+        if index == 9:
+            self.failures += 1
+        return index
+
+
+@pytest.mark.parametrize(
+    ("kind", "policy"), [(Cursor, NO_TIME), slow(Cursor, Policy()), (Reading, Policy())]
+)
+def test_a_cursor_is_not_put_back_without_what_moves_with_it(kind, policy, tmp_path):
+    dataset = Logged(Calling(kind().__getitem__, 60), tmp_path, Accident(tmp_path, kill, {47}))
+    assert epoch(DataLoader, dataset, policy=policy) == epoch(Stock, range(60))
+
+
+def test_a_count_that_nothing_reads_costs_no_replay(tmp_path):
+    dataset = Logged(Calling(Failing().__getitem__, 60), tmp_path, Accident(tmp_path, kill, {47}))
+    assert epoch(DataLoader, dataset) == epoch(Stock, range(60))
+    assert len(dataset.log.read_text()) < 60 + 47
+
+
+@pytest.mark.parametrize("policy", [slow(Policy()), NO_TIME])
 def test_the_key_and_size_of_a_cache_that_only_some_batches_use_are_not_counts(policy, tmp_path):
     class Cached:
         def __init__(self):
-            self.size, self.places, self.rows = 0, {}, []
+            self.size, self.places, self.rows = 1, {0: 0}, [0]
 
         def __getitem__(self, index):
             if index not in self.places:

@@ -3,14 +3,13 @@
 A checksum shows such state only once it has affected a batch, and a schedule may take hours to.
 """
 
-import dis
 import inspect
 import types
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from sturdyloader.objects import graph, members
+from sturdyloader.objects import bytecode, graph, members
 from sturdyloader.objects.graph import Node
 
 Slot = tuple[str, str, str | int]
@@ -18,16 +17,7 @@ Slot = tuple[str, str, str | int]
 
 Numbers = Mapping[Slot, float]
 
-_Read = tuple[str, str]
-"""The class through whose `self` a name is read, if any, and that name."""
-
 _ENTRIES = {"__getitem__", "__getitems__", "__call__", "__next__", "forward", "apply", "transform"}
-_ADDING = {"append", "appendleft", "extend", "add", "update"}
-_CACHES = (dict, list, set, deque, defaultdict, OrderedDict)
-_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
-_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR")
-_COPIES = ("COPY", "DUP_TOP", "DUP_TOP_TWO")
-_ITEM = "[]"  # after a name, for an item of it
 
 
 def slot_of(node: Node) -> Slot | None:
@@ -75,37 +65,45 @@ def is_running_iterator(value: Any) -> bool:
 def first_read(suspects: list[Node], nodes: Iterable[Node]) -> str | None:
     """Name a suspect that the code among `nodes` reads. Adding to a container is not reading."""
     functions = [node for node in nodes if type(node.value) is types.FunctionType and suspects]
-    reads = {each for owner, code in _used(functions) for each in _reads(owner, code)}
+    reads = {each for owner, code in _used(functions) for each in bytecode.reads(owner, code)}
     return next((node.path for node in suspects if reads & _ways_to(node)), None)
 
 
-def counted(slots: list[Slot], nodes: list[Node]) -> set[Slot]:
-    """Return those that the code among `nodes` works out from their old value, as `+=` does.
+class Counting:
+    """What the code among `nodes` counts with: numbers that it works out from their old value.
 
-    A number that is only assigned is mostly the key of a cache, and means nothing without it.
+    One that is only assigned is mostly the key of a cache, and means nothing without that.
     """
-    functions = [node for node in nodes if type(node.value) is types.FunctionType and slots]
-    updates = {each for owner, code in _used(functions) for each in _updates(owner, code)}
-    owners = {node.path: node for node in reversed(nodes) if updates}
 
-    def is_updated(owner: Node, kind: str, key: str | int) -> bool:
-        if kind == "item":
-            return any((each, name + _ITEM) in updates for each, name in _ways_to(owner))
-        return not updates.isdisjoint(_ways_through(owner.value, key))
+    def __init__(self, nodes: list[Node]) -> None:
+        used = _used([node for node in nodes if type(node.value) is types.FunctionType])
+        changes = [each for owner, code in used for each in {*bytecode.changes(owner, code)}]
+        self._counts = [name for name, is_count in changes if is_count]
+        self._others = {name for name, is_count in changes if not is_count} - {*self._counts}
+        self._reads = Counter(name for each in used for _, name in bytecode.reads(*each))
+        self._nodes, self._owners = nodes, {node.path: node for node in reversed(nodes)}
 
-    return {s for s in slots if s[0] in owners and is_updated(owners[s[0]], s[1], s[2])}
+    def matters(self, slot: Slot) -> bool:
+        """Whether it is a count that is read for more than counting on."""
+        path, kind, key = slot
+        if (owner := self._owners.get(path)) is None:
+            return False
+        ways = _ways_to(owner) if kind == "item" else _ways_through(owner.value, key)
+        suffix = bytecode.ITEM * (kind == "item")
+        times = sum(self._counts.count((each, f"{name}{suffix}")) for each, name in ways)
+        return 0 < times < max(self._reads[name] for _, name in ways)
+
+    def stands_alone(self, slot: Slot) -> bool:
+        """Whether its object changes in no other way. Or it may be a cache's size or place."""
+        owner = self._owners[slot[0]]
+        holder = (owner.parent or owner) if slot[1] == "item" else owner
+        beside = {node.step[2] for node in self._nodes if node.parent is holder}
+        classes = {each for each, _ in _ways_through(holder.value, "")} - {""}
+        changed = (name for each, name in self._others if each in classes or name in beside)
+        return not any(self._reads[name] for name in changed)
 
 
-def may_measure_cache(slot: Slot, nodes: list[Node]) -> bool:
-    """Whether it lies beside a container that is read, and that a new copy has not filled yet."""
-    holders = {slot[0]}
-    if slot[1] == "item":
-        holders |= {node.parent.path for node in nodes if node.parent and node.path == slot[0]}
-    empty = [n for n in nodes if type(n.value) in _CACHES and not n.value and n.path != slot[0]]
-    return bool(first_read([n for n in empty if n.parent and n.parent.path in holders], nodes))
-
-
-def _ways_to(node: Node) -> set[_Read]:
+def _ways_to(node: Node) -> set[bytecode.Name]:
     """Return how code reaches it, or the container that it is in."""
     while node.parent and node.step[0].startswith("["):
         node = node.parent
@@ -113,7 +111,7 @@ def _ways_to(node: Node) -> set[_Read]:
     return _ways_through(owner, key[-1] if type(key) is tuple else key)
 
 
-def _ways_through(owner: Any, name: Any) -> set[_Read]:
+def _ways_through(owner: Any, name: Any) -> set[bytecode.Name]:
     classes = (owner if isinstance(owner, type) else type(owner)).__mro__
     return {("", name), *((each.__name__, name) for each in classes)}
 
@@ -133,35 +131,3 @@ def _used(functions: list[Node]) -> list[tuple[str, types.CodeType]]:
         used += [(owner, each) for each in code.co_consts if isinstance(each, types.CodeType)]
         used += [each for name in code.co_names for each in methods.pop(name, ())]
     return used
-
-
-def _reads(owner: str, code: types.CodeType) -> Iterator[_Read]:
-    steps = list(dis.get_instructions(code))
-    for before, step, after in zip(steps[-1:] + steps, steps, steps[1:], strict=False):
-        is_adding = after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval in _ADDING
-        if step.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF") and not is_adding:
-            is_own = before.argval == "self" or before.opname in ("COPY", "DUP_TOP")
-            yield owner * (is_own and step.opname == "LOAD_ATTR"), step.argval
-
-
-def _updates(owner: str, code: types.CodeType) -> Iterator[_Read]:
-    """Yield what a statement reads, does arithmetic with, and stores again."""
-    loads: list[_Read] = []
-    target, has_arithmetic, last = loads[:], False, None
-    for step in dis.get_instructions(code):
-        name = step.opname
-        if name in _COPIES:  # as `+=` does with what it is about to store
-            target = target or loads[:]
-            continue
-        if name in _LOADS:
-            loads.append((owner * (last == "self" and name in _LOADS[:2]), step.argval))
-        is_operator = name.startswith(("BINARY_", "INPLACE_"))
-        has_arithmetic |= is_operator and "SUBSCR" not in name and step.argrepr != _ITEM
-        if has_arithmetic and name == "STORE_SUBSCR":
-            twice = [each for each, count in Counter(loads).items() if count > 1]
-            yield from ((each, key + _ITEM) for each, key in target + twice)
-        elif has_arithmetic and name in _STORES:
-            yield from (each for each in loads if each[1] == step.argval)
-        if name.startswith(("STORE_", "POP_", "JUMP_", "RETURN_", "FOR_")):
-            loads, target, has_arithmetic = [], [], False
-        last = step.argval

@@ -33,7 +33,11 @@ class DatasetReplay(Replay[MapRunner]):
 
     def _travel(self, route: Route) -> None:
         if route.way is Way.WITNESS:
+            self._rare: list[counters.Slot] = []
             self._check(route.anchor)
+            if self._rare and not (self._is_last_route or self._runner.varies):
+                # Only a replay is sure to restore what moves with such a count.
+                raise Failed(f"it counts in {self._rare[0][0]}")
         elif route.way is Way.REPLAY:
             self._go_to(route.anchor)
         if route.way is Way.REPLAY or not self._skip_to_position(route):
@@ -120,16 +124,16 @@ class DatasetReplay(Replay[MapRunner]):
         return bool(moved)
 
     def _rare_counters(self, latest: counters.Numbers, new: counters.Numbers) -> set[counters.Slot]:
-        """Return those that only other batches have moved. The code tells them from a cache's."""
+        """Find those that only other batches have moved, and return those to put back."""
         now = self._runner.own.numbers()
         touched = {slot for slot in now if now[slot] != new.get(slot)}
         filled = counters.dicts_of(touched)
         others = {slot for slot in latest.keys() - touched if slot[0] not in filled}
-        rare = counters.counted([s for s in others if latest[s] != new.get(s)], self._nodes)
-        unsure = {slot for slot in rare if counters.may_measure_cache(slot, self._nodes)}
-        if unsure and not self._is_last_route:
-            raise Failed(f"it counts in {min(slot[0] for slot in unsure)}")
-        return rare - unsure
+        if not (moved := [slot for slot in others if latest[slot] != new.get(slot)]):
+            return set()
+        code = counters.Counting(self._nodes)
+        self._rare = [*filter(code.matters, moved)]
+        return {*filter(code.stands_alone, self._rare)}
 
     def _refuse_if_read(self, suspects: list[Node]) -> None:
         if path := counters.first_read(suspects, self._nodes):
