@@ -26,21 +26,23 @@ def leak(index):
 @pytest.mark.parametrize(
     ("samples", "limit", "restarts"), [(104, 210, range(4, 8)), slow(600, 500, range(9, 16))]
 )
-def test_ten_megabytes_a_sample_stay_within_the_limit_and_change_no_batch(samples, limit, restarts):
-    class Weighed(Noisy):
-        def __getitem__(self, index):
-            size = private_memory(os.getpid()) if index % 4 == 0 else 0  # as each batch begins
-            return super().__getitem__(index), size
+def test_ten_megabytes_a_sample_stay_within_the_limit_and_change_no_batch(
+    samples, limit, restarts, tmp_path
+):
+    def weigh_and_leak(index):
+        """Not in the batch, where a size would be state that no replacement can have."""
+        if index % 4 == 0:  # as each batch begins
+            with open(tmp_path / "sizes", "a") as log:
+                log.write(f"{private_memory(os.getpid())} ")
+        leak(index)
 
     def run(accident, **settings):
         seed_everything()
-        loader = DataLoader(Weighed(samples, accident), 4, num_workers=2, policy=Policy(**settings))
-        results = [
-            (hash(batch["image"].numpy().tobytes()), int(sizes.max())) for batch, sizes in loader
-        ]
-        return *zip(*results, strict=True), loader.stats()
+        loader = DataLoader(Noisy(samples, accident), 4, num_workers=2, policy=Policy(**settings))
+        return [hash(batch["image"].numpy().tobytes()) for batch in loader], loader.stats()
 
-    batches, sizes, stats = run(leak, max_worker_memory=limit * MIB, max_restarts=0)
+    batches, stats = run(weigh_and_leak, max_worker_memory=limit * MIB, max_restarts=0)
+    sizes = map(int, (tmp_path / "sizes").read_text().split())
     assert batches == run(int)[0]
     assert 0.8 * limit * MIB < max(sizes) <= limit * MIB
     assert stats.restarts in restarts
