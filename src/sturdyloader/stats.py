@@ -35,7 +35,8 @@ class Transform:
     share: float
 
     def __str__(self) -> str:
-        return f"{self.name} {self.share:.0%} ({os.path.basename(self.file)}:{self.line})"
+        place = f" ({os.path.basename(self.file)}:{self.line})" if self.line else ""
+        return f"{self.name} {self.share:.0%}{place}"
 
 
 @dataclass(frozen=True)
