@@ -24,6 +24,7 @@ from support import (
     is_running,
     kill_worker,
     linux_only,
+    run_forked_script,
     slow,
     take,
     wait_until,
@@ -100,6 +101,26 @@ def test_forgetting_to_close_is_harmless(front):
     del loader, batches
     wait_until(lambda: not any(map(is_running, pids)))
     assert firsts([kept]) in ([0], [1])
+
+
+@linux_only
+def test_the_launcher_of_a_loader_that_is_dropped_at_the_last_moment_ends_first(tmp_path):
+    """From 3.12, Python waits for its resource tracker, and that for all that it has spawned."""
+    source = """
+        import threading, psutil, sturdyloader
+        from sturdyloader.platform import exiting
+        from sturdyloader.transport.ring import Ring
+        if __name__ == "__main__":
+            loader = sturdyloader.DataLoader([0], num_workers=1, multiprocessing_context="spawn")
+            for _ in loader:
+                launcher = psutil.Process(loader.stats().workers[0].pid).parent()
+            exiting.call_at_exit(lambda: print(launcher.is_running()), priority=0)
+            began = threading.Event()  # the thread that cleans up gets no further than this
+            Ring.close = lambda _: (began.set(), threading.Event().wait())
+            del loader
+            began.wait()
+    """
+    assert run_forked_script(tmp_path, source).stdout == "False\n"
 
 
 def test_a_loader_in_a_cycle_with_its_dataset_is_collected():

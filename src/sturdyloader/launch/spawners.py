@@ -13,11 +13,12 @@ import torch
 from sturdyloader.launch import children, launcher_messages
 from sturdyloader.launch.launcher_messages import JobPayload, SpawnerMessage
 from sturdyloader.objects import graph
-from sturdyloader.platform import Channel, signals
+from sturdyloader.platform import Channel, exiting, signals
 from sturdyloader.platform.handles import on_fork
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _SECONDS = 2.0
+_AFTER_WORKERS = 99  # the priority of an exit hook
 _this_thread = threading.local()
 
 
@@ -60,6 +61,10 @@ class LauncherSpawner:
         self._owner, self._is_fork = os.getpid(), bool(inherited)
         self.launcher_pid = child.pid
         self.environment: dict[str, str] = {}  # of its latest job
+        # Python's own exit waits for the resource tracker, which waits for the launcher. And a
+        # thread that was about to close it may never run again.
+        self._closing = threading.RLock()
+        self._cancel_exit_hook = exiting.call_at_exit(self.close, priority=_AFTER_WORKERS)
 
     @property
     def usable(self) -> bool:
@@ -96,11 +101,13 @@ class LauncherSpawner:
 
     def close(self, grace: float = 1) -> None:
         if os.getpid() == self._owner:
-            with contextlib.suppress(OSError):  # it has been closed before
-                self.control.send(launcher_messages.Close())
-            self.control.hang_up()
-            self._child.send_signal(signals.CONTINUE)
-            self._child.end(grace)
+            with self._closing:
+                with contextlib.suppress(OSError):  # it has been closed before
+                    self.control.send(launcher_messages.Close())
+                self.control.hang_up()
+                self._child.send_signal(signals.CONTINUE)
+                self._child.end(grace)
+            self._cancel_exit_hook()
         self.control.close()
 
 
