@@ -18,7 +18,7 @@ from sturdyloader import DataLoader, LoaderError, Policy
 from sturdyloader.platform.posix import memory
 from sturdyloader.transport.ring import HELD_LIMIT
 
-MOST_SLOTS = 2 * 2 + HELD_LIMIT
+MOST_SLOTS = 2 * 2 + HELD_LIMIT  # for a given prefetch_factor, as slow batches deepen the default
 
 VIEWS = {
     "whole": lambda batch: batch,
@@ -51,7 +51,7 @@ def in_ring(tensor):
 @pytest.mark.parametrize(("kind", "times"), [*((kind, 5) for kind in VIEWS), ("whole", 100)])
 def test_many_times_more_batches_than_slots_can_be_kept(kind, times):
     count = times * MOST_SLOTS
-    with DataLoader(Filled(count), num_workers=2) as loader:
+    with DataLoader(Filled(count), num_workers=2, prefetch_factor=2) as loader:
         kept = [VIEWS[kind](batch) for batch in loader]
         assert loader.stats().ring_slots <= MOST_SLOTS
         assert firsts(loader) == list(range(count))
@@ -150,7 +150,7 @@ def test_batches_held_across_a_fork_are_private_to_each_side():
 def test_slots_grow_to_fit_and_give_memory_back():
     sizes = [20_000] * 10 + [2_000_000] * 6 + [20_000] * 200
     dataset = Calling(lambda index: torch.full((sizes[index],), index), len(sizes))
-    loader, memory = DataLoader(dataset, num_workers=2), []
+    loader, memory = DataLoader(dataset, num_workers=2, prefetch_factor=2), []
     for index, batch in enumerate(loader):
         assert batch.shape == (1, sizes[index])
         assert values(batch) == [index]
