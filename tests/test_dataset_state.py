@@ -1,20 +1,18 @@
 """What a map-style dataset remembers is restored after a death, or the run stops."""
 
 import functools
-import itertools
 import os
 import sys
-import types
 
 import numpy as np
 import pytest
 import remembering
 import torch
 from sources import Accident, Calling, kill, no_accident
-from support import exact, kill_worker, seed_everything, slow
+from support import exact, kill_worker, seed_everything
 from torch.utils.data import DataLoader as Stock
 
-from sturdyloader import DataLoader, Policy, StatefulDataLoader, WorkerCrashed
+from sturdyloader import DataLoader, Policy, WorkerCrashed
 
 NO_TIME = Policy(replay_timeout=1e-6)
 REMEMBERING = [
@@ -87,165 +85,6 @@ def test_counters_are_put_back_without_a_replay(name, tmp_path):
     make = functools.partial(remembering.KINDS[name], None) if name else counters
     dataset = Logged(make(), tmp_path, Accident(tmp_path, kill, {1, 9, 17}))
     assert epoch(DataLoader, dataset, policy=NO_TIME) == epoch(Stock, make())
-
-
-class Substituting:
-    """Takes the next spare for each bad sample, as loaders of scraped data do."""
-
-    on_class = 0
-
-    def __init__(self, bad, count):
-        self.bad, self.count = bad, getattr(self, count)
-        self.spares, self.share, self.by_kind, self.tally = 0, 1.0, {}, types.SimpleNamespace(n=0)
-
-    def __len__(self):
-        return 60
-
-    def __getitem__(self, index):
-        return float(100 * self.count(index) if index in self.bad else index)
-
-    def attribute(self, _):
-        self.spares += 1
-        return self.spares
-
-    def spelt_out(self, _):
-        self.share = (self.share * 0.5) % 7
-        return self.share
-
-    def class_default(self, _):
-        self.on_class += 1
-        return self.on_class
-
-    def other_object(self, _):
-        self.tally.n += 1
-        return self.tally.n
-
-    def in_dict(self, index):
-        self.by_kind[index % 2] = self.by_kind.get(index % 2, 0) + 1
-        return self.by_kind[index % 2]
-
-    def in_global(self, _):
-        return count_globally()
-
-
-@pytest.mark.parametrize(
-    ("count", "bad"),
-    [
-        ("attribute", {9, 15, 51}),
-        ("attribute", {43, 51}),
-        ("in_dict", {9, 15, 51}),
-        *(
-            slow(count, bad)
-            for count in ("spelt_out", "class_default", "other_object", "in_global")
-            for bad in ({9, 15, 51}, {43, 51})
-        ),
-        slow("in_dict", {43, 51}),
-    ],
-)
-def test_a_count_that_only_some_batches_move_is_put_back(count, bad, tmp_path):
-    dataset = Logged(Substituting(bad, count), tmp_path, Accident(tmp_path, kill, {13, 47, 49}))
-    assert epoch(DataLoader, dataset, policy=NO_TIME) == epoch(Stock, Substituting(bad, count))
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_resume_puts_such_a_count_back_too(workers, monkeypatch):
-    monkeypatch.setattr("sturdyloader.dataloader.stateful.places._MOST_BYTES", 0)  # a long epoch
-
-    def make(kind, **options):
-        return kind(Substituting({9, 43, 51}, "attribute"), 2, num_workers=workers, **options)
-
-    got, state = [], None
-    for count in (7, 16, 1, 6):
-        with make(StatefulDataLoader, policy=NO_TIME) as loader:
-            loader.load_state_dict(state or {})
-            got += itertools.islice(loader, count)
-            state = loader.state_dict()
-    assert exact(got) == exact(list(make(Stock)))
-
-
-def test_without_workers_so_it_does_with_one_from_the_end_of_an_earlier_epoch():
-    first, second = (StatefulDataLoader(Substituting({59}, "attribute"), 2) for _ in range(2))
-    list(first)
-    next(iter(first))
-    second.load_state_dict(first.state_dict())
-    assert list(second)[-1].tolist() == [58, 200]
-
-
-class Cursor:
-    def __init__(self):
-        self.shard, self.rows = 0, range(45)
-
-    def __getitem__(self, index):
-        while index // 45 != self.shard:
-            self.shard = (self.shard + 1) % 2
-            self.rows = range(45 * self.shard, 99)
-        return self.rows[index % 45]
-
-
-class Reading:
-    """Nothing in its own code shows that the reader moves with the count."""
-
-    def __init__(self):
-        self.shard, self.reader = 0, Cursor()
-
-    def __getitem__(self, index):
-        if index // 45 != self.shard:
-            self.shard += 1
-            self.reader[index]
-        return self.reader.rows[index % 45]
-
-
-class Failing:
-    def __init__(self):
-        self.failures = 0
-
-    def __getitem__(self, index):
-        if index == 9:
-            self.failures += 1
-        return index
-
-
-@pytest.mark.parametrize(
-    ("kind", "policy"), [(Cursor, NO_TIME), slow(Cursor, Policy()), (Reading, Policy())]
-)
-def test_a_cursor_is_not_put_back_without_what_moves_with_it(kind, policy, tmp_path):
-    dataset = Logged(Calling(kind().__getitem__, 60), tmp_path, Accident(tmp_path, kill, {47}))
-    assert epoch(DataLoader, dataset, policy=policy) == epoch(Stock, range(60))
-
-
-def test_a_count_that_nothing_reads_costs_no_replay(tmp_path):
-    dataset = Logged(Calling(Failing().__getitem__, 60), tmp_path, Accident(tmp_path, kill, {47}))
-    assert epoch(DataLoader, dataset) == epoch(Stock, range(60))
-    assert len(dataset.log.read_text()) < 60 + 47
-
-
-@pytest.mark.parametrize("policy", [slow(Policy()), NO_TIME])
-def test_the_key_and_size_of_a_cache_that_only_some_batches_use_are_not_counts(policy, tmp_path):
-    class Cached:
-        def __init__(self):
-            self.size, self.places, self.rows = 1, {0: 0}, [0]
-
-        def __getitem__(self, index):
-            if index not in self.places:
-                self.places[index] = self.size
-                self.rows.append(index)
-                self.size += 1
-            return self.rows[self.places[index]]
-
-    class Sharded:
-        shard, rows = -1, None
-
-        def __getitem__(self, index):
-            if self.shard != index // 100:
-                self.shard, self.rows = index // 100, range(index // 100, 999)
-            return self.rows[index]
-
-    def make():
-        parts = Cached(), Sharded()
-        return Calling(lambda i: [each[i] for each in parts] if i % 42 == 9 else [i, i], 60)
-
-    dataset = Logged(make(), tmp_path, Accident(tmp_path, kill, {47}))
-    assert epoch(DataLoader, dataset, policy=policy) == epoch(Stock, make())
 
 
 def test_the_error_names_a_buffer_that_has_not_shown_yet(tmp_path):

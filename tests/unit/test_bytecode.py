@@ -3,24 +3,26 @@
 import pytest
 
 from sturdyloader.objects import bytecode
+from sturdyloader.objects.bytecode import Use
 
 
 @pytest.mark.parametrize(
-    ("statement", "name", "is_count"),
+    ("statement", "name", "use"),
     [
-        ("self.n += 1", "n", True),
-        ("self.n += 1 if i else 2", "n", True),
-        ("self.n += len([x for x in i if x])", "n", True),
-        ("self.n = (i + self.n) % 7", "n", True),
-        ("self.n = i // 7", "n", False),
-        ("self.n = max(i[i:], self.n)", "n", False),
-        ("self.d[i] += len(i)", "d[]", True),
-        ("self.d[str(i)] = self.d.get(str(i), 0) + 1", "d[]", True),
-        ("self.d[self.n] = self.e[i] + 1", "d", False),
-        ("self.d.append(i)", "d", False),
+        ("self.n += 1", "n", Use.COUNT),
+        ("self.n += 1 if i else 2", "n", Use.COUNT),
+        ("self.n += len([x for x in i if x])", "n", Use.COUNT),
+        ("self.n = (i + self.n) % 7", "n", Use.COUNT),
+        ("self.n = i // 7", "n", Use.ASSIGN),
+        ("self.n = max(i[i:], self.n)", "n", Use.ASSIGN),
+        ("self.d[i] += len(i)", "d", Use.COUNT_ITEM),
+        ("self.d[str(i)] = self.d.get(str(i), 0) + 1", "d", Use.COUNT_ITEM),
+        ("self.d[self.n] = self.e[i] + 1", "d", Use.ASSIGN_ITEM),
+        ("self.d.append(i)", "d", Use.RESIZE),
+        ("del self.d[str(i)]", "d", Use.RESIZE),
+        ("return str(i) not in self.d", "d", Use.SEARCH),
     ],
 )
-def test_a_count_is_told_from_other_changes(statement, name, is_count):
+def test_a_count_is_told_from_other_uses(statement, name, use):
     exec(f"def method(self, i):\n    i[0] = self.labels[i]\n    {statement}", scope := {})
-    found = bytecode.changes("Data", scope["method"].__code__)
-    assert set(found) == {(("Data", name), is_count)}
+    assert set(bytecode.uses("Data", scope["method"].__code__)) == {(("Data", name), use)}

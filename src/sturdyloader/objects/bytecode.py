@@ -1,6 +1,7 @@
 """The attributes, globals and captured variables that a function's code reads and changes."""
 
 import dis
+import enum
 from collections import Counter
 from collections.abc import Iterator
 from types import CodeType
@@ -8,10 +9,22 @@ from types import CodeType
 Name = tuple[str, str]
 """The class through whose `self` a name is reached, if any, and that name."""
 
-ITEM = "[]"  # after a name, for a count that is an item of it
 
-_ADDING = {"append", "appendleft", "extend", "add", "update"}
-_MUTATING = _ADDING | {"insert", "setdefault", "pop", "popleft", "popitem", "remove", "clear"}
+class Use(enum.Enum):
+    COUNT = enum.auto()  # its new value is worked out from the old one
+    COUNT_ITEM = enum.auto()
+    ASSIGN = enum.auto()
+    ASSIGN_ITEM = enum.auto()
+    RESIZE = enum.auto()  # items are added without a key, or removed
+    SEARCH = enum.auto()  # with `in`
+
+
+_WRITE_ONLY = {"append", "appendleft", "extend", "add", "update", "discard", "remove"}
+_METHODS = dict.fromkeys([*_WRITE_ONLY, "insert", "pop", "popleft", "popitem"], Use.RESIZE) | {
+    "update": Use.ASSIGN_ITEM,
+    "setdefault": Use.ASSIGN_ITEM,
+    "clear": Use.ASSIGN,
+}
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
 _MOVES = ("COPY", "DUP_TOP", "SWAP", "ROT_", "EXTENDED_ARG")
@@ -19,41 +32,65 @@ _MOVES = ("COPY", "DUP_TOP", "SWAP", "ROT_", "EXTENDED_ARG")
 
 def reads(owner: str, code: CodeType) -> Iterator[Name]:
     """Adding to a container is not reading it."""
-    steps = list(dis.get_instructions(code))
-    for before, step, after in zip(steps[-1:] + steps, steps, steps[1:], strict=False):
-        is_adding = after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval in _ADDING
-        if step.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF") and not is_adding:
-            is_own = before.argval == "self" or before.opname in ("COPY", "DUP_TOP")
-            yield owner * (is_own and step.opname == "LOAD_ATTR"), step.argval
+    steps, names = _steps(owner, code)
+    for step, name, after in zip(steps, names, steps[1:], strict=False):
+        is_write = after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval in _WRITE_ONLY
+        if step.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF") and not is_write:
+            yield name
 
 
-def changes(owner: str, code: CodeType) -> Iterator[tuple[Name, bool]]:
-    """Yield each with whether it is a count, whose new value is worked out from the old one."""
-    steps = [each for each in dis.get_instructions(code) if not each.opname.startswith(_MOVES)]
-    names = [_name(owner, *pair) for pair in zip(steps[-1:] + steps, steps, strict=False)]
+def uses(owner: str, code: CodeType) -> Iterator[tuple[Name, Use]]:
+    steps, names = _steps(owner, code)
     loads: dict[int, Name] = {}
     start = 0  # of the statement
     for place, step in enumerate(steps):
-        kind = step.opname
+        kind, name, use = step.opname, None, None
         if kind in _LOADS:
             loads[place] = names[place]
-            if step.argval in _MUTATING and place - 1 in loads:
-                yield loads[place - 1], False
-        elif kind in (*_STORES, "STORE_SUBSCR"):
-            is_sum = any(map(_is_arithmetic, steps[start:place]))
-            used = Counter(name for at, name in loads.items() if at >= start and is_sum)
-            is_augmented = _is_in_place(steps[place - 1])
-            if kind in _STORES:
-                same = [name for name in loads.values() if name[1] == step.argval]
-                name = same[-1] if same and is_augmented else names[place]
-                yield name, is_augmented or name in used
-            else:
-                end = _start_of(steps, place - 2) - 2 if is_augmented else place - 1  # of the key
-                if container := loads.get(_start_of(steps, end) - 1):
-                    is_count = is_augmented or used[container] > 1
-                    yield (container[0], container[1] + ITEM * is_count), is_count
+            name, use = loads.get(place - 1), _METHODS.get(step.argval)
+        elif kind == "CONTAINS_OP":
+            name, use = loads.get(place - 1), Use.SEARCH
+        elif kind == "DELETE_SUBSCR":
+            name, use = loads.get(_start_of(steps, place - 1) - 1), Use.RESIZE
+        elif kind in _STORES:
+            name, use = _assignment(steps[start:place], start, loads, names[place])
+        elif kind == "STORE_SUBSCR":
+            name, use = _item_assignment(steps[:place], start, loads)
+        if name and use:
+            yield name, use
         if kind.startswith(("STORE_", "POP_", "JUMP_", "RETURN_", "FOR_")):
             start = place + 1
+
+
+def _assignment(
+    value: list[dis.Instruction], start: int, loads: dict[int, Name], name: Name
+) -> tuple[Name, Use]:
+    if value and _is_in_place(value[-1]):
+        same = [each for each in loads.values() if each[1] == name[1]]
+        return same[-1] if same else name, Use.COUNT
+    return name, Use.COUNT if name in _operands(value, start, loads) else Use.ASSIGN
+
+
+def _item_assignment(
+    steps: list[dis.Instruction], start: int, loads: dict[int, Name]
+) -> tuple[Name | None, Use]:
+    last = len(steps) - 1
+    is_augmented = _is_in_place(steps[last])
+    key_end = _start_of(steps, last - 1) - 2 if is_augmented else last
+    name = loads.get(_start_of(steps, key_end) - 1)
+    is_count = is_augmented or (name and _operands(steps[start:], start, loads)[name] > 1)
+    return name, Use.COUNT_ITEM if is_count else Use.ASSIGN_ITEM
+
+
+def _operands(value: list[dis.Instruction], start: int, loads: dict[int, Name]) -> Counter[Name]:
+    """Return the names that a statement has loaded, if it does any arithmetic."""
+    is_sum = any(map(_is_arithmetic, value))
+    return Counter(name for place, name in loads.items() if place >= start and is_sum)
+
+
+def _steps(owner: str, code: CodeType) -> tuple[list[dis.Instruction], list[Name]]:
+    steps = [each for each in dis.get_instructions(code) if not each.opname.startswith(_MOVES)]
+    return steps, [_name(owner, *pair) for pair in zip(steps[-1:] + steps, steps, strict=False)]
 
 
 def _name(owner: str, before: dis.Instruction, step: dis.Instruction) -> Name:

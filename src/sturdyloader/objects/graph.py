@@ -57,11 +57,22 @@ class Node:
         step = shown.format(key if is_plain else f"{type(key).__name__} {id(key)}")
         return self.parent.path + step if self.parent else step
 
+    @property
+    def named(self) -> "Node":
+        """Itself, or for an item the outermost container that it is in."""
+        return self.parent.named if self.parent and self.step[0].startswith("[") else self
+
     def look_again(self) -> Any:
         """Return what is at this path now. It raises if that is nothing."""
         if self.parent is None:
             return self.value
         return self.step[1](self.parent.look_again(), self.step[2])
+
+    def look_again_or_none(self) -> Any:
+        try:
+            return self.look_again()
+        except (AttributeError, LookupError, TypeError, ValueError):
+            return None
 
 
 class Walk:

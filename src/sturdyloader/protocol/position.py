@@ -43,7 +43,7 @@ class Anchor(NamedTuple):
     random: RandomState | None = None
     state: bytes | None = None  # from the source's own `state_dict()`
     counters: Numbers = _NO_NUMBERS  # the numbers that loading has moved
-    changed: tuple[str, ...] = ()  # the paths of all else that a stream's passes have changed
+    changed: tuple[str, ...] = ()  # the paths of all else that loading has changed
     first: Progress | None = None  # one answer later
 
 
@@ -64,6 +64,10 @@ class Journal:
     def steps(self, first: int, end: int) -> Iterator[Run]:
         for step in range(first, end):
             yield self.runs[bisect.bisect_right(self.runs, step, key=_step_of) - 1]
+
+    def reaches(self, end: int) -> bool:
+        """Whether it surely has the last request before that step, and not just an earlier one."""
+        return any(step == end - 1 for step, _, _ in self.runs[-2:])
 
     def part(self, first: int, end: int) -> "Journal":
         """Return a copy with what those steps need."""

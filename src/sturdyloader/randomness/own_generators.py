@@ -1,15 +1,16 @@
 """The random generators that a dataset owns, also those that it makes or replaces as it runs."""
 
 import contextlib
-import operator
 import pickle
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
-from sturdyloader.objects import counters, graph, members
+from sturdyloader.objects import graph, members
 from sturdyloader.objects.checksum import fingerprint
+from sturdyloader.objects.counters import Slot
 from sturdyloader.objects.graph import Node
+from sturdyloader.objects.watch import Watch
 from sturdyloader.randomness import rng
 from sturdyloader.randomness.watch import StateCache
 
@@ -79,11 +80,9 @@ class OwnGenerators:
         self._containers: list[Any] = []
         self._empty: list[Node] = []
         self._unset: list[tuple[dict[str, Any], str]] = []  # attributes that hold None
-        self._numbers: dict[counters.Slot, Node] = {}
-        self._dicts: set[str] = set()  # that those lie in
-        self._remembered: list[tuple[Callable[[Any, Any], Any], Any, Any, Any]] | None = None
         self._shape: object = None
         self._caches: defaultdict[str, StateCache] = defaultdict(StateCache)
+        self.watch = Watch()  # of the latest search, which saves a walk
         self.waiting: States = {}  # for generators that this copy has not made yet
         self.with_devices = False  # in the trainer, a GPU's default generator is the model's
 
@@ -92,7 +91,7 @@ class OwnGenerators:
             self._search()
         found = rng.device_generators() if self.with_devices else {}
         for path, node in self._nodes.items():
-            if _is_own(value := _look_again(node)) and rng.is_readable(value):
+            if _is_own(value := node.look_again_or_none()) and rng.is_readable(value):
                 found[path] = value
         return found
 
@@ -101,33 +100,11 @@ class OwnGenerators:
         """How many the last search has found."""
         return len(self._nodes)
 
-    def numbers(self, owners: Container[str] | None = None) -> dict[counters.Slot, float]:
-        """Return the first few that the search has met, as they may be counters."""
+    def numbers(self, owners: Container[str] | None = None) -> dict[Slot, float]:
+        """Return those of `watch`, after a new search if one is due."""
         if self._present_shape() != self._shape:
             self._search()
-        nodes = [each for each in self._numbers.items() if owners is None or each[0][0] in owners]
-        found = {slot: _look_again(node) for slot, node in nodes}
-        return {slot: value for slot, value in found.items() if type(value) in (int, float)}
-
-    def remember_numbers(self, *, but: Container[str]) -> None:
-        """For `has_changed_number`, except those of these owners."""
-        self._remembered = []
-        for (path, kind, key), node in self._numbers.items():
-            if node.parent and path not in but:
-                read, owner = node.step[1], node.parent.value
-                if kind == "attribute":  # the same, in a tenth of the time
-                    read, owner = operator.getitem, members.attributes(owner)
-                self._remembered.append((read, owner, key, _look_again(node)))
-
-    def has_changed_number(self) -> bool:
-        """Quicker than `numbers`, as it runs for every batch. After a new search, it may have."""
-        try:
-            for read, owner, key, number in self._remembered or ():
-                if read(owner, key) is not number:
-                    return True
-        except (AttributeError, LookupError, TypeError, ValueError):
-            return True
-        return self._remembered is None
+        return self.watch.numbers(owners)
 
     def are_still_none(self) -> bool:
         """Quicker than `find`, for the many datasets that have none."""
@@ -158,7 +135,7 @@ class OwnGenerators:
         if not (paths := self.find().keys() - kept.keys()) <= self._nodes.keys():
             return False
         new = [self._nodes[path] for path in paths]
-        owners = [node.parent and _look_again(node.parent) for node in new]
+        owners = [node.parent and node.parent.look_again_or_none() for node in new]
         if not all(isinstance(owner, dict) for owner in owners):
             return False
         for node, owner in zip(new, owners, strict=True):
@@ -175,7 +152,7 @@ class OwnGenerators:
     def _search(self) -> None:
         self._nodes, self._containers, self._empty, self._unset = {}, [], [], []
         self._caches.clear()
-        self._numbers, self._dicts, self._remembered = {}, set(), None
+        self.watch = Watch()
         walk, long = graph.Walk(self._roots, rng.is_generator), {}
         for node in walk:
             if type(node.value) not in graph.SCALARS and _is_own(node.value):
@@ -185,17 +162,13 @@ class OwnGenerators:
                     node = node.parent
                 long[id(node.value)] = node.value
             elif not node.is_data:
-                self._watch(node)
+                self.watch.add(node)
+                self._add_to_shape(node)
         self._containers += [each for each in long.values() if type(each) in _GROWING]
         self._shape = self._present_shape()
 
-    def _watch(self, node: Node) -> None:
-        if slot := counters.slot_of(node):
-            # A dict is followed whole or not at all, as half of its counts would pass for all.
-            if len(self._numbers) < _MOST_WATCHED or slot[0] in self._dicts:
-                self._numbers[slot] = node
-                self._dicts |= counters.dicts_of([slot])
-        elif node.value is None:
+    def _add_to_shape(self, node: Node) -> None:
+        if node.value is None:
             owner: Any = node.parent and node.parent.value
             if type(owner) is tuple:
                 return
@@ -221,7 +194,7 @@ class OwnGenerators:
         for attributes, name in self._unset:
             shape.append(type(attributes.get(name)))
         for node in self._empty:
-            shape.append(type(_look_again(node)))
+            shape.append(type(node.look_again_or_none()))
         return shape
 
 
@@ -233,10 +206,3 @@ def _checksum(state: Any) -> int:
 
 def _is_own(value: Any) -> bool:
     return rng.is_generator(value) and not rng.is_global(value)
-
-
-def _look_again(node: Node) -> Any:
-    try:
-        return node.look_again()
-    except (AttributeError, LookupError, TypeError, ValueError):
-        return None

@@ -9,10 +9,12 @@ import torch
 
 from sturdyloader.objects import counters, members
 from sturdyloader.objects.graph import Node
+from sturdyloader.objects.loading_code import LoadingCode
 from sturdyloader.platform import CAN_FORK_AFTER_IMPORTS, fork_call
 from sturdyloader.protocol.position import Anchor, Journal, Position
 from sturdyloader.recovery import routes
 from sturdyloader.recovery.digest import Digest
+from sturdyloader.recovery.rare_state import RareState, Search
 from sturdyloader.recovery.replay import DIFFERS, Failed, Replay
 from sturdyloader.recovery.routes import Route, Way
 from sturdyloader.recovery.runner import MapRunner
@@ -32,16 +34,15 @@ class DatasetReplay(Replay[MapRunner]):
         return routes.for_dataset(self._position, timeout, has_copies=self._has_copies)
 
     def _travel(self, route: Route) -> None:
+        loads_rest = route.way is Way.REPLAY
         if route.way is Way.WITNESS:
-            self._rare: list[counters.Slot] = []
-            self._check(route.anchor)
-            if self._rare and not (self._is_last_route or self._runner.varies):
-                # Only a replay is sure to restore what moves with such a count.
-                raise Failed(f"it counts in {self._rare[0][0]}")
+            loads_rest = self._check(route.anchor)
         elif route.way is Way.REPLAY:
             self._go_to(route.anchor)
-        if route.way is Way.REPLAY or not self._skip_to_position(route):
+        if loads_rest or not self._position.latest:
             self._run(self._position.progress.steps)
+        if route.way is not Way.REPLAY:
+            self._skip_to_position(route)
 
     def _skip_to_position(self, route: Route) -> bool:
         if latest := self._position.latest:
@@ -52,8 +53,11 @@ class DatasetReplay(Replay[MapRunner]):
         self._report("it goes on with a new copy and new seeds. No sample is lost or repeated")
         return Position(Journal(), salt=salt)
 
-    def _check(self, witness: Anchor) -> None:
-        """A cache changes only the first time that a batch is loaded. Other state does again."""
+    def _check(self, witness: Anchor) -> bool:
+        """A cache changes only the first time that a batch is loaded. Other state does again.
+
+        Return whether the batches since have to be loaded too.
+        """
         assert witness.first is not None
         runner, parts, wanted = self._runner, self._job.parts(), witness.first.checksum
         (run,) = self._position.journal.steps(witness.before.steps, witness.first.steps)
@@ -77,32 +81,44 @@ class DatasetReplay(Replay[MapRunner]):
         if sums[0] != wanted or set_up:
             sums.append(load())
             moving = changes_since(after_one)[1]
-        if witness.state is None and self._find_counters(witness, moving, as_new.numbers):
+        self._code = LoadingCode(self._nodes)
+        rare = RareState() if witness.state else self._rare_state(witness, set_up + moving, as_new)
+        if witness.state is None and self._find_counters(witness, moving, as_new.numbers, rare):
             sums = [load()] if sums[0] == sums[-1] == wanted else [load(), load()]
         elif sums[0] != wanted == sums[-1]:  # the first load may have set things up
             sums = [sums[-1], load()]
-        if runner.varies or (is_repeatable and sums[0] == sums[-1] == wanted):
-            return
-        if sums[0] == wanted and not is_repeatable:
-            if after_batch and runner.undo_draws_since(after_batch):
-                return
-            raise Failed("it makes generators as it goes, and those cannot be put back")
-        self._handles.refuse_if_read()
-        if self._differs_from_itself(sums, load):
-            runner.varies = True
-            return
+        if (is_repeatable and sums[0] == sums[-1] == wanted) or runner.varies:
+            pass
+        elif sums[0] == wanted and not is_repeatable:
+            if not (after_batch and runner.undo_draws_since(after_batch)):
+                raise Failed("it makes generators as it goes, and those cannot be put back")
+        else:
+            self._handles.refuse_if_read()
+            runner.varies = self._differs_from_itself(sums, load)
+            if not runner.varies:
+                self._explain_difference(sums, set_up, as_new)
+        if runner.varies:
+            return False
+        self._refuse(rare)
+        return rare.needs_later_batches
+
+    def _explain_difference(self, sums: list[int | None], set_up: list[Node], new: Digest) -> None:
+        """Return only if the run may go on all the same."""
         if sums[0] != sums[-1]:
             raise Failed(f"{DIFFERS}, so it remembers something or has a generator out of sight")
         # The batch is steadily another one, which may be the trainer's or the user's doing.
         numbers = [node for node in set_up if type(node.value) in (int, float)]
-        self._refuse_if_read([n for n in numbers if counters.slot_of(n) not in runner.counts_with])
+        restored = self._runner.counts_with
+        self._refuse_if_read([n for n in numbers if counters.slot_of(n) not in restored])
         why = "its batches differ, so its code, settings or data have changed"
         if not self._is_last_route:
             raise Failed(why)
-        if not (self._attempt.between_epochs or as_new.has_shared_parts):
+        if not (self._attempt.between_epochs or new.has_shared_parts):
             self._go_on_if_resuming(why)
 
-    def _find_counters(self, witness: Anchor, moving: list[Node], new: counters.Numbers) -> bool:
+    def _find_counters(
+        self, witness: Anchor, moving: list[Node], new: counters.Numbers, rare: RareState
+    ) -> bool:
         """Return whether anchors now put some back. Nothing else that moves can be."""
         runner, latest = self._runner, (self._position.latest or witness).counters
         # An anchor lacks a number that had not moved yet, or that is one too many to be followed.
@@ -110,7 +126,7 @@ class DatasetReplay(Replay[MapRunner]):
         recorded = counters.dicts_of(latest) - counters.dicts_of(lost)
         slots = {node: counters.slot_of(node) for node in moving}
         moved = {slot for slot in slots.values() if slot} & runner.own.numbers().keys() - lost
-        moved |= self._rare_counters(latest, new)
+        moved |= rare.counts
         moved = {slot for slot in moved if slot[1] != "item" or slot[0] in recorded}
         others = [n for n in moving if slots[n] not in moved and issubclass(type(n.value), _VALUES)]
         iterators = [node for node in self._nodes if counters.is_running_iterator(node.value)]
@@ -123,21 +139,29 @@ class DatasetReplay(Replay[MapRunner]):
         )
         return bool(moved)
 
-    def _rare_counters(self, latest: counters.Numbers, new: counters.Numbers) -> set[counters.Slot]:
-        """Find those that only other batches have moved, and return those to put back."""
-        now = self._runner.own.numbers()
-        touched = {slot for slot in now if now[slot] != new.get(slot)}
-        filled = counters.dicts_of(touched)
-        others = {slot for slot in latest.keys() - touched if slot[0] not in filled}
-        if not (moved := [slot for slot in others if latest[slot] != new.get(slot)]):
-            return set()
-        code = counters.Counting(self._nodes)
-        self._rare = [*filter(code.matters, moved)]
-        return {*filter(code.stands_alone, self._rare)}
+    def _rare_state(self, witness: Anchor, touched: list[Node], new: Digest) -> RareState:
+        position, now = self._position, self._runner.own.numbers()
+        # The trainer draws between its own batches, and a stored state may lack their indices.
+        has_rest = self._has_copies and position.journal.reaches(position.progress.steps)
+        recorded = (witness if has_rest else position.latest or witness).counters
+        own = {slot for slot in now if now[slot] != new.numbers.get(slot)}
+        filled = counters.dicts_of(own)
+        others = {slot for slot in recorded.keys() - own if slot[0] not in filled}
+        moved = [slot for slot in others if recorded[slot] != new.numbers.get(slot)]
+        changed = {*witness.changed, *(position.latest or witness).changed}
+        search = Search(self._code, self._nodes, touched, has_rest=has_rest)
+        return search.find(changed, moved, recorded, is_shared=new.has_shared_parts)
+
+    def _refuse(self, rare: RareState) -> None:
+        is_replay_ahead = any(route.way is Way.REPLAY for route in self._routes())
+        if rare.unchecked and is_replay_ahead and not self._is_last_route:
+            raise Failed(f"it remembers {rare.unchecked} from some of its batches")
+        if rare.lost:
+            self._go_on_if_resuming(f"it remembers {rare.lost} from some of its batches")
 
     def _refuse_if_read(self, suspects: list[Node]) -> None:
-        if path := counters.first_read(suspects, self._nodes):
-            raise Failed(f"it remembers {path} from one batch to the next")
+        if node := next(filter(self._code.reads, suspects), None):
+            raise Failed(f"it remembers {node.path} from one batch to the next")
 
     def _differs_from_itself(self, sums: list[int | None], load: Callable[[], Any]) -> bool:
         """Whether two copies with the same history give different batches."""

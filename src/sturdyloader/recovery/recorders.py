@@ -149,7 +149,7 @@ class MapRecorder(_Anchoring):
             latest
             and not (self._has_state or self.runner.watched)
             and self.runner.own.are_still_none()
-            and not self.runner.own.has_changed_number()
+            and not self.runner.own.watch.has_changed_number()
         ):
             if self._watcher.has_moved() and (state := RandomState(rng.capture(), {})) != latest[1]:
                 self._latest = self._update["latest"] = Anchor(latest.before, state)
@@ -169,7 +169,8 @@ class MapRecorder(_Anchoring):
             return
         self.runner.watch_what_has_moved()
         before, watched = witness.counters, self.runner.watched
-        witness = witness._replace(counters={s: before[s] for s in before if s[0] in watched})
+        numbers = {slot: before[slot] for slot in before if slot[0] in watched}
+        witness = witness._replace(counters=numbers, changed=self.runner.baseline.changes())
         self._update |= {"witness": witness, "progress": witness.first}
         if self._origin is not None:
             self._update["origin"], self._origin = self._origin._replace(first=witness.first), None

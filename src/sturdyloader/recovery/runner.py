@@ -14,6 +14,7 @@ from sturdyloader.errors import LoaderError
 from sturdyloader.objects import counters
 from sturdyloader.objects.checksum import fingerprint
 from sturdyloader.objects.counters import Numbers, Slot
+from sturdyloader.objects.watch import Baseline
 from sturdyloader.protocol.messages import RetireRequest, WorkerExit
 from sturdyloader.protocol.position import Anchor, Attempt, Position, Progress
 from sturdyloader.protocol.tasks import NewPass, Signal
@@ -78,6 +79,7 @@ class MapRunner(Runner):
         anchors = filter(None, (position.witness, position.latest))
         self.watched = {slot[0] for each in anchors for slot in each.counters}  # numbers' owners
         self._first_numbers: Numbers | None = None
+        self.baseline = Baseline([])  # taken with those
         # Threads take their random draws in any order.
         self.varies = position.varies or (
             worker is not None and job.errors.policy.fetch_threads > 1
@@ -88,16 +90,18 @@ class MapRunner(Runner):
 
     def anchor(self, *, with_state: bool) -> Anchor:
         anchor = super().anchor(with_state=with_state)
-        if self.own.has_changed_number():
+        if self.own.watch.has_changed_number():
             self.watch_what_has_moved()
         return anchor._replace(counters=self.own.numbers(self.watched) if self.watched else {})
 
     def watch_what_has_moved(self) -> None:
         """Have anchors hold the numbers of each object in which one differs from the first call."""
         now = self.own.numbers()
-        first = self._first_numbers = now if self._first_numbers is None else self._first_numbers
+        if self._first_numbers is None:
+            self._first_numbers, self.baseline = now, self.own.watch.baseline()
+        first = self._first_numbers
         self.watched |= {slot[0] for slot, number in now.items() if number != first.get(slot)}
-        self.own.remember_numbers(but=self.watched)
+        self.own.watch.remember_numbers(but=self.watched)
 
     def open(self, worker: int) -> None:
         super().open(worker)

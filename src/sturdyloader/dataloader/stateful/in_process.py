@@ -80,6 +80,8 @@ class ResumableInProcess(InProcessIterator):
             runner.own.wait_for(earlier.own.waiting)
             earlier.watch_what_has_moved()  # since its last anchor
             runner.watched, runner.counts_with = earlier.watched, earlier.counts_with
+            runner.watch_what_has_moved()
+            runner.baseline.changed.update(earlier.baseline.changes())
 
     def __next__(self) -> Any:
         point, runner = self._point, self._recorder.runner
@@ -187,9 +189,8 @@ def present_position(position: Position, runner: Runner, random: RandomState | N
     if isinstance(runner, MapRunner):
         latest = runner.anchor(with_state=False)._replace(before=position.progress)
         state = runner.states.pickled(must_succeed=True)
-        return position._replace(
-            latest=latest._replace(random=random or latest.random, state=state)
-        )
+        latest = latest._replace(state=state, changed=runner.baseline.changes())
+        return position._replace(latest=latest._replace(random=random or latest.random))
     assert isinstance(runner, StreamRunner)
     state = runner.states.pickled(of_pass=False, must_succeed=True)
     edge = runner.edge(is_whole=False)._replace(state=state)

@@ -67,16 +67,22 @@ def _without_dear_replay(position: Position) -> Position:
     """Keep only the indices that a resume needs, unless all of them are few and plain."""
     journal, witness, end = position.journal, position.witness, position.progress.steps
     runs = journal.part(0, end).runs if position.origin else []
-    if runs and sum(len(request) for _, request, _ in runs) <= _MOST_BYTES and _are_plain(runs):
+    if runs and _are_cheap(runs):
         return position
     if witness is not None:
         step = witness.before.steps
-        journal = journal.part(step, step + 1 if position.latest else end)
+        journal = journal.part(step, end)
+        if position.latest and not _are_cheap(journal.runs):
+            journal = journal.part(step, step + 1)
         if _are_plain(journal.runs) or not position.latest:
             return position._replace(journal=journal, origin=None)
     if not position.latest:
         return position
     return position._replace(journal=Journal(), origin=None, witness=None)
+
+
+def _are_cheap(runs: list[Run]) -> bool:
+    return sum(len(request) for _, request, _ in runs) <= _MOST_BYTES and _are_plain(runs)
 
 
 def _are_plain(runs: list[Run]) -> bool:

@@ -1,0 +1,122 @@
+"""What a map-style dataset remembers from other batches than the one that is checked.
+
+A cache is filled by any batch that a new copy loads. So what the dead worker had changed, and the
+witness leaves as it was, may be more than a cache, and only a replay is sure to restore it.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from sturdyloader.objects import counters, graph, members
+from sturdyloader.objects.bytecode import Use
+from sturdyloader.objects.counters import Numbers, Slot
+from sturdyloader.objects.graph import Node
+from sturdyloader.objects.loading_code import LoadingCode
+
+_COUNTING = {Use.COUNT, Use.COUNT_ITEM}
+_ADDING_UP = {*_COUNTING, Use.RESIZE}
+_FILLING = {Use.ASSIGN_ITEM, Use.SEARCH}
+
+
+class RareState(NamedTuple):
+    unchecked: str = ""  # the path of something that only a replay is sure to restore
+    lost: str = ""  # and of something that is surely no cache, and that no anchor has
+    counts: frozenset[Slot] = frozenset()  # that can be put back if there is no replay
+    needs_later_batches: bool = False  # as the last good sample is theirs, and not the witness's
+
+
+class Search:
+    """`nodes` are those of a new copy that has loaded the witness, which changed the `touched`.
+
+    With `has_rest`, the batches after the witness can be loaded again too.
+    """
+
+    def __init__(
+        self, code: LoadingCode, nodes: list[Node], touched: list[Node], *, has_rest: bool
+    ) -> None:
+        self._code, self._nodes, self._has_rest = code, nodes, has_rest
+        self._by_path = {node.path: node for node in reversed(nodes)}
+        self._touched = {_kind(node): node.named for node in touched}
+
+    def find(
+        self, changed: Collection[str], moved: list[Slot], recorded: Numbers, *, is_shared: bool
+    ) -> RareState:
+        """`changed` and `moved` are the dead worker's. What is shared has outlived it."""
+        code, dicts = self._code, counters.dicts_of(recorded)
+        numbers = {slot: node for slot in moved if (node := self._holder(slot))}
+        found = (self._by_path.get(path) or self._new_attribute(path) for path in sorted(changed))
+        others = [node for node in found if node and not self._is_checked(node)]
+        known = [*filter(code.reads_beyond_counting, [*others, *numbers.values()])]
+        unchecked = known or ([] if is_shared else [*filter(self._may_have_changed, self._nodes)])
+        lost = [node for node in known if node.path not in dicts and self._is_lost(node)]
+        counts = [slot for slot, node in numbers.items() if not lost and self._is_count(node)]
+        caches = [node for node in self._touched.values() if code.uses(node) <= _FILLING]
+        return RareState(
+            unchecked[0].path if unchecked else "",
+            lost[0].path if lost else "",
+            frozenset(counts),
+            self._has_rest and (bool(known) or code.changes_more_than(caches)),
+        )
+
+    def _may_have_changed(self, node: Node) -> bool:
+        """No worker watches the items of an array or a long container."""
+        if not (_is_long(node.value) and self._code.uses(node) & {Use.ASSIGN_ITEM, Use.COUNT_ITEM}):
+            return False
+        return self._code.reads_beyond_counting(node) and not self._is_checked(node)
+
+    def _is_lost(self, node: Node) -> bool:
+        uses = set() if type(node.value) in (int, float) else self._code.uses(node)
+        return bool(uses) and uses <= _ADDING_UP and not self._is_beside_cache(node)
+
+    def _is_checked(self, node: Node) -> bool:
+        """A list that each batch adds to shows when the witness is loaded twice. A set does not."""
+        grows = type(node.value) is set and self._code.uses(node) == {Use.RESIZE}
+        return _kind(node) in self._touched and not grows
+
+    def _is_count(self, node: Node) -> bool:
+        """One beside a cache may be its size or its cursor."""
+        counts = self._code.uses(node) & _COUNTING and self._code.reads_beyond_counting(node)
+        return bool(counts) and not self._is_beside_cache(node)
+
+    def _is_beside_cache(self, node: Node) -> bool:
+        if (owner := node.parent) is None:
+            return False
+        beside = [_attribute(owner, name) for name in self._code.attributes_used(owner)]
+        beside = [self._by_path.get(each.path, each) for each in beside]
+        return any(map(self._is_cache, beside + [n for n in self._nodes if n.parent is owner]))
+
+    def _is_cache(self, node: Node) -> bool:
+        """What the witness sets up is right after the later batches, whatever is put back."""
+        if type(node.value) is bool or (self._has_rest and _kind(node) in self._touched):
+            return False
+        uses = self._code.uses(node)
+        is_filled = uses & {Use.ASSIGN, Use.ASSIGN_ITEM} or uses >= {Use.RESIZE, Use.SEARCH}
+        return bool(is_filled) and not uses & _COUNTING and self._code.reads(node)
+
+    def _holder(self, slot: Slot) -> Node | None:
+        path, kind, key = slot
+        if (owner := self._by_path.get(path)) is None:
+            return None
+        return owner.named if kind == "item" else _attribute(owner, str(key), 0)
+
+    def _new_attribute(self, path: str) -> Node | None:
+        owner, _, name = path.rpartition(".")
+        return _attribute(self._by_path[owner], name) if owner in self._by_path else None
+
+
+def _attribute(owner: Node, name: str, value: object = None) -> Node:
+    return Node(value, owner, (".{}", getattr, name))
+
+
+def _kind(node: Node) -> tuple[type, object]:
+    """It is the same for the parts of a `ConcatDataset`, of which a batch uses only some."""
+    owner = node.named.parent and node.named.parent.value
+    return owner if isinstance(owner, type) else type(owner), node.named.step[2]
+
+
+def _is_long(value: object) -> bool:
+    is_array = issubclass(type(value), np.ndarray | torch.Tensor)
+    return is_array or (members.is_container(value) and members.size(value) > graph.LONG)

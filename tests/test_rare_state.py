@@ -1,0 +1,346 @@
+"""What a map-style dataset remembers from some batches only, such as those with a bad sample.
+
+With batches of two, a kill at index 47 mostly finds the batch of 42 and 43 as the one to check.
+"""
+
+import itertools
+import random
+import types
+
+import numpy as np
+import pytest
+from sources import Accident, Calling, kill
+from support import exact, slow
+from test_dataset_state import NO_TIME, Logged, count_globally, epoch
+from torch.utils.data import ConcatDataset
+from torch.utils.data import DataLoader as Stock
+
+from sturdyloader import DataLoader, Policy, StatefulDataLoader, WorkerCrashed
+
+
+class Substituting:
+    """Takes the next spare for each bad sample, as loaders of scraped data do."""
+
+    on_class = 0
+
+    def __init__(self, bad, count):
+        self.bad, self.count = bad, getattr(self, count)
+        self.spares, self.share, self.by_kind, self.tally = 0, 1.0, {}, types.SimpleNamespace(n=0)
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        return float(100 * self.count(index) if index in self.bad else index)
+
+    def attribute(self, _):
+        self.spares += 1
+        return self.spares
+
+    def spelt_out(self, _):
+        self.share = (self.share * 0.5) % 7
+        return self.share
+
+    def class_default(self, _):
+        self.on_class += 1
+        return self.on_class
+
+    def other_object(self, _):
+        self.tally.n += 1
+        return self.tally.n
+
+    def in_dict(self, index):
+        self.by_kind[index % 2] = self.by_kind.get(index % 2, 0) + 1
+        return self.by_kind[index % 2]
+
+    def in_global(self, _):
+        return count_globally()
+
+
+@pytest.mark.parametrize(
+    ("count", "bad"),
+    [
+        ("attribute", {9, 15, 51}),
+        ("attribute", {43, 51}),
+        ("in_dict", {9, 15, 51}),
+        *(
+            slow(count, bad)
+            for count in ("spelt_out", "class_default", "other_object", "in_global")
+            for bad in ({9, 15, 51}, {43, 51})
+        ),
+        slow("in_dict", {43, 51}),
+    ],
+)
+def test_a_count_that_only_some_batches_move_is_put_back(count, bad, tmp_path):
+    dataset = Logged(Substituting(bad, count), tmp_path, Accident(tmp_path, kill, {13, 47, 49}))
+    assert epoch(DataLoader, dataset, policy=NO_TIME) == epoch(Stock, Substituting(bad, count))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_resume_puts_such_a_count_back_too(workers, monkeypatch):
+    monkeypatch.setattr("sturdyloader.dataloader.stateful.places._MOST_BYTES", 0)  # a long epoch
+
+    def make(kind, **options):
+        return kind(Substituting({9, 43, 51}, "attribute"), 2, num_workers=workers, **options)
+
+    got, state = [], None
+    for count in (7, 16, 1, 6):
+        with make(StatefulDataLoader, policy=NO_TIME) as loader:
+            loader.load_state_dict(state or {})
+            got += itertools.islice(loader, count)
+            state = loader.state_dict()
+    assert exact(got) == exact(list(make(Stock)))
+
+
+def test_without_workers_so_it_does_with_one_from_the_end_of_an_earlier_epoch():
+    first, second = (StatefulDataLoader(Substituting({59}, "attribute"), 2) for _ in range(2))
+    list(first)
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert list(second)[-1].tolist() == [58, 200]
+
+
+class Cursor:
+    def __init__(self):
+        self.shard, self.rows = 0, range(45)
+
+    def __getitem__(self, index):
+        while index // 45 != self.shard:
+            self.shard = (self.shard + 1) % 2
+            self.rows = range(45 * self.shard, 99)
+        return self.rows[index % 45]
+
+
+class Reading:
+    """Nothing in its own code shows that the reader moves with the count."""
+
+    def __init__(self):
+        self.shard, self.reader = 0, Cursor()
+
+    def __getitem__(self, index):
+        if index // 45 != self.shard:
+            self.shard += 1
+            self.reader[index]
+        return self.reader.rows[index % 45]
+
+
+class Failing:
+    def __init__(self):
+        self.failures = 0
+
+    def __getitem__(self, index):
+        if index == 9:
+            self.failures += 1
+        return index
+
+
+@pytest.mark.parametrize(
+    ("kind", "policy"), [(Cursor, NO_TIME), slow(Cursor, Policy()), (Reading, Policy())]
+)
+def test_a_cursor_is_not_put_back_without_what_moves_with_it(kind, policy, tmp_path):
+    dataset = Logged(Calling(kind().__getitem__, 60), tmp_path, Accident(tmp_path, kill, {47}))
+    assert epoch(DataLoader, dataset, policy=policy) == epoch(Stock, range(60))
+
+
+def test_a_count_that_nothing_reads_costs_no_replay(tmp_path):
+    dataset = Logged(Calling(Failing().__getitem__, 60), tmp_path, Accident(tmp_path, kill, {47}))
+    assert epoch(DataLoader, dataset) == epoch(Stock, range(60))
+    assert len(dataset.log.read_text()) < 60 + 47
+
+
+@pytest.mark.parametrize("policy", [slow(Policy()), NO_TIME])
+def test_the_key_and_size_of_a_cache_that_only_some_batches_use_are_not_counts(policy, tmp_path):
+    class Cached:
+        def __init__(self):
+            self.size, self.places, self.rows = 1, {0: 0}, [0]
+
+        def __getitem__(self, index):
+            if index not in self.places:
+                self.places[index] = self.size
+                self.rows.append(index)
+                self.size += 1
+            return self.rows[self.places[index]]
+
+    class Sharded:
+        shard, rows = -1, None
+
+        def __getitem__(self, index):
+            if self.shard != index // 100:
+                self.shard, self.rows = index // 100, range(index // 100, 999)
+            return self.rows[index]
+
+    def make():
+        parts = Cached(), Sharded()
+        return Calling(lambda i: [each[i] for each in parts] if i % 42 == 9 else [i, i], 60)
+
+    dataset = Logged(make(), tmp_path, Accident(tmp_path, kill, {47}))
+    assert epoch(DataLoader, dataset, policy=policy) == epoch(Stock, make())
+
+
+class Scraped:
+    """Each method is one way to deal with the bad samples."""
+
+    def __init__(self, way, bad=(9, 15, 46, 51)):
+        self.way, self.bad = getattr(self, way), bad
+        self.last_good = self.last_bad = self.file = None
+        self.spares, self.has_warned = 0, False
+        self.candidates, self.failed, self.good = set(range(100)), [], set()
+        self.known_bad, self.weights = set(), np.ones(60)
+        self.tries = dict.fromkeys(range(100), 0)
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        return float(self.way(index, index in self.bad))
+
+    def last_good_sample(self, index, is_bad):
+        if not is_bad:
+            self.last_good = np.array(index)
+        return self.last_good
+
+    def last_bad_index(self, index, is_bad):
+        if is_bad:
+            index, self.last_bad = self.last_bad or 0, index
+        return index
+
+    def other_candidate(self, index, is_bad):
+        if is_bad:
+            self.candidates.discard(index)
+            return sorted(self.candidates)[random.randrange(60, 90)]
+        return index
+
+    def list_of_failures(self, index, is_bad):
+        if is_bad:
+            self.failed.append(index)
+            return sum(self.failed)
+        return index
+
+    def earlier_good_sample(self, index, is_bad):
+        if not is_bad:
+            self.good.add(index)
+        return min(self.good) if is_bad else index
+
+    def weights_in_array(self, index, is_bad):
+        if is_bad:
+            self.weights[index] = 0
+        return self.weights.sum() if is_bad else index
+
+    def counts_in_long_dict(self, index, is_bad):
+        if is_bad:
+            self.tries[99] += 1
+        return self.tries[99] if is_bad else index
+
+    def count_beside_flag_and_file(self, index, is_bad):
+        if self.file is None:
+            self.file = range(1000)
+        if is_bad:
+            self.spares += 1
+            if not self.has_warned:
+                self.has_warned = True
+        return self.file[100 * self.spares if is_bad else index]
+
+    def skipping_known_bad(self, index, is_bad):
+        if is_bad and index not in self.known_bad:
+            self.known_bad.add(index)
+        return index + is_bad
+
+
+def killed_late(dataset, folder, **options):
+    logged = Logged(dataset, folder, Accident(folder, kill, {47}))
+    return epoch(DataLoader, logged, **options), len(logged.log.read_text())
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        "last_bad_index",
+        "weights_in_array",
+        *map(slow, ["other_candidate", "list_of_failures", "earlier_good_sample"]),
+        slow("counts_in_long_dict"),
+    ],
+)
+def test_it_is_replayed(way, tmp_path):
+    assert killed_late(Scraped(way), tmp_path)[0] == epoch(Stock, Scraped(way))
+
+
+@pytest.mark.parametrize(
+    ("way", "bad"),
+    [
+        ("last_good_sample", (46,)),
+        ("count_beside_flag_and_file", (9, 44, 51)),
+        ("skipping_known_bad", (9, 51)),
+        slow("list_of_failures", (45, 51)),
+    ],
+)
+def test_without_time_for_that_the_batches_since_the_checked_one_are(
+    way, bad, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("sturdyloader.recovery.recorders._WITNESS_SECONDS", 1000)
+    got, _ = killed_late(Scraped(way, bad), tmp_path, policy=NO_TIME)
+    assert got == epoch(Stock, Scraped(way, bad))
+
+
+@pytest.mark.parametrize(
+    ("way", "name"),
+    [
+        ("other_candidate", "candidates"),
+        slow("list_of_failures", "failed"),
+        slow("earlier_good_sample", "good"),
+    ],
+)
+def test_what_is_no_cache_and_is_out_of_reach_is_an_error(way, name, tmp_path):
+    with pytest.raises(
+        WorkerCrashed, match=rf"(?s)remembers dataset\.dataset\.{name} .*state_dict"
+    ):
+        killed_late(Scraped(way), tmp_path, policy=NO_TIME)
+
+
+def test_a_resume_in_a_long_epoch_has_the_last_good_sample(monkeypatch):
+    monkeypatch.setattr("sturdyloader.recovery.recorders._WITNESS_SECONDS", 1000)
+
+    def make(kind, **options):
+        return kind(Scraped("last_good_sample", (46,)), 2, num_workers=1, **options)
+
+    with make(StatefulDataLoader, policy=NO_TIME) as loader:
+        got = list(itertools.islice(loader, 23))
+        state = loader.state_dict()
+    with make(StatefulDataLoader, policy=NO_TIME) as loader:
+        loader.load_state_dict(state)
+        assert exact(got + list(loader)) == exact(list(make(Stock)))
+
+
+def test_a_resume_without_workers_says_what_it_cannot_restore(caplog):
+    def make(**options):
+        return StatefulDataLoader(Scraped("list_of_failures", (9,)), 2, **options)
+
+    list(first := make())
+    next(iter(first))
+    (second := make()).load_state_dict(first.state_dict())
+    assert len(list(second)) == 29
+    assert "remembers dataset.failed" in caplog.text
+
+
+class Opening:
+    def __init__(self):
+        self.rows, self.failed = None, []
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        if self.rows is None:
+            self.rows = range(6)
+        if index > 5:
+            self.failed.append(index)
+            return len(self.failed)
+        return self.rows[index]
+
+
+def test_files_opened_on_first_use_and_failures_that_never_came_cost_no_replay(tmp_path):
+    def make():
+        return ConcatDataset([Opening() for _ in range(10)])
+
+    got, loads = killed_late(make(), tmp_path)
+    assert got == epoch(Stock, make())
+    assert loads < 60 + 47
