@@ -3,9 +3,13 @@
 With batches of two, a kill at index 47 mostly finds the batch of 42 and 43 as the one to check.
 """
 
+import collections
+import io
 import itertools
+import logging
 import random
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -240,6 +244,34 @@ class Scraped:
                 self.has_warned = True
         return self.file[100 * self.spares if is_bad else index]
 
+    def list_made_on_first_use(self, index, is_bad):
+        if not hasattr(self, "late"):
+            self.late = []
+        if is_bad:
+            self.late.append(index)
+            return sum(self.late)
+        return index
+
+    def swapped_candidate(self, index, is_bad):
+        if is_bad:
+            self.candidates.discard(index)
+            self.candidates.add(index + 100)
+            return sum(self.candidates)
+        return index
+
+    def logged_failures(self, index, is_bad):
+        if is_bad:
+            self.failed.append(index)
+            logging.debug("%s", self.failed)
+            if len(self.failed) > 100:
+                raise OSError(self.failed)
+        return index
+
+    def list_filled_when_needed(self, index, is_bad):
+        if is_bad and not self.failed:
+            self.failed.extend(range(100, 160))
+        return self.failed[index] if is_bad else index
+
     def skipping_known_bad(self, index, is_bad):
         if is_bad and index not in self.known_bad:
             self.known_bad.add(index)
@@ -257,7 +289,7 @@ def killed_late(dataset, folder, **options):
         "last_bad_index",
         "weights_in_array",
         *map(slow, ["other_candidate", "list_of_failures", "earlier_good_sample"]),
-        slow("counts_in_long_dict"),
+        *map(slow, ["counts_in_long_dict", "list_made_on_first_use", "swapped_candidate"]),
     ],
 )
 def test_it_is_replayed(way, tmp_path):
@@ -269,13 +301,13 @@ def test_it_is_replayed(way, tmp_path):
     [
         ("last_good_sample", (46,)),
         ("count_beside_flag_and_file", (9, 44, 51)),
-        ("skipping_known_bad", (9, 51)),
+        ("logged_failures", (9, 51)),
+        slow("skipping_known_bad", (9, 51)),
+        slow("list_filled_when_needed", (9, 51)),
         slow("list_of_failures", (45, 51)),
     ],
 )
-def test_without_time_for_that_the_batches_since_the_checked_one_are(
-    way, bad, tmp_path, monkeypatch
-):
+def test_some_need_no_time_for_a_replay(way, bad, tmp_path, monkeypatch):
     monkeypatch.setattr("sturdyloader.recovery.recorders._WITNESS_SECONDS", 1000)
     got, _ = killed_late(Scraped(way, bad), tmp_path, policy=NO_TIME)
     assert got == epoch(Stock, Scraped(way, bad))
@@ -344,3 +376,102 @@ def test_files_opened_on_first_use_and_failures_that_never_came_cost_no_replay(t
     got, loads = killed_late(make(), tmp_path)
     assert got == epoch(Stock, make())
     assert loads < 60 + 47
+
+
+class Video:
+    def __init__(self):
+        self.frames, self.place = None, 0
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        if self.frames is None:
+            self.frames = Frames()
+        if index < self.place:
+            self.frames, self.place = Frames(), 0
+        while self.place <= index:
+            frame = self.frames.read()
+            self.place += 1
+        return frame
+
+
+class Frames(io.BytesIO):
+    def __init__(self):
+        super().__init__(bytes(range(20)))
+
+    def read(self):
+        return super().read(1)[0]
+
+
+class Part(Scraped):
+    def __len__(self):
+        return 20
+
+
+@pytest.mark.parametrize(
+    ("part", "policy"), [(Video, NO_TIME), slow(lambda: Part("last_good_sample", (10,)), Policy())]
+)
+def test_one_part_of_a_concatenation_does_not_vouch_for_another(part, policy, tmp_path):
+    order = [*range(10), *range(20, 30), *range(20, 30), *range(20, 30), *range(40, 48), 10, 11]
+    order += range(12, 20)
+
+    def make():
+        return ConcatDataset([part() for _ in range(3)])
+
+    got, _ = killed_late(make(), tmp_path, sampler=order, policy=policy)
+    assert got == epoch(Stock, make(), sampler=order)
+
+
+@pytest.mark.parametrize("policy", [Policy(), slow(NO_TIME)])
+def test_the_draws_and_counts_of_a_read_that_failed_once_outlast_a_replay(
+    policy, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("sturdyloader.recovery.recorders._WITNESS_SECONDS", 1000)
+    monkeypatch.setattr("sturdyloader.recovery.recorders._SHARE", float("inf"))
+
+    def make(folder):
+        def sample(index):
+            nonlocal failures
+            if index in (44, 51) and not (mark := folder / str(index)).exists():
+                mark.touch()
+                failures += 1
+                return 100 * failures + random.random() * random.random()
+            return random.random()
+
+        failures = 0
+        folder.mkdir()
+        return Calling(sample, 60)
+
+    got, _ = killed_late(make(tmp_path / "ours"), tmp_path, policy=policy)
+    assert got == epoch(Stock, make(tmp_path / "stock"))
+
+
+@pytest.mark.parametrize("kind", [list, int])
+def test_watching_puts_no_key_back_into_a_defaultdict(kind):
+    def make():
+        classes = collections.defaultdict(kind, {name: kind() for name in "abc"})
+
+        def sample(index):
+            if index == 1:
+                del classes["a"]
+            return len(classes)
+
+        return Calling(sample, 60)
+
+    assert epoch(DataLoader, make()) == epoch(Stock, make())
+
+
+def test_watching_keeps_nothing_alive_that_a_cache_has_dropped():
+    class Shard:
+        def __init__(self):
+            self.rows = ["row"]
+            alive.add(self)
+
+    def sample(index):
+        cache[index % 2] = Shard()
+        return len(alive)
+
+    alive = weakref.WeakSet()
+    cache = [Shard(), Shard()]
+    assert set(StatefulDataLoader(Calling(sample, 20), None)) == {2}

@@ -18,11 +18,25 @@ from sturdyloader.objects.bytecode import Use
         ("self.d[i] += len(i)", "d", Use.COUNT_ITEM),
         ("self.d[str(i)] = self.d.get(str(i), 0) + 1", "d", Use.COUNT_ITEM),
         ("self.d[self.n] = self.e[i] + 1", "d", Use.ASSIGN_ITEM),
-        ("self.d.append(i)", "d", Use.RESIZE),
-        ("del self.d[str(i)]", "d", Use.RESIZE),
-        ("return str(i) not in self.d", "d", Use.SEARCH),
+        ("self.d.append(i)", "d", Use.ADD),
+        ("del self.d[str(i)]", "d", Use.REMOVE),
+        ("return str(i) not in self.d", "d", Use.TEST),
+        ("return len(self.d)", "d", Use.TEST),
+        ("return 1 if self.d else 2", "d", Use.TEST),
     ],
 )
 def test_a_count_is_told_from_other_uses(statement, name, use):
     exec(f"def method(self, i):\n    i[0] = self.labels[i]\n    {statement}", scope := {})
     assert set(bytecode.uses("Data", scope["method"].__code__)) == {(("Data", name), use)}
+
+
+def test_what_is_only_logged_or_raised_is_not_read():
+    def method(self, index):
+        print(f"{self.printed}")
+        self.log.warning("%d", len(self.logged))
+        if self.tested:
+            raise OSError(self.raised)
+        self.info[index].append(self.kept)
+
+    read = {name for _, name in bytecode.reads("Data", method.__code__)}
+    assert read == {"tested", "info", "kept"}

@@ -4,6 +4,7 @@ import dis
 import enum
 from collections import Counter
 from collections.abc import Iterator
+from itertools import takewhile
 from types import CodeType
 
 Name = tuple[str, str]
@@ -15,17 +16,22 @@ class Use(enum.Enum):
     COUNT_ITEM = enum.auto()
     ASSIGN = enum.auto()
     ASSIGN_ITEM = enum.auto()
-    RESIZE = enum.auto()  # items are added without a key, or removed
-    SEARCH = enum.auto()  # with `in`
+    ADD = enum.auto()  # without a key
+    REMOVE = enum.auto()
+    TEST = enum.auto()  # with `in`, `len` or `if`
 
 
-_WRITE_ONLY = {"append", "appendleft", "extend", "add", "update", "discard", "remove"}
-_METHODS = dict.fromkeys([*_WRITE_ONLY, "insert", "pop", "popleft", "popitem"], Use.RESIZE) | {
-    "update": Use.ASSIGN_ITEM,
-    "setdefault": Use.ASSIGN_ITEM,
+_METHODS = {
+    **dict.fromkeys(["append", "appendleft", "extend", "add", "insert"], Use.ADD),
+    **dict.fromkeys(["discard", "remove", "pop", "popleft", "popitem"], Use.REMOVE),
+    **dict.fromkeys(["update", "setdefault"], Use.ASSIGN_ITEM),
     "clear": Use.ASSIGN,
 }
-_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
+_WRITE_ONLY = {"append", "appendleft", "extend", "add", "update", "discard", "remove"}
+_LOGGING = {"print", "warn", "debug", "info", "warning", "error", "exception", "critical"}
+_ENDS = ("STORE_", "POP_", "JUMP_", "RETURN_", "FOR_", "RAISE_")  # of a statement or a condition
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_LOADS = (*_ATTRIBUTES, "LOAD_GLOBAL", "LOAD_DEREF")
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
 _MOVES = ("COPY", "DUP_TOP", "SWAP", "ROT_", "EXTENDED_ARG")
 
@@ -34,7 +40,7 @@ def reads(owner: str, code: CodeType) -> Iterator[Name]:
     """Adding to a container is not reading it."""
     steps, names = _steps(owner, code)
     for step, name, after in zip(steps, names, steps[1:], strict=False):
-        is_write = after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval in _WRITE_ONLY
+        is_write = after.opname in _ATTRIBUTES and after.argval in _WRITE_ONLY
         if step.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF") and not is_write:
             yield name
 
@@ -48,17 +54,17 @@ def uses(owner: str, code: CodeType) -> Iterator[tuple[Name, Use]]:
         if kind in _LOADS:
             loads[place] = names[place]
             name, use = loads.get(place - 1), _METHODS.get(step.argval)
-        elif kind == "CONTAINS_OP":
-            name, use = loads.get(place - 1), Use.SEARCH
+        elif place - 1 in loads and _is_test(steps, place):
+            name, use = loads[place - 1], Use.TEST
         elif kind == "DELETE_SUBSCR":
-            name, use = loads.get(_start_of(steps, place - 1) - 1), Use.RESIZE
+            name, use = loads.get(_start_of(steps, place - 1) - 1), Use.REMOVE
         elif kind in _STORES:
             name, use = _assignment(steps[start:place], start, loads, names[place])
         elif kind == "STORE_SUBSCR":
             name, use = _item_assignment(steps[:place], start, loads)
         if name and use:
             yield name, use
-        if kind.startswith(("STORE_", "POP_", "JUMP_", "RETURN_", "FOR_")):
+        if kind.startswith(_ENDS):
             start = place + 1
 
 
@@ -88,9 +94,32 @@ def _operands(value: list[dis.Instruction], start: int, loads: dict[int, Name]) 
     return Counter(name for place, name in loads.items() if place >= start and is_sum)
 
 
+def _is_test(steps: list[dis.Instruction], place: int) -> bool:
+    if "CALL" in (kind := steps[place].opname):
+        return bool(steps[_start_of(steps, place - 1) - 1].argval == "len")
+    return kind.startswith(("CONTAINS_OP", "POP_JUMP", "TO_BOOL", "UNARY_NOT"))
+
+
 def _steps(owner: str, code: CodeType) -> tuple[list[dis.Instruction], list[Name]]:
-    steps = [each for each in dis.get_instructions(code) if not each.opname.startswith(_MOVES)]
+    """Statements that log or raise are left out, as what they read reaches no sample."""
+    steps: list[dis.Instruction] = []
+    start = 0
+    for step in dis.get_instructions(code):
+        if (kind := step.opname) == "RAISE_VARARGS" or (kind == "POP_TOP" and _logs(steps[start:])):
+            del steps[start:]
+        if not kind.startswith(_MOVES):
+            steps.append(step)
+        if kind.startswith(_ENDS):
+            start = len(steps)
     return steps, [_name(owner, *pair) for pair in zip(steps[-1:] + steps, steps, strict=False)]
+
+
+def _logs(statement: list[dis.Instruction]) -> bool:
+    """Whether it calls a name such as `self.log.info`, and changes no container."""
+    loads = [each for each in statement if each.opname.startswith("LOAD_")]
+    path = [*loads[:1], *takewhile(lambda each: each.opname in _ATTRIBUTES, loads[1:])]
+    changes = any(each.argval in _METHODS for each in loads if each.opname in _ATTRIBUTES)
+    return bool(path) and path[-1].opname in _LOADS and path[-1].argval in _LOGGING and not changes
 
 
 def _name(owner: str, before: dis.Instruction, step: dis.Instruction) -> Name:

@@ -19,7 +19,7 @@ class LoadingCode:
         self._uses: defaultdict[Name, Counter[Use]] = defaultdict(Counter)
         for each in _used([node for node in nodes if type(node.value) is types.FunctionType]):
             self._reads.update(bytecode.reads(*each))
-            for name, use in {*bytecode.uses(*each)}:
+            for name, use in bytecode.uses(*each):
                 self._uses[name][use] += 1
 
     def reads(self, node: Node) -> bool:
@@ -27,6 +27,11 @@ class LoadingCode:
 
     def reads_beyond_counting(self, node: Node) -> bool:
         return sum(self._reads[way] for way in _ways_to(node)) > _counts(self._tally(node))
+
+    def reads_items(self, node: Node) -> bool:
+        """Whether it does more with a container than count in it and test it."""
+        uses = self._tally(node)
+        return sum(self._reads[way] for way in _ways_to(node)) > _counts(uses) + uses[Use.TEST]
 
     def uses(self, node: Node) -> set[Use]:
         return {*self._tally(node)}
@@ -38,7 +43,7 @@ class LoadingCode:
 
     def changes_more_than(self, nodes: Iterable[Node]) -> bool:
         """Whether it changes anything else that it reads beyond counting."""
-        changed = {way for way, uses in self._uses.items() if {*uses} - {Use.SEARCH}}
+        changed = {way for way, uses in self._uses.items() if {*uses} - {Use.TEST}}
         reads = Counter(name for _, name in self._reads.elements())
         for (_, name), uses in self._uses.items():
             reads[name] -= _counts(uses)

@@ -75,7 +75,7 @@ def items(container: Any) -> Iterator[Step]:
     base = _base(type(container))
     if base is not dict:
         return (("[{}]", base.__getitem__, place) for place in range(size(container)))
-    return (("[{!r}]", dict.__getitem__, key) for key in dict.__iter__(container))
+    return (("[{!r}]", _item, key) for key in dict.__iter__(container))
 
 
 def of_object(value: Any, is_own: Callable[[Any], bool]) -> Iterator[Step]:
@@ -152,6 +152,12 @@ def _attribute(owner: Any, name: str) -> Any:
     return (attributes(owner) or {})[name]
 
 
+def _item(owner: dict[Any, Any], key: Any) -> Any:
+    if not dict.__contains__(owner, key):  # or `__missing__` would put it back
+        raise KeyError(key)
+    return dict.__getitem__(owner, key)
+
+
 def _class(owner: Any, _: None) -> type:
     return type(owner)
 
@@ -216,5 +222,5 @@ WRITERS: dict[str, Callable[[Any, Any, Any], bool]] = {
 """Stored states hold these names."""
 
 KINDS: dict[Any, str] = dict(
-    zip((_attribute, dict.__getitem__, _class_attribute, _global, _captured), WRITERS, strict=True)
+    zip((_attribute, _item, _class_attribute, _global, _captured), WRITERS, strict=True)
 )

@@ -7,7 +7,6 @@ from typing import Any
 from sturdyloader.objects import counters, graph, members
 from sturdyloader.objects.counters import Slot
 from sturdyloader.objects.graph import Node
-from sturdyloader.objects.members import Step
 
 _MOST_NUMBERS = 256
 _MOST_MEMBERS = 2048
@@ -15,23 +14,23 @@ _UNREADABLE = (AttributeError, LookupError, TypeError, ValueError)
 
 
 class Watch:
-    """The first members that one walk has met. Its numbers may be counters."""
+    """The first members that a walk has met, in its order. Their numbers may be counters."""
 
-    def __init__(self) -> None:
-        self._members: list[tuple[Node, Step]] = []  # by their owners, so that no value is kept
+    def __init__(self, nodes: list[Node]) -> None:
+        bare: dict[Node, Node] = {}  # without their values, which loading may want to free
+        for node in nodes[:_MOST_MEMBERS]:
+            if node.parent is None or node.parent in bare:
+                owner = node.parent and bare[node.parent]
+                bare[node] = Node(None, owner, node.step) if owner else node
+        self._members = [*bare.values()]
         self._numbers: dict[Slot, Node] = {}
-        self._dicts: set[str] = set()  # that those lie in
+        dicts: set[str] = set()  # each is followed whole, as half of its counts would pass for all
+        for node in nodes:
+            slot = counters.slot_of(node)
+            if slot and (len(self._numbers) < _MOST_NUMBERS or slot[0] in dicts):
+                self._numbers[slot] = node
+                dicts |= counters.dicts_of([slot])
         self._remembered: list[tuple[Callable[[Any, Any], Any], Any, Any, Any]] | None = None
-
-    def add(self, node: Node) -> None:
-        owner = node.parent
-        if owner and type(owner.value) is not tuple and len(self._members) < _MOST_MEMBERS:
-            self._members.append((owner, node.step))
-        # A dict is followed whole or not at all, as half of its counts would pass for all.
-        slot = counters.slot_of(node)
-        if slot and (len(self._numbers) < _MOST_NUMBERS or slot[0] in self._dicts):
-            self._numbers[slot] = node
-            self._dicts |= counters.dicts_of([slot])
 
     def numbers(self, owners: Container[str] | None = None) -> dict[Slot, float]:
         nodes = [each for each in self._numbers.items() if owners is None or each[0][0] in owners]
@@ -65,33 +64,46 @@ class Watch:
 class Baseline:
     """What some members hold now, to name later those that were assigned or resized."""
 
-    def __init__(self, watched: list[tuple[Node, Step]]) -> None:
+    def __init__(self, nodes: list[Node]) -> None:
         self.changed: set[str] = set()
-        self._marks = [(owner, step, _mark(owner, step)) for owner, step in watched]
-        found = {owner: members.attributes(owner.value) for owner in {each for each, _ in watched}}
-        self._names = [(owner, now, {*now}) for owner, now in found.items() if now is not None]
+        self._marks: dict[Node, object] = {}
+        self._names: dict[Node, set[str]] = {}  # of attributes
+        values: dict[Node | None, Any] = {}
+        for node in nodes:
+            value = values[node] = _read(node, values)
+            self._marks[node] = _mark(value)
+            if (
+                type(value) not in graph.SCALARS
+                and (found := members.attributes(value)) is not None
+            ):
+                self._names[node] = {*found}
 
     def changes(self) -> tuple[str, ...]:
         """Return the paths of all that has differed at any call. An item gives its container's."""
-        marks, self._marks = self._marks, []
-        for each in marks:
-            owner, step, mark = each
-            if _mark(owner, step) == mark:
-                self._marks.append(each)
-            else:
-                self.changed.add(Node(None, owner, step).named.path)
-        for owner, now, names in self._names:
-            self.changed.update(f"{owner.path}.{name}" for name in {*now} - names)
+        same: dict[Node | None, Any] = {None: None}
+        for node, mark in self._marks.items():
+            if node.parent not in same:  # it has gone with its owner
+                continue
+            if _mark(value := _read(node, same)) != mark:
+                self.changed.add(node.named.path)
+                continue
+            same[node] = value
+            if node in self._names:
+                added = {*(members.attributes(value) or ())} - self._names[node]
+                self.changed.update(f"{node.path}.{name}" for name in added)
         return tuple(sorted(self.changed))
 
 
-def _mark(owner: Node, step: Step) -> object:
+def _read(node: Node, owners: dict[Node | None, Any]) -> Any:
     try:
-        value = step[1](owner.value, step[2])
+        return node.step[1](owners[node.parent], node.step[2]) if node.parent else node.value
     except _UNREADABLE:
         return None
-    if type(value) in graph.SCALARS:
-        return type(value), value if value == value else "nan"
-    if type(value) is set:
-        return id(value), len(value)
+
+
+def _mark(value: Any) -> object:
+    if (kind := type(value)) in graph.SCALARS:
+        return kind, value if value == value else "nan"
+    if kind is set:
+        return id(value), len(value), len(value) <= _MOST_MEMBERS and hash(frozenset(value))
     return id(value), members.is_container(value) and members.size(value)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sturdyloader.objects.counters import Numbers
+from sturdyloader.objects.counters import Numbers, Slot
 from sturdyloader.randomness.own_generators import RandomState
 
 _MOST_BYTES = 4 << 20  # of requests that are kept for one worker
@@ -100,6 +100,7 @@ class Attempt(NamedTuple):
     seconds: float = 0  # that those took
     why: str = ""  # the last one failed
     checksum: int | None = None  # that the witness's batch had in a new copy
+    counts_with: tuple[tuple[Slot, float | None], ...] = ()  # the numbers that it had put back
     avoids_state: bool = False
     is_resume: bool = False
     between_epochs: bool = False  # the state was saved there, so the trainer may have moved on

@@ -82,7 +82,7 @@ class OwnGenerators:
         self._unset: list[tuple[dict[str, Any], str]] = []  # attributes that hold None
         self._shape: object = None
         self._caches: defaultdict[str, StateCache] = defaultdict(StateCache)
-        self.watch = Watch()  # of the latest search, which saves a walk
+        self.watch = Watch([])  # of the latest search, which saves a walk
         self.waiting: States = {}  # for generators that this copy has not made yet
         self.with_devices = False  # in the trainer, a GPU's default generator is the model's
 
@@ -152,8 +152,7 @@ class OwnGenerators:
     def _search(self) -> None:
         self._nodes, self._containers, self._empty, self._unset = {}, [], [], []
         self._caches.clear()
-        self.watch = Watch()
-        walk, long = graph.Walk(self._roots, rng.is_generator), {}
+        walk, long, others = graph.Walk(self._roots, rng.is_generator), {}, []
         for node in walk:
             if type(node.value) not in graph.SCALARS and _is_own(node.value):
                 walk.look_around(node)
@@ -162,10 +161,10 @@ class OwnGenerators:
                     node = node.parent
                 long[id(node.value)] = node.value
             elif not node.is_data:
-                self.watch.add(node)
+                others.append(node)
                 self._add_to_shape(node)
         self._containers += [each for each in long.values() if type(each) in _GROWING]
-        self._shape = self._present_shape()
+        self._shape, self.watch = self._present_shape(), Watch(others)
 
     def _add_to_shape(self, node: Node) -> None:
         if node.value is None:

@@ -34,15 +34,17 @@ class DatasetReplay(Replay[MapRunner]):
         return routes.for_dataset(self._position, timeout, has_copies=self._has_copies)
 
     def _travel(self, route: Route) -> None:
-        loads_rest = route.way is Way.REPLAY
-        if route.way is Way.WITNESS:
-            loads_rest = self._check(route.anchor)
-        elif route.way is Way.REPLAY:
+        latest, end = self._position.latest, self._position.progress.steps
+        if route.way is Way.REPLAY:
             self._go_to(route.anchor)
-        if loads_rest or not self._position.latest:
-            self._run(self._position.progress.steps)
-        if route.way is not Way.REPLAY:
-            self._skip_to_position(route)
+            self._run(end)
+            # A read that failed only the first time has left other draws and counts.
+            self._runner.counts_with = dict(self._attempt.counts_with)
+            latest = latest and latest._replace(state=None)
+        elif (route.way is Way.WITNESS and self._check(route.anchor)) or not latest:
+            self._run(end)
+        if latest:
+            self._go_to(latest)
 
     def _skip_to_position(self, route: Route) -> bool:
         if latest := self._position.latest:
@@ -143,18 +145,22 @@ class DatasetReplay(Replay[MapRunner]):
         position, now = self._position, self._runner.own.numbers()
         # The trainer draws between its own batches, and a stored state may lack their indices.
         has_rest = self._has_copies and position.journal.reaches(position.progress.steps)
-        recorded = (witness if has_rest else position.latest or witness).counters
+        latest = position.latest or witness
         own = {slot for slot in now if now[slot] != new.numbers.get(slot)}
         filled = counters.dicts_of(own)
-        others = {slot for slot in recorded.keys() - own if slot[0] not in filled}
-        moved = [slot for slot in others if recorded[slot] != new.numbers.get(slot)]
-        changed = {*witness.changed, *(position.latest or witness).changed}
+        moved = {
+            slot
+            for slot, number in (*witness.counters.items(), *latest.counters.items())
+            if number != new.numbers.get(slot) and slot not in own and slot[0] not in filled
+        }
+        changed = {*witness.changed, *latest.changed}
         search = Search(self._code, self._nodes, touched, has_rest=has_rest)
-        return search.find(changed, moved, recorded, is_shared=new.has_shared_parts)
+        return search.find(changed, moved, latest.counters, is_shared=new.has_shared_parts)
 
     def _refuse(self, rare: RareState) -> None:
         is_replay_ahead = any(route.way is Way.REPLAY for route in self._routes())
         if rare.unchecked and is_replay_ahead and not self._is_last_route:
+            self._attempt = self._attempt._replace(counts_with=(*self._runner.counts_with.items(),))
             raise Failed(f"it remembers {rare.unchecked} from some of its batches")
         if rare.lost:
             self._go_on_if_resuming(f"it remembers {rare.lost} from some of its batches")

@@ -17,8 +17,8 @@ from sturdyloader.objects.graph import Node
 from sturdyloader.objects.loading_code import LoadingCode
 
 _COUNTING = {Use.COUNT, Use.COUNT_ITEM}
-_ADDING_UP = {*_COUNTING, Use.RESIZE}
-_FILLING = {Use.ASSIGN_ITEM, Use.SEARCH}
+_ASSIGNING = {Use.ASSIGN, Use.ASSIGN_ITEM}
+_FILLING = {Use.ASSIGN_ITEM, Use.TEST}
 
 
 class RareState(NamedTuple):
@@ -39,10 +39,13 @@ class Search:
     ) -> None:
         self._code, self._nodes, self._has_rest = code, nodes, has_rest
         self._by_path = {node.path: node for node in reversed(nodes)}
-        self._touched = {_kind(node): node.named for node in touched}
+        self._touched = {node.named.path: node.named for node in touched}
+        # What is set up once, such as a file, is the same in each part of a `ConcatDataset`.
+        self._set_up = {_kind(n) for n in touched if n.named.value is n.named.look_again_or_none()}
+        self._unfilled = {node.named.path for node in touched if _is_empty(node.value)}
 
     def find(
-        self, changed: Collection[str], moved: list[Slot], recorded: Numbers, *, is_shared: bool
+        self, changed: Collection[str], moved: set[Slot], recorded: Numbers, *, is_shared: bool
     ) -> RareState:
         """`changed` and `moved` are the dead worker's. What is shared has outlived it."""
         code, dicts = self._code, counters.dicts_of(recorded)
@@ -68,13 +71,17 @@ class Search:
         return self._code.reads_beyond_counting(node) and not self._is_checked(node)
 
     def _is_lost(self, node: Node) -> bool:
-        uses = set() if type(node.value) in (int, float) else self._code.uses(node)
-        return bool(uses) and uses <= _ADDING_UP and not self._is_beside_cache(node)
+        uses = self._code.uses(node) - {Use.TEST}
+        if type(node.value) in (int, float) or not uses or uses & _ASSIGNING:
+            return False
+        return self._code.reads_items(node) and not self._is_beside_cache(node)
 
     def _is_checked(self, node: Node) -> bool:
         """A list that each batch adds to shows when the witness is loaded twice. A set does not."""
-        grows = type(node.value) is set and self._code.uses(node) == {Use.RESIZE}
-        return _kind(node) in self._touched and not grows
+        grows = type(node.value) is set and Use.ADD in self._code.uses(node)
+        if node.path in self._unfilled or (grows and self._code.reads_items(node)):
+            return False
+        return node.path in self._touched or _kind(node) in self._set_up
 
     def _is_count(self, node: Node) -> bool:
         """One beside a cache may be its size or its cursor."""
@@ -90,11 +97,13 @@ class Search:
 
     def _is_cache(self, node: Node) -> bool:
         """What the witness sets up is right after the later batches, whatever is put back."""
-        if type(node.value) is bool or (self._has_rest and _kind(node) in self._touched):
+        if type(node.value) is bool or (self._has_rest and node.path in self._touched):
             return False
-        uses = self._code.uses(node)
-        is_filled = uses & {Use.ASSIGN, Use.ASSIGN_ITEM} or uses >= {Use.RESIZE, Use.SEARCH}
-        return bool(is_filled) and not uses & _COUNTING and self._code.reads(node)
+        if (uses := self._code.uses(node)) & _COUNTING:
+            return False
+        if uses & _ASSIGNING:
+            return self._code.reads(node)
+        return uses >= {Use.ADD, Use.TEST} and self._code.reads_items(node)
 
     def _holder(self, slot: Slot) -> Node | None:
         path, kind, key = slot
@@ -112,7 +121,6 @@ def _attribute(owner: Node, name: str, value: object = None) -> Node:
 
 
 def _kind(node: Node) -> tuple[type, object]:
-    """It is the same for the parts of a `ConcatDataset`, of which a batch uses only some."""
     owner = node.named.parent and node.named.parent.value
     return owner if isinstance(owner, type) else type(owner), node.named.step[2]
 
@@ -120,3 +128,9 @@ def _kind(node: Node) -> tuple[type, object]:
 def _is_long(value: object) -> bool:
     is_array = issubclass(type(value), np.ndarray | torch.Tensor)
     return is_array or (members.is_container(value) and members.size(value) > graph.LONG)
+
+
+def _is_empty(value: object) -> bool:
+    return (
+        not value if type(value) is set else members.is_container(value) and not members.size(value)
+    )
