@@ -131,8 +131,14 @@ soak: .venv-libraries/ready
 	$(CONDA) actionlint
 	touch $@
 
-.PRECIOUS: .venv-%/ready
-.venv-%/ready: pyproject.toml
-	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install --quiet --no-compile --editable ".[$*]"
+# uv unpacks on all cores, in a fifth of the time that pip takes.
+.venv-dev/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet uv
+	$(@D)/bin/python -m uv pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv-demo/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --editable '.[demo]'
 	touch $@
