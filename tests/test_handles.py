@@ -15,7 +15,16 @@ import numpy as np
 import pytest
 from front_ends import ALL, ENDLESS, ITERABLE, MAP, front_ends
 from sources import Accident, Calling, Filled, block, kill, no_accident
-from support import all_pairs, each_value, in_forked_trainer, kill_worker, linux_only, needs, take
+from support import (
+    all_pairs,
+    each_value,
+    in_forked_trainer,
+    kill_worker,
+    linux_only,
+    needs,
+    slow,
+    take,
+)
 from torch.utils.data import DataLoader as Stock
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -236,11 +245,16 @@ def test_an_answer_that_was_left_unread_is_an_error_and_not_another_sample(front
     assert seen == list(range(len(seen)))
 
 
-def test_a_pipe_is_intact_if_its_worker_died_between_batches():
+@pytest.mark.parametrize("replays", [False, slow(True)])
+def test_a_pipe_is_intact_if_its_worker_died_between_batches(replays):
     def ask(handle, index):
         send(handle, bytes([index]))
+        if replays and index == 7:  # only a replay is sure to restore what one batch has changed
+            seen.append(index)
+            return receive(handle) and seen[-1]
         return receive(handle)[0]
 
+    seen = []
     with echo("pipe") as (handle, send, receive):
         dataset = Holding(handle, ask)
         with DataLoader(dataset, num_workers=1, persistent_workers=True) as loader:

@@ -39,4 +39,4 @@ def test_what_is_only_logged_or_raised_is_not_read():
         self.info[index].append(self.kept)
 
     read = {name for _, name in bytecode.reads("Data", method.__code__)}
-    assert read == {"tested", "info", "kept"}
+    assert read - {"append"} == {"tested", "info", "kept"}  # from 3.12, a method is an attribute

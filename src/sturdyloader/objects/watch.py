@@ -72,10 +72,8 @@ class Baseline:
         for node in nodes:
             value = values[node] = _read(node, values)
             self._marks[node] = _mark(value)
-            if (
-                type(value) not in graph.SCALARS
-                and (found := members.attributes(value)) is not None
-            ):
+            is_object = type(value) not in graph.SCALARS and not members.is_code(value)
+            if is_object and (found := members.attributes(value)) is not None:
                 self._names[node] = {*found}
 
     def changes(self) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """The replay of a map-style dataset, where one batch mostly shows that a new copy will do."""
 
 import contextlib
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from sturdyloader.objects import counters, members
 from sturdyloader.objects.graph import Node
 from sturdyloader.objects.loading_code import LoadingCode
 from sturdyloader.platform import CAN_FORK_AFTER_IMPORTS, fork_call
+from sturdyloader.protocol.messages import RetireRequest, WorkerExit
 from sturdyloader.protocol.position import Anchor, Journal, Position
 from sturdyloader.recovery import routes
 from sturdyloader.recovery.digest import Digest
@@ -89,19 +91,18 @@ class DatasetReplay(Replay[MapRunner]):
             sums = [load()] if sums[0] == sums[-1] == wanted else [load(), load()]
         elif sums[0] != wanted == sums[-1]:  # the first load may have set things up
             sums = [sums[-1], load()]
-        if (is_repeatable and sums[0] == sums[-1] == wanted) or runner.varies:
-            pass
-        elif sums[0] == wanted and not is_repeatable:
-            if not (after_batch and runner.undo_draws_since(after_batch)):
-                raise Failed("it makes generators as it goes, and those cannot be put back")
-        else:
-            self._handles.refuse_if_read()
-            runner.varies = self._differs_from_itself(sums, load)
-            if not runner.varies:
-                self._explain_difference(sums, set_up, as_new)
         if runner.varies:
             return False
-        self._refuse(rare)
+        if sums[0] == wanted and not is_repeatable:
+            if not (after_batch and runner.undo_draws_since(after_batch)):
+                raise Failed("it makes generators as it goes, and those cannot be put back")
+        elif not sums[0] == sums[-1] == wanted:
+            self._handles.refuse_if_read()
+            if self._differs_from_itself(sums, load):
+                runner.varies = True
+                return False
+            self._explain_difference(sums, set_up, as_new)
+        self._replay_or_refuse(rare)
         return rare.needs_later_batches
 
     def _explain_difference(self, sums: list[int | None], set_up: list[Node], new: Digest) -> None:
@@ -157,13 +158,19 @@ class DatasetReplay(Replay[MapRunner]):
         search = Search(self._code, self._nodes, touched, has_rest=has_rest)
         return search.find(changed, moved, latest.counters, is_shared=new.has_shared_parts)
 
-    def _refuse(self, rare: RareState) -> None:
-        is_replay_ahead = any(route.way is Way.REPLAY for route in self._routes())
-        if rare.unchecked and is_replay_ahead and not self._is_last_route:
-            self._attempt = self._attempt._replace(counts_with=(*self._runner.counts_with.items(),))
-            raise Failed(f"it remembers {rare.unchecked} from some of its batches")
+    def _replay_or_refuse(self, rare: RareState) -> None:
+        why = "it remembers {} from some of its batches"
+        may_replay = self._has_copies and any(each.way is Way.REPLAY for each in self._routes())
+        if rare.unchecked and may_replay and not self._is_last_route:
+            attempt = self._attempt._replace(
+                tried=routes.WITNESS_TRIES,
+                seconds=time.monotonic() - self._began,
+                why=why.format(rare.unchecked),
+                counts_with=tuple(self._runner.counts_with.items()),
+            )
+            raise WorkerExit(RetireRequest(attempt))  # a replay needs a new copy
         if rare.lost:
-            self._go_on_if_resuming(f"it remembers {rare.lost} from some of its batches")
+            self._go_on_if_resuming(why.format(rare.lost))
 
     def _refuse_if_read(self, suspects: list[Node]) -> None:
         if node := next(filter(self._code.reads, suspects), None):

@@ -131,6 +131,6 @@ def _is_long(value: object) -> bool:
 
 
 def _is_empty(value: object) -> bool:
-    return (
-        not value if type(value) is set else members.is_container(value) and not members.size(value)
-    )
+    if type(value) is set:
+        return not value
+    return members.is_container(value) and not members.size(value)

@@ -72,7 +72,8 @@ def _without_dear_replay(position: Position) -> Position:
     if witness is not None:
         step = witness.before.steps
         journal = journal.part(step, end)
-        if position.latest and not _are_cheap(journal.runs):
+        # The later batches restore what the dataset has assigned, if it assigns anything.
+        if position.latest and not (witness.changed and _are_cheap(journal.runs)):
             journal = journal.part(step, step + 1)
         if _are_plain(journal.runs) or not position.latest:
             return position._replace(journal=journal, origin=None)
