@@ -72,6 +72,15 @@ class Decider:
         self._changed_at = self._calm_since = -math.inf
         self._patience = _CALM_SECONDS
 
+    @property
+    def seconds_left(self) -> float:
+        """Until the hard limit counts as passed, if the free memory goes on falling."""
+        if not self._history or (hard := self._history[-1].rooms.hard) is None:
+            return math.inf
+        fall = hard.free - self._free_in("hard", 1)
+        is_falling = fall * _TREND_SECONDS > _LEAST_FALL
+        return max(hard.free - last_reserve(hard), 0) / fall if is_falling else math.inf
+
     def decide(self, reading: Reading) -> Decision:
         history, (soft, hard), decision = self._history, reading.rooms, Decision()
         history.append(reading)

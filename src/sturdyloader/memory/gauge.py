@@ -8,7 +8,7 @@ from sturdyloader.memory.decision import LEAST, Reading, Use, last_reserve, rese
 from sturdyloader.memory.sizes import Sizes
 from sturdyloader.memory.workers import Worker, Workers
 from sturdyloader.platform import procinfo
-from sturdyloader.platform.job_memory import JobMemory, Rooms
+from sturdyloader.platform.job_memory import JobMemory, Rooms, ends_within
 from sturdyloader.platform.ranks import ranks_on_node
 from sturdyloader.platform.scheduling import usable_cpus
 from sturdyloader.protocol.tasks import Task
@@ -60,14 +60,18 @@ class Gauge:
         self._workers, self._of_calls = workers, of_calls
         self._cpus, self._ranks = usable_cpus(), ranks_on_node()
         self._tasks: dict[Worker, TaskSize] = {}
-        self._measuring_due = 0.0
+        self._costs = 0.0, 0.0  # of the last readings, in CPU seconds
+        self._measured_at = self._measuring_cost = 0.0
         self.retired: dict[int, Sizes] = {}  # by seat
         self.next_reading = time.monotonic() + _FIRST if self._job else float("inf")
         self.rooms: Rooms | None = None
         _gauges.add(self)
 
-    def read(self) -> Reading | None:
-        began, pids = time.monotonic(), self._workers.pids.values()
+    def read(self, within: float) -> Reading | None:
+        """Measurements that may take longer than `within` seconds are left for later."""
+        if (hard := self.rooms and self.rooms.hard) and hard.free < 2 * reserve(hard):
+            self._measure_copied_pages(within)  # first, so that the rest is fresh
+        began, cpu, pids = time.monotonic(), time.thread_time(), self._workers.pids.values()
         # Far from any limit, a loader's batches are not worth measuring.
         is_close = self.rooms is None or self.rooms.soft.free < self.rooms.soft.limit / 2
         busy = [worker for worker in self._workers.running.values() if worker.seat.running]
@@ -76,14 +80,14 @@ class Gauge:
             size.measure(worker, began, with_cpu=self._of_calls)
         if self._job is None:
             return None
-        soft, hard = self.rooms = self._job.rooms(pids, self._ranks)
-        if hard and hard.free < 2 * reserve(hard):
-            self._measure_copied_pages()
+        soft, hard = self.rooms = self._job.rooms(pids, self._ranks, within=within)
         # A soft limit that has been passed says nothing about how soon to look again.
         room = soft if soft.free > 0 or hard is None else hard
         pause = (room.free - last_reserve(room)) / (_FILL_RATE * min(max(len(pids), 1), self._cpus))
+        # Reading gets half of a core at most. A single slow one is no reason to look away.
+        self._costs = self._costs[1], time.thread_time() - cpu
+        pause = _LONGEST if room.free <= 0 and not hard else max(pause, _SHORTEST, min(self._costs))
         now = time.monotonic()
-        pause = _LONGEST if room.free <= 0 and not hard else max(pause, _SHORTEST, now - began)
         self.next_reading = now + min(pause, _LONGEST)
         uses = [self._use_of(worker) for worker in self._workers.running.values()]
         return Reading(now, self.rooms, uses, self._rivals())
@@ -123,10 +127,11 @@ class Gauge:
         except RuntimeError:  # another thread has just started one
             return len(_gauges) * self._ranks
 
-    def _measure_copied_pages(self) -> None:
+    def _measure_copied_pages(self, within: float) -> None:
         """Reading a Python object copies its page, which changes no size that is quick to read."""
         began, launcher = time.monotonic(), self._workers.launcher.pid
-        if launcher is None or began < self._measuring_due:
+        is_due = began >= self._measured_at + self._measuring_cost / _MEASURING_SHARE
+        if launcher is None or not (is_due and ends_within(self._measuring_cost, within)):
             return
         inherited = procinfo.allocated_memory(launcher)
         for worker in self._workers.running.values():
@@ -134,4 +139,4 @@ class Gauge:
                 before, private = procinfo.allocated_memory(pid), procinfo.private_memory(pid)
                 own = max(before, procinfo.allocated_memory(pid)) - inherited
                 worker.sizes.note_copied(max(private - max(own, 0) - LEAST, 0))
-        self._measuring_due = began + (time.monotonic() - began) / _MEASURING_SHARE
+        self._measured_at, self._measuring_cost = began, time.monotonic() - began

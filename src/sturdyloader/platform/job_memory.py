@@ -8,6 +8,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Collection
+from math import inf
 from typing import NamedTuple
 
 import psutil
@@ -18,8 +19,10 @@ from sturdyloader.platform.cgroups import MemoryCgroup
 _MACHINE, _CGROUP, _SLURM = "the machine", "its cgroup", "Slurm"  # origins of a limit
 
 
-_LISTING_SECONDS = 1.0
+_STALE_SECONDS = 1.0
+_LISTING_SHARE = 0.02  # of the time, for looking for new processes
 _CLOSE_SHARE, _FAR_SHARE = 0.25, 0.002  # of the time for measuring, by the distance to the limit
+_SLOWER = 3  # times that a measurement may take, as against the last
 _LEAD = 20  # thousandths, for what the trainer may grow by until it is looked at again
 _LEAST_DOUBT = 8 << 20
 
@@ -51,8 +54,13 @@ class JobMemory:
         self._machine = Room(sys.maxsize, sys.maxsize, _MACHINE)
         self._tree, self._node = TreeMemory(_whole_tree), TreeMemory(_all_ranks)
 
-    def rooms(self, pids: Collection[int], ranks: int, *, precisely: bool = False) -> Rooms:
-        """`pids` are descendants that may be too new to have been listed."""
+    def rooms(
+        self, pids: Collection[int], ranks: int, *, precisely: bool = False, within: float = inf
+    ) -> Rooms:
+        """`pids` are descendants that may be too new to have been listed.
+
+        Nothing is measured that may take longer than `within` seconds.
+        """
         with contextlib.suppress(OSError):  # no descriptor is free just now
             machine = psutil.virtual_memory()
             self._machine = Room(machine.total, machine.available, _MACHINE)
@@ -62,10 +70,10 @@ class JobMemory:
         if self._limit is not None:
             share = self._limit // ranks
             origin = self._origin + f", split between {ranks} ranks" * (ranks > 1)
-            used = self._tree.size(pids, share, always=precisely)
+            used = self._tree.size(pids, share, within, always=precisely)
             soft.append(Room(share, share - used, origin))
             if self._is_given:
-                used = used if ranks == 1 else self._node.size(pids, self._limit)
+                used = used if ranks == 1 else self._node.size(pids, self._limit, within)
                 hard.append(Room(self._limit, self._limit - used, self._origin))
         by_free = operator.attrgetter("free")
         return Rooms(min(hard + soft, key=by_free), min(hard, key=by_free, default=None))
@@ -101,20 +109,24 @@ class TreeMemory:
         self._measured_at = self._cost = 0.0
         self._copy_share = 0.0  # the share of page faults that were copies, as last measured
 
-    def size(self, known: Collection[int], limit: int, *, always: bool = False) -> int:
+    def size(
+        self, known: Collection[int], limit: int, within: float, *, always: bool = False
+    ) -> int:
         """`known` may be too new to have been listed. `always` measures far from `limit` too."""
         now = time.monotonic()
         if now > self._listing_due or not self._pids.issuperset(known):
-            self._pids = self._members() | {*known}
-            self._listing_due = now + _LISTING_SECONDS
+            began, self._pids = time.thread_time(), self._members() | {*known}
+            pause = (time.thread_time() - began) / _LISTING_SHARE
+            self._listing_due = now + min(pause, _STALE_SECONDS)
         certain, possible = self._estimate()
         is_close = possible > limit / 2
         # Shared memory counts for each process that maps it, until it is measured.
-        is_stale = now > self._measured_at + _LISTING_SECONDS
+        is_stale = now > self._measured_at + _STALE_SECONDS
         doubt = possible - certain + abs(certain - self._total) * is_stale
         least = max((limit - self._total) / 4 if is_close else 0, _LEAST_DOUBT)
         pause = self._cost / (_CLOSE_SHARE if is_close and not always else _FAR_SHARE)
-        if (is_close or always) and doubt > least and now > self._measured_at + pause:
+        has_time = now > self._measured_at + pause and ends_within(self._cost, within)
+        if (is_close or always) and doubt > least and has_time:
             is_whole = self._measure()
             self._measured_at, self._cost = now, time.monotonic() - now
             if is_whole and possible - certain > _LEAST_DOUBT:
@@ -147,6 +159,11 @@ class TreeMemory:
         if is_whole := self._pids == self._members():
             self._then, self._shared, self._total = readings, shared, total
         return is_whole
+
+
+def ends_within(last_cost: float, seconds: float) -> bool:
+    """Whether there is time to measure, as no growing worker is stopped meanwhile."""
+    return _SLOWER * last_cost <= seconds
 
 
 def _whole_tree() -> set[int]:

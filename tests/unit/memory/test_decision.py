@@ -1,5 +1,7 @@
 """What is decided from a series of readings."""
 
+import math
+
 import pytest
 
 from sturdyloader.memory.decision import Decider, Reading, Use
@@ -58,3 +60,17 @@ def test_of_two_large_batches_the_later_is_ended_without_blame_and_then_fewer_ru
 def test_no_worker_is_ended_for_the_trainers_own_memory():
     decisions = decide(Decider(2), range(3000, 0, -10), lambda _: [Use(0, MIB, 0), Use(1)])
     assert not any(each.replace or each.kill is not None for each in decisions)
+
+
+@pytest.mark.parametrize(
+    ("frees", "is_hard", "seconds"),
+    [
+        ([1264, 1164, 1064], True, 1),
+        ([300, 200, 50], True, 0),
+        ([60, 61, 59], True, math.inf),
+        ([300, 200], False, math.inf),
+    ],
+)
+def test_the_time_that_is_left_follows_from_the_fall(frees, is_hard, seconds):
+    list(decide(decider := Decider(2), frees, lambda _: [], is_hard=is_hard))
+    assert decider.seconds_left == pytest.approx(seconds)

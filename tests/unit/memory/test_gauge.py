@@ -1,0 +1,79 @@
+"""Measuring must not keep the gauge from looking while a sample fills the memory."""
+
+import math
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from sturdyloader.memory import gauge
+from sturdyloader.platform import job_memory
+from sturdyloader.platform.cgroups import MemoryCgroup
+
+MIB = 1 << 20
+
+
+class Job:
+    """Processes of given sizes, and a clock. Measuring one takes 50 ms, and listing all 0.1."""
+
+    def __init__(self):
+        self.sizes, self.now, self.faults, self.measured = {os.getpid(): 900 * MIB}, 100.0, 0, 0
+
+    def monotonic(self):
+        return self.now
+
+    thread_time = monotonic
+
+    def descendants(self, _):
+        self.now += 0.0001
+        return list(self.sizes)
+
+    def unevictable_memory(self, pid):
+        return self.sizes[pid]
+
+    def page_faults(self, _):
+        return self.faults
+
+    def proportional_memory(self, pid):
+        self.now, self.measured = self.now + 0.05, self.measured + 1
+        return self.sizes[pid] - 100 * MIB, 0
+
+
+@pytest.fixture
+def job(monkeypatch, tmp_path):
+    job = Job()
+    monkeypatch.setattr(job_memory, "procinfo", job)
+    monkeypatch.setattr(job_memory, "time", job)
+    monkeypatch.setattr(gauge, "time", job)
+    monkeypatch.setattr(gauge, "ranks_on_node", lambda: 1)
+    oom = SimpleNamespace(cgroup=MemoryCgroup(tmp_path / "events"))
+    workers = SimpleNamespace(pids={}, running={}, oom=oom, launcher=SimpleNamespace(pid=None))
+    job.gauge = gauge.Gauge(900 * MIB, workers, of_calls=False)
+    job.now, job.faults = job.now + 5, 1 << 20
+    job.gauge.read(math.inf)
+    job.faults *= 2
+    job.gauge.read(math.inf)
+    return job
+
+
+def test_no_pause_follows_a_slow_measurement(job):
+    before = job.measured
+    job.now, job.faults = job.now + 5, job.faults * 2
+    reading = job.gauge.read(math.inf)
+    assert job.measured == before + 1
+    assert job.gauge.next_reading - reading.time < 0.02
+
+
+@pytest.mark.parametrize(("seconds_left", "measurements"), [(0.1, 0), (1, 1)])
+def test_nothing_is_measured_just_before_the_limit_is_reached(job, seconds_left, measurements):
+    before = job.measured
+    job.now, job.faults = job.now + 5, job.faults * 2
+    job.gauge.read(seconds_left)
+    assert job.measured == before + measurements
+
+
+def test_a_new_program_counts_at_once(job):
+    job.sizes[-1], job.now = 5 * MIB, job.now + 0.01
+    before = job.gauge.read(0).rooms.hard.free
+    job.sizes[-1] += 60 * MIB
+    assert job.gauge.read(0).rooms.hard.free <= before - 60 * MIB
