@@ -328,14 +328,25 @@ def test_what_is_no_cache_and_is_out_of_reach_is_an_error(way, name, tmp_path):
         killed_late(Scraped(way), tmp_path, policy=NO_TIME)
 
 
-def test_a_resume_in_a_long_epoch_has_the_last_good_sample(monkeypatch):
+WITH_A_BATCH_TWICE = [*range(46), *range(44, 60)]
+
+
+def test_the_last_good_sample_is_restored_after_two_equal_batches(tmp_path, monkeypatch):
+    monkeypatch.setattr("sturdyloader.recovery.recorders._WITNESS_SECONDS", 1000)
+    dataset = Scraped("last_good_sample", (46,))
+    got, _ = killed_late(dataset, tmp_path, sampler=WITH_A_BATCH_TWICE, policy=NO_TIME)
+    assert got == epoch(Stock, dataset, sampler=WITH_A_BATCH_TWICE)
+
+
+@pytest.mark.parametrize(("order", "taken"), [(range(60), 23), (WITH_A_BATCH_TWICE, 24)])
+def test_a_resume_in_a_long_epoch_has_the_last_good_sample(order, taken, monkeypatch):
     monkeypatch.setattr("sturdyloader.recovery.recorders._WITNESS_SECONDS", 1000)
 
     def make(kind, **options):
-        return kind(Scraped("last_good_sample", (46,)), 2, num_workers=1, **options)
+        return kind(Scraped("last_good_sample", (46,)), 2, sampler=order, num_workers=1, **options)
 
     with make(StatefulDataLoader, policy=NO_TIME) as loader:
-        got = list(itertools.islice(loader, 23))
+        got = list(itertools.islice(loader, taken))
         state = loader.state_dict()
     with make(StatefulDataLoader, policy=NO_TIME) as loader:
         loader.load_state_dict(state)

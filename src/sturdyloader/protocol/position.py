@@ -60,21 +60,18 @@ class Journal:
 
     runs: list[Run] = field(default_factory=list)
     seeds: list[tuple[int, Seeds]] = field(default_factory=list)  # step -1 is the worker's start
+    end: int = 0  # the step up to which it is known that the last run goes on
 
     def steps(self, first: int, end: int) -> Iterator[Run]:
         for step in range(first, end):
             yield self.runs[bisect.bisect_right(self.runs, step, key=_step_of) - 1]
-
-    def reaches(self, end: int) -> bool:
-        """Whether it surely has the last request before that step, and not just an earlier one."""
-        return any(step == end - 1 for step, _, _ in self.runs[-2:])
 
     def part(self, first: int, end: int) -> "Journal":
         """Return a copy with what those steps need."""
         low = max(bisect.bisect_right(self.runs, first, key=_step_of) - 1, 0)
         runs = self.runs[low : bisect.bisect_left(self.runs, end, key=_step_of)]
         seeds = [each for each in self.seeds.copy() if each[0] < 0 or first <= each[0] < end]
-        return Journal(runs, seeds)
+        return Journal(runs, seeds, min(end, self.end))
 
 
 class Position(NamedTuple):
@@ -141,7 +138,8 @@ class Record:
             if not runs or runs[-1][1] != request or runs[-1][2] != excluded:
                 runs.append((step, request, excluded))
                 self._size += len(request) + _OVERHEAD
-        self._steps += len(requests)
+        if requests:
+            self._journal.end = self._steps = self._steps + len(requests)
         requests.clear()
 
     def _trim(self) -> None:

@@ -145,7 +145,7 @@ class DatasetReplay(Replay[MapRunner]):
     def _rare_state(self, witness: Anchor, touched: list[Node], new: Digest) -> RareState:
         position, now = self._position, self._runner.own.numbers()
         # The trainer draws between its own batches, and a stored state may lack their indices.
-        has_rest = self._has_copies and position.journal.reaches(position.progress.steps)
+        has_rest = self._has_copies and position.journal.end >= position.progress.steps
         latest = position.latest or witness
         own = {slot for slot in now if now[slot] != new.numbers.get(slot)}
         filled = counters.dicts_of(own)

@@ -28,6 +28,9 @@ _MOST_BYTES = 16 << 10  # of a map-style dataset's indices, as every state would
 def export_position(position: Position, *, is_stream: bool) -> Place:
     position = position if is_stream else _without_dear_replay(position)
     journal = position.journal.part(0, position.progress.steps)
+    runs = journal.runs
+    if runs and runs[-1][0] < journal.end - 1 and not is_stream:  # the last entry marks the end
+        runs = [*runs, (journal.end - 1, *runs[-1][1:])]
     anchors = {name: getattr(position, field) for name, field in _ANCHORS.items()}
     return {
         "progress": tuple(position.progress),
@@ -35,7 +38,7 @@ def export_position(position: Position, *, is_stream: bool) -> Place:
         "entropy": position.entropy,
         "varies": position.varies,
         "new starts": position.new_starts,
-        "journal": [(step, _request_out(request), out) for step, request, out in journal.runs],
+        "journal": [(step, _request_out(request), out) for step, request, out in runs],
         "seeds": journal.seeds,
         "anchors": {name: anchor and _anchor_out(anchor) for name, anchor in anchors.items()},
     }
@@ -45,7 +48,7 @@ def import_position(place: Place) -> Position:
     runs = [(step, _request_in(request), out) for step, request, out in place["journal"]]
     stored = {field: place["anchors"][name] for name, field in _ANCHORS.items()}
     return Position(
-        Journal(runs, list(place["seeds"])),
+        Journal(runs, list(place["seeds"]), runs[-1][0] + 1 if runs else 0),
         Progress(*place["progress"]),
         salt=place["salt"],
         entropy=place["entropy"],
