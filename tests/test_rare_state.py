@@ -190,7 +190,7 @@ class Scraped:
         self.spares, self.has_warned = 0, False
         self.candidates, self.failed, self.good = set(range(100)), [], set()
         self.known_bad, self.weights = set(), np.ones(60)
-        self.tries = dict.fromkeys(range(100), 0)
+        self.tries, self.cache = dict.fromkeys(range(100), 0), {}
 
     def __len__(self):
         return 60
@@ -224,6 +224,27 @@ class Scraped:
         if not is_bad:
             self.good.add(index)
         return min(self.good) if is_bad else index
+
+    def drawn_from_cache(self, index, is_bad):
+        if is_bad:
+            return random.choice(list(self.cache.values()))
+        self.cache[index] = index
+        return index
+
+    def first_in_cache(self, index, is_bad):
+        if is_bad:
+            return next(iter(self.cache))
+        return self.cache.setdefault(index, index)
+
+    def sum_over_cache(self, index, is_bad):
+        if not is_bad:
+            self.cache[index] = index
+        return sum(key for key in self.cache) if is_bad else index
+
+    def plain_cache(self, index, is_bad):
+        if index not in self.cache and len(self.cache) < 100:
+            self.cache[index] = index
+        return self.cache[index]
 
     def weights_in_array(self, index, is_bad):
         if is_bad:
@@ -288,12 +309,20 @@ def killed_late(dataset, folder, **options):
     [
         "last_bad_index",
         "weights_in_array",
+        "drawn_from_cache",
+        *map(slow, ["first_in_cache", "sum_over_cache"]),
         *map(slow, ["other_candidate", "list_of_failures", "earlier_good_sample"]),
         *map(slow, ["counts_in_long_dict", "list_made_on_first_use", "swapped_candidate"]),
     ],
 )
 def test_it_is_replayed(way, tmp_path):
     assert killed_late(Scraped(way), tmp_path)[0] == epoch(Stock, Scraped(way))
+
+
+def test_a_cache_that_is_only_looked_up_costs_no_replay(tmp_path):
+    got, loads = killed_late(Scraped("plain_cache"), tmp_path)
+    assert got == epoch(Stock, Scraped("plain_cache"))
+    assert loads < 60 + 47
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import dis
 import enum
 from collections import Counter
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from types import CodeType
 
 Name = tuple[str, str]
@@ -28,6 +28,8 @@ _METHODS = {
     "clear": Use.ASSIGN,
 }
 _WRITE_ONLY = {"append", "appendleft", "extend", "add", "update", "discard", "remove"}
+_VIEWS = {"keys", "values", "items"}
+_SCANNING = {"list", "tuple", "set", "sorted", "reversed", "iter", "min", "max", "sum"}
 _LOGGING = {"print", "warn", "debug", "info", "warning", "error", "exception", "critical"}
 _ENDS = ("STORE_", "POP_", "JUMP_", "RETURN_", "FOR_", "RAISE_")  # of a statement or a condition
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
@@ -43,6 +45,18 @@ def reads(owner: str, code: CodeType) -> Iterator[Name]:
         is_write = after.opname in _ATTRIBUTES and after.argval in _WRITE_ONLY
         if step.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF") and not is_write:
             yield name
+
+
+def scans(owner: str, code: CodeType) -> Iterator[Name]:
+    """Return the containers that it goes through, as against looking up a key."""
+    steps, names = _steps(owner, code)
+    for place, (step, after) in enumerate(pairwise(steps)):
+        if step.opname in _LOADS and (
+            after.opname == "GET_ITER"
+            or (after.opname in _ATTRIBUTES and after.argval in _VIEWS)
+            or _called(steps, place + 1) in _SCANNING
+        ):
+            yield names[place]
 
 
 def uses(owner: str, code: CodeType) -> Iterator[tuple[Name, Use]]:
@@ -95,9 +109,15 @@ def _operands(value: list[dis.Instruction], start: int, loads: dict[int, Name]) 
 
 
 def _is_test(steps: list[dis.Instruction], place: int) -> bool:
-    if "CALL" in (kind := steps[place].opname):
-        return bool(steps[_start_of(steps, place - 1) - 1].argval == "len")
-    return kind.startswith(("CONTAINS_OP", "POP_JUMP", "TO_BOOL", "UNARY_NOT"))
+    tests = "CONTAINS_OP", "POP_JUMP", "TO_BOOL", "UNARY_NOT"
+    return steps[place].opname.startswith(tests) or _called(steps, place) == "len"
+
+
+def _called(steps: list[dis.Instruction], place: int) -> str:
+    """Return the name of the function, if that instruction calls one with a single argument."""
+    if "CALL" not in steps[place].opname:
+        return ""
+    return str(steps[_start_of(steps, place - 1) - 1].argval)
 
 
 def _steps(owner: str, code: CodeType) -> tuple[list[dis.Instruction], list[Name]]:

@@ -16,22 +16,27 @@ class LoadingCode:
 
     def __init__(self, nodes: Iterable[Node]) -> None:
         self._reads: Counter[Name] = Counter()
+        self._scans: set[Name] = set()
         self._uses: defaultdict[Name, Counter[Use]] = defaultdict(Counter)
         for each in _used([node for node in nodes if type(node.value) is types.FunctionType]):
             self._reads.update(bytecode.reads(*each))
+            self._scans.update(bytecode.scans(*each))
             for name, use in bytecode.uses(*each):
                 self._uses[name][use] += 1
 
     def reads(self, node: Node) -> bool:
-        return any(self._reads[way] for way in _ways_to(node))
+        return self._times_read(node) > 0
 
     def reads_beyond_counting(self, node: Node) -> bool:
-        return sum(self._reads[way] for way in _ways_to(node)) > _counts(self._tally(node))
+        return self._times_read(node) > _counts(self._tally(node))
 
     def reads_items(self, node: Node) -> bool:
         """Whether it does more with a container than count in it and test it."""
         uses = self._tally(node)
-        return sum(self._reads[way] for way in _ways_to(node)) > _counts(uses) + uses[Use.TEST]
+        return self._times_read(node) > _counts(uses) + uses[Use.TEST]
+
+    def scans(self, node: Node) -> bool:
+        return not self._scans.isdisjoint(_ways_to(node))
 
     def uses(self, node: Node) -> set[Use]:
         return {*self._tally(node)}
@@ -48,6 +53,9 @@ class LoadingCode:
         for (_, name), uses in self._uses.items():
             reads[name] -= _counts(uses)
         return any(reads[name] > 0 for _, name in changed.difference(*map(_ways_to, nodes)))
+
+    def _times_read(self, node: Node) -> int:
+        return sum(self._reads[way] for way in _ways_to(node))
 
     def _tally(self, node: Node) -> Counter[Use]:
         return sum((self._uses[way] for way in _ways_to(node) if way in self._uses), Counter())

@@ -77,11 +77,19 @@ class Search:
         return self._code.reads_items(node) and not self._is_beside_cache(node)
 
     def _is_checked(self, node: Node) -> bool:
-        """A list that each batch adds to shows when the witness is loaded twice. A set does not."""
-        grows = type(node.value) is set and Use.ADD in self._code.uses(node)
-        if node.path in self._unfilled or (grows and self._code.reads_items(node)):
+        if node.path in self._unfilled or self._collects(node):
             return False
         return node.path in self._touched or _kind(node) in self._set_up
+
+    def _collects(self, node: Node) -> bool:
+        """Whether earlier batches' items are read from a set or dict.
+
+        Unlike a list, these do not grow again when the witness is loaded twice.
+        """
+        code = self._code
+        if type(node.value) is set:
+            return Use.ADD in code.uses(node) and code.reads_items(node)
+        return Use.ASSIGN_ITEM in code.uses(node) and code.scans(node)
 
     def _is_count(self, node: Node) -> bool:
         """One beside a cache may be its size or its cursor."""
