@@ -73,13 +73,13 @@ class Decider:
         self._patience = _CALM_SECONDS
 
     @property
-    def seconds_left(self) -> float:
-        """Until the hard limit counts as passed, if the free memory goes on falling."""
-        if not self._history or (hard := self._history[-1].rooms.hard) is None:
-            return math.inf
-        fall = hard.free - self._free_in("hard", 1)
-        is_falling = fall * _TREND_SECONDS > _LEAST_FALL
-        return max(hard.free - last_reserve(hard), 0) / fall if is_falling else math.inf
+    def filling(self) -> float:
+        """The bytes a second that running tasks have lately been allocating."""
+        if not self._history:
+            return 0
+        first, last = self._history[0], self._history[-1]
+        rise = sum(use.added for use in last.uses) - sum(use.added for use in first.uses)
+        return rise / max(last.time - first.time, _TREND_SECONDS) if rise > _LEAST_FALL else 0
 
     def decide(self, reading: Reading) -> Decision:
         history, (soft, hard), decision = self._history, reading.rooms, Decision()

@@ -8,7 +8,7 @@ from sturdyloader.memory.decision import LEAST, Reading, Use, last_reserve, rese
 from sturdyloader.memory.sizes import Sizes
 from sturdyloader.memory.workers import Worker, Workers
 from sturdyloader.platform import procinfo
-from sturdyloader.platform.job_memory import JobMemory, Rooms, ends_within
+from sturdyloader.platform.job_memory import JobMemory, Rooms, has_time_to_measure
 from sturdyloader.platform.ranks import ranks_on_node
 from sturdyloader.platform.scheduling import usable_cpus
 from sturdyloader.protocol.tasks import Task
@@ -67,10 +67,10 @@ class Gauge:
         self.rooms: Rooms | None = None
         _gauges.add(self)
 
-    def read(self, within: float) -> Reading | None:
-        """Measurements that may take longer than `within` seconds are left for later."""
+    def read(self, filling: float) -> Reading | None:
+        """`filling` is the bytes a second that tasks are allocating."""
         if (hard := self.rooms and self.rooms.hard) and hard.free < 2 * reserve(hard):
-            self._measure_copied_pages(within)  # first, so that the rest is fresh
+            self._measure_copied_pages(hard.free, filling)  # first, so that the rest is fresh
         began, cpu, pids = time.monotonic(), time.thread_time(), self._workers.pids.values()
         # Far from any limit, a loader's batches are not worth measuring.
         is_close = self.rooms is None or self.rooms.soft.free < self.rooms.soft.limit / 2
@@ -80,7 +80,7 @@ class Gauge:
             size.measure(worker, began, with_cpu=self._of_calls)
         if self._job is None:
             return None
-        soft, hard = self.rooms = self._job.rooms(pids, self._ranks, within=within)
+        soft, hard = self.rooms = self._job.rooms(pids, self._ranks, filling=filling)
         # A soft limit that has been passed says nothing about how soon to look again.
         room = soft if soft.free > 0 or hard is None else hard
         pause = (room.free - last_reserve(room)) / (_FILL_RATE * min(max(len(pids), 1), self._cpus))
@@ -127,11 +127,13 @@ class Gauge:
         except RuntimeError:  # another thread has just started one
             return len(_gauges) * self._ranks
 
-    def _measure_copied_pages(self, within: float) -> None:
+    def _measure_copied_pages(self, free: int, filling: float) -> None:
         """Reading a Python object copies its page, which changes no size that is quick to read."""
         began, launcher = time.monotonic(), self._workers.launcher.pid
         is_due = began >= self._measured_at + self._measuring_cost / _MEASURING_SHARE
-        if launcher is None or not (is_due and ends_within(self._measuring_cost, within)):
+        if launcher is None or not (
+            is_due and has_time_to_measure(self._measuring_cost, free, filling)
+        ):
             return
         inherited = procinfo.allocated_memory(launcher)
         for worker in self._workers.running.values():

@@ -156,7 +156,7 @@ class MemoryWatch:
                 return
 
     def _read(self) -> Reading | None:
-        reading, self._is_outdated = self.gauge.read(self._decider.seconds_left), False
+        reading, self._is_outdated = self.gauge.read(self._decider.filling), False
         if reading is not None and self.of_calls:
             added = sum(use.added for use in reading.uses)
             workers = self._workers.running.values()

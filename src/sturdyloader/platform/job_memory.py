@@ -8,7 +8,6 @@ import re
 import sys
 import time
 from collections.abc import Callable, Collection
-from math import inf
 from typing import NamedTuple
 
 import psutil
@@ -55,11 +54,11 @@ class JobMemory:
         self._tree, self._node = TreeMemory(_whole_tree), TreeMemory(_all_ranks)
 
     def rooms(
-        self, pids: Collection[int], ranks: int, *, precisely: bool = False, within: float = inf
+        self, pids: Collection[int], ranks: int, *, precisely: bool = False, filling: float = 0
     ) -> Rooms:
         """`pids` are descendants that may be too new to have been listed.
 
-        Nothing is measured that may take longer than `within` seconds.
+        `filling` is the bytes a second that workers are allocating.
         """
         with contextlib.suppress(OSError):  # no descriptor is free just now
             machine = psutil.virtual_memory()
@@ -70,10 +69,10 @@ class JobMemory:
         if self._limit is not None:
             share = self._limit // ranks
             origin = self._origin + f", split between {ranks} ranks" * (ranks > 1)
-            used = self._tree.size(pids, share, within, always=precisely)
+            used = self._tree.size(pids, share, filling, always=precisely)
             soft.append(Room(share, share - used, origin))
             if self._is_given:
-                used = used if ranks == 1 else self._node.size(pids, self._limit, within)
+                used = used if ranks == 1 else self._node.size(pids, self._limit, filling)
                 hard.append(Room(self._limit, self._limit - used, self._origin))
         by_free = operator.attrgetter("free")
         return Rooms(min(hard + soft, key=by_free), min(hard, key=by_free, default=None))
@@ -110,7 +109,7 @@ class TreeMemory:
         self._copy_share = 0.0  # the share of page faults that were copies, as last measured
 
     def size(
-        self, known: Collection[int], limit: int, within: float, *, always: bool = False
+        self, known: Collection[int], limit: int, filling: float, *, always: bool = False
     ) -> int:
         """`known` may be too new to have been listed. `always` measures far from `limit` too."""
         now = time.monotonic()
@@ -125,8 +124,8 @@ class TreeMemory:
         doubt = possible - certain + abs(certain - self._total) * is_stale
         least = max((limit - self._total) / 4 if is_close else 0, _LEAST_DOUBT)
         pause = self._cost / (_CLOSE_SHARE if is_close and not always else _FAR_SHARE)
-        has_time = now > self._measured_at + pause and ends_within(self._cost, within)
-        if (is_close or always) and doubt > least and has_time:
+        is_due = (is_close or always) and doubt > least and now > self._measured_at + pause
+        if is_due and has_time_to_measure(self._cost, limit - certain, filling):
             is_whole = self._measure()
             self._measured_at, self._cost = now, time.monotonic() - now
             if is_whole and possible - certain > _LEAST_DOUBT:
@@ -161,9 +160,9 @@ class TreeMemory:
         return is_whole
 
 
-def ends_within(last_cost: float, seconds: float) -> bool:
-    """Whether there is time to measure, as no growing worker is stopped meanwhile."""
-    return _SLOWER * last_cost <= seconds
+def has_time_to_measure(last_cost: float, free: int, filling: float) -> bool:
+    """No worker is stopped during a measurement, so the free memory has to last through it."""
+    return _SLOWER * last_cost * filling <= max(free, 0)
 
 
 def _whole_tree() -> set[int]:

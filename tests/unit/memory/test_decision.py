@@ -1,7 +1,5 @@
 """What is decided from a series of readings."""
 
-import math
-
 import pytest
 
 from sturdyloader.memory.decision import Decider, Reading, Use
@@ -63,14 +61,13 @@ def test_no_worker_is_ended_for_the_trainers_own_memory():
 
 
 @pytest.mark.parametrize(
-    ("frees", "is_hard", "seconds"),
+    ("frees", "uses", "rate"),
     [
-        ([1264, 1164, 1064], True, 1),
-        ([300, 200, 50], True, 0),
-        ([60, 61, 59], True, math.inf),
-        ([300, 200], False, math.inf),
+        ([1200, 1100, 1000], two_large_batches, 1000),
+        ([900, 1000], two_large_batches, 0),
+        ([1200, 1100, 1000], lambda _: [Use(0)], 0),
     ],
 )
-def test_the_time_that_is_left_follows_from_the_fall(frees, is_hard, seconds):
-    list(decide(decider := Decider(2), frees, lambda _: [], is_hard=is_hard))
-    assert decider.seconds_left == pytest.approx(seconds)
+def test_only_what_tasks_allocate_counts_as_filling(frees, uses, rate):
+    list(decide(decider := Decider(2), frees, uses))
+    assert decider.filling == pytest.approx(rate * MIB)

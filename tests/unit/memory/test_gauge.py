@@ -1,6 +1,5 @@
 """Measuring must not keep the gauge from looking while a sample fills the memory."""
 
-import math
 import os
 from types import SimpleNamespace
 
@@ -50,30 +49,30 @@ def job(monkeypatch, tmp_path):
     workers = SimpleNamespace(pids={}, running={}, oom=oom, launcher=SimpleNamespace(pid=None))
     job.gauge = gauge.Gauge(900 * MIB, workers, of_calls=False)
     job.now, job.faults = job.now + 5, 1 << 20
-    job.gauge.read(math.inf)
+    job.gauge.read(0)
     job.faults *= 2
-    job.gauge.read(math.inf)
+    job.gauge.read(0)
     return job
 
 
 def test_no_pause_follows_a_slow_measurement(job):
     before = job.measured
     job.now, job.faults = job.now + 5, job.faults * 2
-    reading = job.gauge.read(math.inf)
+    reading = job.gauge.read(0)
     assert job.measured == before + 1
     assert job.gauge.next_reading - reading.time < 0.02
 
 
-@pytest.mark.parametrize(("seconds_left", "measurements"), [(0.1, 0), (1, 1)])
-def test_nothing_is_measured_just_before_the_limit_is_reached(job, seconds_left, measurements):
+@pytest.mark.parametrize(("filling", "measurements"), [(1000 * MIB, 0), (100 * MIB, 1)])
+def test_nothing_is_measured_just_before_the_limit_is_reached(job, filling, measurements):
     before = job.measured
     job.now, job.faults = job.now + 5, job.faults * 2
-    job.gauge.read(seconds_left)
+    job.gauge.read(filling)
     assert job.measured == before + measurements
 
 
 def test_a_new_program_counts_at_once(job):
     job.sizes[-1], job.now = 5 * MIB, job.now + 0.01
-    before = job.gauge.read(0).rooms.hard.free
+    before = job.gauge.read(1000 * MIB).rooms.hard.free
     job.sizes[-1] += 60 * MIB
-    assert job.gauge.read(0).rooms.hard.free <= before - 60 * MIB
+    assert job.gauge.read(1000 * MIB).rooms.hard.free <= before - 60 * MIB
