@@ -23,7 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # The frameworks run apart, because a process that has imported them is slow to fork.
 test: .venv-dev/ready
-	$(MAKE) --jobs 2 --output-sync test-core test-frameworks
+	$(MAKE) --jobs 2 --output-sync test-core test-frameworks $(THEN)
 
 test-core: .venv-dev/ready
 	.venv-dev/bin/python $(CORE) -m 'not slow'
