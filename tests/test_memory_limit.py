@@ -152,6 +152,36 @@ def test_a_job_that_is_close_to_its_limit_and_steady_is_left_alone():
     assert limited(130, work) == ((60, 0), "")
 
 
+@pytest.mark.slow
+def test_a_tensor_in_shared_memory_counts_once():
+    def work(policy):
+        table = torch.empty(600 * MIB, dtype=torch.uint8).share_memory_().fill_(1)
+
+        def read(index):
+            return len(fill(80)), table[: index * 75 * MIB : 4096].sum()
+
+        loader = DataLoader(Noisy(12, read), 1, num_workers=2, policy=policy)
+        return len(checksums(loader)), loader.stats().restarts
+
+    assert limited(1000, work)[0] == (12, 0)
+
+
+@pytest.mark.slow
+def test_a_large_worker_may_fork():
+    def fork(_):
+        pieces = fill(400)
+        if not (pid := os.fork()):
+            time.sleep(0.15)
+            os._exit(0)
+        return os.waitpid(pid, 0), len(pieces)
+
+    def work(policy):
+        loader = DataLoader(Noisy(4, fork), 1, num_workers=1, policy=policy)
+        return len(checksums(loader)), loader.stats().restarts
+
+    assert limited(700, work)[0] == (4, 0)
+
+
 def test_a_stream_that_loads_one_large_shard_is_left_alone():
     def load_shard(index):
         time.sleep(0.02)

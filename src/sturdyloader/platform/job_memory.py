@@ -51,7 +51,8 @@ class JobMemory:
         if limit is None and cgroup.limit() is None:
             self._limit, self._origin = slurm.memory_on_node(), _SLURM
         self._machine = Room(sys.maxsize, sys.maxsize, _MACHINE)
-        self._tree, self._node = TreeMemory(_whole_tree), TreeMemory(_all_ranks)
+        self._tree = TreeMemory(_whole_tree, is_hard=self._is_given)
+        self._node = TreeMemory(_all_ranks, is_hard=True)
 
     def rooms(
         self, pids: Collection[int], ranks: int, *, precisely: bool = False, filling: float = 0
@@ -86,6 +87,7 @@ def tightest_limit(machine: int, cgroup: int | None, granted: int | None) -> tup
 
 class _Reading(NamedTuple):
     size: int
+    mapped: int  # of the size, shared memory
     faults: int
     own: int = 0  # of the size, what no other process had
 
@@ -99,8 +101,8 @@ class TreeMemory:
     measuring again, and a steady job is hardly measured at all.
     """
 
-    def __init__(self, members: Callable[[], set[int]]) -> None:
-        self._members = members
+    def __init__(self, members: Callable[[], set[int]], *, is_hard: bool) -> None:
+        self._members, self._is_hard = members, is_hard
         self._pids: set[int] = set()
         self._listing_due = 0.0
         self._then: dict[int, _Reading] = {}
@@ -117,43 +119,48 @@ class TreeMemory:
             began, self._pids = time.thread_time(), self._members() | {*known}
             pause = (time.thread_time() - began) / _LISTING_SHARE
             self._listing_due = now + min(pause, _STALE_SECONDS)
-        certain, possible = self._estimate()
+        certain, possible, mapped = self._estimate()
         is_close = possible > limit / 2
-        # Shared memory counts for each process that maps it, until it is measured.
         is_stale = now > self._measured_at + _STALE_SECONDS
-        doubt = possible - certain + abs(certain - self._total) * is_stale
+        doubt = possible - certain + mapped + abs(certain - self._total) * is_stale
         least = max((limit - self._total) / 4 if is_close else 0, _LEAST_DOUBT)
         pause = self._cost / (_CLOSE_SHARE if is_close and not always else _FAR_SHARE)
         is_due = (is_close or always) and doubt > least and now > self._measured_at + pause
-        if is_due and has_time_to_measure(self._cost, limit - certain, filling):
+        # No worker may be killed for shared memory that is counted twice.
+        is_urgent = self._is_hard and mapped > max(abs(limit - certain), _LEAST_DOUBT)
+        if is_urgent or (is_due and has_time_to_measure(self._cost, limit - certain, filling)):
             is_whole = self._measure()
             self._measured_at, self._cost = now, time.monotonic() - now
             if is_whole and possible - certain > _LEAST_DOUBT:
                 self._copy_share = min(max((self._total - certain) / (possible - certain), 0), 1)
-            certain, possible = self._estimate()
+            certain, possible, _ = self._estimate()
         return certain + int(self._copy_share * (possible - certain))
 
-    def _estimate(self) -> tuple[int, int]:
-        """Return the size, and what it may be if each page fault has copied a shared page."""
+    def _estimate(self) -> tuple[int, int, int]:
+        """Return the size, what it may be if each page fault has copied a shared page, and the
+        part of the size that is newly mapped shared memory, which another process may have had.
+        """
         readings = {pid: each for pid in self._pids if (each := _read(pid)).size}
-        inherited = readings[os.getpid()].size if os.getpid() in readings else 0
-        certain, doubt = self._shared, 0
+        certain, doubt, mapped = self._shared, 0, 0
         for pid, now in readings.items():
-            if pid not in self._then:  # a new fork, which begins by sharing our pages
-                self._then[pid] = _Reading(0 if pid == os.getpid() else min(inherited, now.size), 0)
+            if pid not in self._then:  # a new fork, which begins by sharing its ancestors' pages
+                ancestors = {os.getpid(), procinfo.parent(pid)} - {pid}
+                inherited = max((r.size for p, r in readings.items() if p in ancestors), default=0)
+                self._then[pid] = _Reading(min(inherited, now.size), 0, 0)
             then = self._then[pid]
             own = min(max(then.own + now.size - then.size, 0), now.size)
             faulted = (now.faults - then.faults) * mmap.PAGESIZE - max(now.size - then.size, 0)
             certain, doubt = certain + own, doubt + min(max(faulted, 0), now.size - own)
+            mapped += max(now.mapped - then.mapped, 0)
         self._then = {pid: then for pid, then in self._then.items() if pid in self._pids}
-        return certain, certain + doubt
+        return certain, certain + doubt, mapped
 
     def _measure(self) -> bool:
         """Return False if a process started or ended meanwhile, as the parts then do not add up."""
         self._pids, readings, shared, total = self._members(), {}, 0, 0
         for pid in self._pids:
             before, (part, own), after = _read(pid), procinfo.proportional_memory(pid), _read(pid)
-            readings[pid] = _Reading(min(before.size, after.size), before.faults, own)
+            readings[pid] = before._replace(size=min(before.size, after.size), own=own)
             shared, total = shared + part - own, total + part
         if is_whole := self._pids == self._members():
             self._then, self._shared, self._total = readings, shared, total
@@ -183,7 +190,7 @@ def _all_ranks() -> set[int]:
 
 
 def _read(pid: int) -> _Reading:
-    return _Reading(procinfo.unevictable_memory(pid), procinfo.page_faults(pid))
+    return _Reading(*procinfo.unevictable_memory(pid), procinfo.page_faults(pid))
 
 
 def outrank_trainer(pids: Collection[int], limit: int | None) -> None:

@@ -46,6 +46,13 @@ def descendants(pid: int) -> list[int]:
     return [found for child in children(pid) for found in (child, *descendants(child))]
 
 
+def parent(pid: int) -> int | None:
+    try:
+        return psutil.Process(pid).ppid()
+    except _NO_ANSWER:
+        return None
+
+
 def has_terminal(pid: int) -> bool:
     """Whether it has a controlling terminal. Only Linux tells."""
     fields = read_proc(f"{pid}/stat").rpartition(")")[2].split()
@@ -120,10 +127,11 @@ def page_faults(pid: int) -> int:
     return int(fields[7]) if fields else resident_memory(pid) // mmap.PAGESIZE
 
 
-def unevictable_memory(pid: int) -> int:
-    """Return the resident bytes that are not page cache, shared or not. It is quick."""
-    sizes = _sizes(f"{pid}/status")
-    return sizes["RssAnon"] + sizes["RssShmem"] if "RssAnon" in sizes else resident_memory(pid)
+def unevictable_memory(pid: int) -> tuple[int, int]:
+    """Return the resident bytes that are not page cache, and the shared memory among them."""
+    if "RssAnon" not in (sizes := _sizes(f"{pid}/status")):
+        return resident_memory(pid), 0
+    return sizes["RssAnon"] + sizes["RssShmem"], sizes["RssShmem"]
 
 
 def allocated_memory(pid: int) -> int:

@@ -1,4 +1,4 @@
-"""Measuring must not keep the gauge from looking while a sample fills the memory."""
+"""What the gauge counts, and when it takes the time to measure."""
 
 import os
 from types import SimpleNamespace
@@ -10,6 +10,7 @@ from sturdyloader.platform import job_memory
 from sturdyloader.platform.cgroups import MemoryCgroup
 
 MIB = 1 << 20
+WORKER, FORK = -1, -2
 
 
 class Job:
@@ -17,6 +18,7 @@ class Job:
 
     def __init__(self):
         self.sizes, self.now, self.faults, self.measured = {os.getpid(): 900 * MIB}, 100.0, 0, 0
+        self.mapped = 0
 
     def monotonic(self):
         return self.now
@@ -28,14 +30,17 @@ class Job:
         return list(self.sizes)
 
     def unevictable_memory(self, pid):
-        return self.sizes[pid]
+        return self.sizes[pid], self.mapped
+
+    def parent(self, pid):
+        return {WORKER: os.getpid(), FORK: WORKER}.get(pid)
 
     def page_faults(self, _):
         return self.faults
 
     def proportional_memory(self, pid):
         self.now, self.measured = self.now + 0.05, self.measured + 1
-        return self.sizes[pid] - 100 * MIB, 0
+        return self.sizes[pid] - self.mapped - 100 * MIB, 0
 
 
 @pytest.fixture
@@ -72,7 +77,21 @@ def test_nothing_is_measured_just_before_the_limit_is_reached(job, filling, meas
 
 
 def test_a_new_program_counts_at_once(job):
-    job.sizes[-1], job.now = 5 * MIB, job.now + 0.01
+    job.sizes[WORKER], job.now = 5 * MIB, job.now + 0.01
     before = job.gauge.read(1000 * MIB).rooms.hard.free
-    job.sizes[-1] += 60 * MIB
+    job.sizes[WORKER] += 60 * MIB
     assert job.gauge.read(1000 * MIB).rooms.hard.free <= before - 60 * MIB
+
+
+def test_a_workers_fork_does_not_count_its_pages_again(job):
+    job.sizes[WORKER], job.now = 2000 * MIB, job.now + 0.01
+    before = job.gauge.read(1000 * MIB).rooms.hard.free
+    job.sizes[FORK], job.now = 2000 * MIB, job.now + 0.01
+    assert job.gauge.read(1000 * MIB).rooms.hard.free == before
+
+
+def test_shared_memory_is_measured_before_it_seems_to_pass_the_limit(job):
+    before = job.gauge.read(0).rooms.hard.free
+    job.mapped = 90 * MIB
+    job.sizes[os.getpid()] += job.mapped
+    assert job.gauge.read(1000 * MIB).rooms.hard.free == before
