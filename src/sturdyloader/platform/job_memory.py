@@ -126,15 +126,20 @@ class TreeMemory:
         least = max((limit - self._total) / 4 if is_close else 0, _LEAST_DOUBT)
         pause = self._cost / (_CLOSE_SHARE if is_close and not always else _FAR_SHARE)
         is_due = (is_close or always) and doubt > least and now > self._measured_at + pause
-        # No worker may be killed for shared memory that is counted twice.
-        is_urgent = self._is_hard and mapped > max(abs(limit - certain), _LEAST_DOUBT)
-        if is_urgent or (is_due and has_time_to_measure(self._cost, limit - certain, filling)):
+        is_due = is_due and has_time_to_measure(self._cost, limit - certain, filling)
+        if is_due or self._could_mislead(mapped, limit - certain):
             is_whole = self._measure()
             self._measured_at, self._cost = now, time.monotonic() - now
             if is_whole and possible - certain > _LEAST_DOUBT:
                 self._copy_share = min(max((self._total - certain) / (possible - certain), 0), 1)
-            certain, possible, _ = self._estimate()
-        return certain + int(self._copy_share * (possible - certain))
+            certain, possible, mapped = self._estimate()
+        # What was mapped during the measurement is left for the next one.
+        unproven = mapped if self._could_mislead(mapped, limit - certain) else 0
+        return certain - unproven + int(self._copy_share * (possible - certain))
+
+    def _could_mislead(self, mapped: int, free: int) -> bool:
+        """Whether a worker might be killed for shared memory that is counted twice."""
+        return self._is_hard and mapped > max(abs(free) / 4, _LEAST_DOUBT)
 
     def _estimate(self) -> tuple[int, int, int]:
         """Return the size, what it may be if each page fault has copied a shared page, and the
