@@ -5,9 +5,12 @@ On Windows and macOS each worker imports torch, so these tests start few.
 
 import ctypes
 import json
+import os
+import random
 import sys
 import time
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -199,6 +202,58 @@ def test_a_loader_resumes_in_mid_epoch():
         expected = exact(list(batches))
         second.load_state_dict(state)
         assert exact(list(second)) == expected
+
+
+class RemembersTheLast:
+    last = -1
+
+    def __call__(self, index):
+        last, self.last = self.last, index
+        return last
+
+
+def native_generator():
+    library = ctypes.CDLL("msvcrt" if WINDOWS else None)
+    return lambda index: library.rand()
+
+
+def resumed_without_workers_or_forks(new_function, monkeypatch, **options):
+    monkeypatch.setattr("sturdyloader.recovery.dataset_replay.CAN_FORK_AFTER_IMPORTS", False)
+
+    def make():
+        function = new_function()
+        dataset = Calling(lambda index: [index, function(index)], 12)
+        return StatefulDataLoader(dataset, 2, policy=Policy(**options))
+
+    with make() as first, make() as second:
+        take(batches := iter(first), 3)
+        second.load_state_dict(first.state_dict())
+        del batches
+        return [index for indices, _ in second for index in indices.tolist()], second.stats()
+
+
+@pytest.mark.parametrize("new_function", [RemembersTheLast, native_generator])
+def test_state_that_a_resume_has_lost_is_an_error_without_forks_too(new_function, monkeypatch):
+    with pytest.raises(LoaderError, match=r"(?s)remembers something.*reseed"):
+        resumed_without_workers_or_forks(new_function, monkeypatch)
+    rest, stats = resumed_without_workers_or_forks(
+        new_function, monkeypatch, on_replay_failure="reseed"
+    )
+    assert (rest, stats.inexact) == (list(range(6, 12)), 1)
+
+
+UNSEEDED = {
+    "default_rng": lambda index: np.random.default_rng().random(),
+    "RandomState": lambda index: np.random.RandomState().rand(),
+    "Random": lambda index: random.Random().random(),
+    "urandom": lambda index: os.urandom(8),
+}
+
+
+@pytest.mark.parametrize("name", UNSEEDED)
+def test_unseeded_randomness_is_resumed_without_forks_too(name, monkeypatch):
+    rest, stats = resumed_without_workers_or_forks(lambda: UNSEEDED[name], monkeypatch)
+    assert (rest, stats.inexact) == (list(range(6, 12)), 0)
 
 
 UNGUARDED = """

@@ -20,7 +20,7 @@ from sturdyloader.recovery.rare_state import RareState, Search
 from sturdyloader.recovery.replay import DIFFERS, Failed, Replay
 from sturdyloader.recovery.routes import Route, Way
 from sturdyloader.recovery.runner import MapRunner
-from sturdyloader.recovery.seeds import SeedLog
+from sturdyloader.recovery.seeds import SeedLog, depends_on_entropy
 
 _FORK_SECONDS = 60.0
 # Any other object differs only by its id, as one does that is made anew for each batch.
@@ -196,8 +196,7 @@ class DatasetReplay(Replay[MapRunner]):
         with contextlib.suppress(fork_call.NoAnswer, OSError):
             if CAN_FORK_AFTER_IMPORTS:
                 return len({fork_call.call(in_fork, _FORK_SECONDS) for _ in range(2)}) > 1
-        self._go_on_if_resuming("it has unseeded randomness, or else state that was not saved")
-        return True
+        return depends_on_entropy(load)
 
     def _go_on_if_resuming(self, why: str) -> None:
         """Users edit their code between two runs, and move to other machines."""

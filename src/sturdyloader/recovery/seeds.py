@@ -21,9 +21,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from sturdyloader.protocol.position import Position, Seeds
+from sturdyloader.objects import members
+from sturdyloader.protocol.position import Journal, Position, Seeds
 
 _MOST = 256  # in a pass. More than that are one for each sample
+_TRIES = 10  # as a few draws may come out the same for other seeds
 _CLOCKS = {"time", "monotonic", "perf_counter"}
 _SOURCES = _CLOCKS | {f"{name}_ns" for name in _CLOCKS} | {"now", "utcnow", "getpid", "urandom"}
 _SOURCES |= {"SystemRandom", "randbits", "token_bytes", "uuid4"}
@@ -107,6 +109,34 @@ class SeedLog:
         ]
         for owner, name, ours in hooks:
             yield owner, name, (stock := getattr(owner, name)), functools.wraps(stock)(ours)
+
+
+def depends_on_entropy(function: Callable[[], Any]) -> bool:
+    """Whether its result follows the seeds that it takes from the system, or it calls `urandom`.
+
+    What it reads from there is left alone, as that may be a key.
+    """
+    stock, home, callers = os.urandom, threading.get_ident(), set()
+
+    def urandom(size: int) -> bytes:
+        if threading.get_ident() == home:
+            callers.add(sys._getframe(1).f_globals.get("__name__"))
+        return stock(size)
+
+    def result(entropy: int) -> Any:
+        return SeedLog(Position(Journal(), entropy=entropy)).call(0, function)
+
+    try:
+        vars(os)["urandom"] = urandom
+        first = result(start := secrets.randbits(61))
+    finally:
+        vars(os)["urandom"] = stock
+    if not all(map(members.is_library, callers)):
+        return True
+    for entropy in range(start + 1, start + _TRIES):
+        if (other := result(entropy)) != first:
+            return (result(entropy), result(start)) == (other, first)
+    return False
 
 
 def _reads_clock(frame: types.FrameType) -> bool:
