@@ -331,6 +331,7 @@ class Observer:
         return SETTING, os.environ["OBSERVED"], self.epoch, self.private[0].item(), os.getppid()
 
 
+@linux_only  # elsewhere there is no launcher
 @pytest.mark.slow
 def test_a_clean_start_keeps_its_imports_between_epochs_but_sees_each_epochs_dataset(monkeypatch):
     monkeypatch.setattr(sys.modules[__name__], "SETTING", "changed")
