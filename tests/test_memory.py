@@ -2,13 +2,14 @@
 
 import os
 import random
+import time
 
 import numpy as np
 import pytest
 import torch
 from front_ends import ORDERED, every_front_end
 from sources import Accident, Calling, Filled, Noisy
-from support import seed_everything, slow
+from support import linux_only, seed_everything, slow
 
 from sturdyloader import DataLoader, Policy
 from sturdyloader.platform import IS_LINUX
@@ -61,7 +62,12 @@ def test_every_front_end_goes_on_through_it(front, warnings_logged, tmp_path):
         assert any("is not enforced" in line for line in warnings_logged())
 
 
-@pytest.mark.parametrize("cause", ["leak", slow("list")])
+COPYING = [pytest.mark.slow, linux_only]  # macOS does not show another process's private pages
+
+
+@pytest.mark.parametrize(
+    "cause", ["leak", *(pytest.param(name, marks=COPYING) for name in ("list", "list and ring"))]
+)
 def test_without_a_limit_one_warning_names_the_likely_cause(cause, monkeypatch, warnings_logged):
     monkeypatch.setattr("sturdyloader.engine.monitor._RSS_CHECK_SECONDS", 0)
     monkeypatch.setattr("sturdyloader.memory.watch._GROWTH_SHARE", 0.3)
@@ -77,8 +83,10 @@ def test_without_a_limit_one_warning_names_the_likely_cause(cause, monkeypatch, 
 
     samples = Filled(1000, 200_000, grow)
     samples.table = table
-    for _ in DataLoader(samples, num_workers=1):
-        pass
+    depth = 200 if cause == "list and ring" else None
+    for _ in DataLoader(samples, num_workers=1, prefetch_factor=depth):
+        if depth:
+            time.sleep(0.005)  # a step that is slower than the worker, which fills more slots
     (warning,) = warnings_logged()
     assert (
         "probably leaks"

@@ -59,16 +59,16 @@ class Growth:
     """One worker's sizes since its first batch."""
 
     first_private: int
-    first_resident: int
+    first_allocated: int
     grown: int = 0
-    allocates: bool = False  # or else it copies pages that it shared, and its RSS stays
+    allocates: bool = False  # or else it copies pages that it shared
     _at_last_rise: int = 0
     _rises: int = 0
     _is_rising: bool = False
 
-    def observe(self, private: int, resident: int) -> None:
+    def observe(self, private: int, allocated: int) -> None:
         self.grown, last = private - self.first_private, self._at_last_rise
-        self.allocates = resident - self.first_resident > self.grown / 2
+        self.allocates = allocated - self.first_allocated > self.grown / 2
         self._is_rising = self.grown > max(last * 9 // 8, last + (1 << 20))
         if self._is_rising:
             self._at_last_rise = self.grown

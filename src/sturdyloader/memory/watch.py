@@ -141,9 +141,10 @@ class MemoryWatch:
     def _look_at_workers(self) -> None:
         workers = [worker for worker in self._workers.running.values() if worker.seat.answered]
         for worker in workers:
-            if private := worker.process.pid and procinfo.private_memory(worker.process.pid):
-                worker.growth = worker.growth or Growth(private, worker.memory)
-                worker.growth.observe(private, worker.memory)
+            if (pid := worker.process.pid) and (private := procinfo.private_memory(pid)):
+                allocated = procinfo.allocated_memory(pid)  # the RSS also grows with the ring
+                worker.growth = worker.growth or Growth(private, allocated)
+                worker.growth.observe(private, allocated)
         grown = sum(worker.growth.grown for worker in workers if worker.growth)
         free = self._workers.oom.cgroup.headroom()
         if self.gauge.rooms:
