@@ -74,17 +74,19 @@ def test_without_a_limit_one_warning_names_the_likely_cause(cause, monkeypatch, 
     monkeypatch.setattr("sturdyloader.engine.monitor.tick_length", lambda policy: 0.01)
     monkeypatch.setattr(MemoryCgroup, "headroom", lambda self: 300 * MIB)
     table = [random.randbytes(400) for _ in range(400_000)]
+    sample = np.ones(800_000, "u1")  # new ones may fragment the heap, which is growth too
 
     def grow(index):
         if cause == "leak":
             HOARD.append(b"x" * 170_000)
         else:
             sum(map(len, table[400 * index : 400 * (index + 1)]))
+        return sample
 
-    samples = Filled(1000, 200_000, grow)
+    samples = Calling(grow, 1000)
     samples.table = table
     depth = 200 if cause == "list and ring" else None
-    for _ in DataLoader(samples, num_workers=1, prefetch_factor=depth):
+    for _ in DataLoader(samples, None, num_workers=1, prefetch_factor=depth):
         if depth:
             time.sleep(0.005)  # a step that is slower than the worker, which fills more slots
     (warning,) = warnings_logged()
