@@ -9,6 +9,7 @@ import os
 import random
 import sys
 import time
+import uuid
 
 import numpy as np
 import psutil
@@ -212,6 +213,12 @@ class RemembersTheLast:
         return last
 
 
+class AlsoReadsEntropy(RemembersTheLast):
+    def __call__(self, index):
+        os.urandom(8)  # as for the name of a temporary file
+        return super().__call__(index)
+
+
 def native_generator():
     library = ctypes.CDLL("msvcrt" if WINDOWS else None)
     return lambda index: library.rand()
@@ -232,7 +239,7 @@ def resumed_without_workers_or_forks(new_function, monkeypatch, **options):
         return [index for indices, _ in second for index in indices.tolist()], second.stats()
 
 
-@pytest.mark.parametrize("new_function", [RemembersTheLast, native_generator])
+@pytest.mark.parametrize("new_function", [RemembersTheLast, AlsoReadsEntropy, native_generator])
 def test_state_that_a_resume_has_lost_is_an_error_without_forks_too(new_function, monkeypatch):
     with pytest.raises(LoaderError, match=r"(?s)remembers something.*reseed"):
         resumed_without_workers_or_forks(new_function, monkeypatch)
@@ -247,6 +254,7 @@ UNSEEDED = {
     "RandomState": lambda index: np.random.RandomState().rand(),
     "Random": lambda index: random.Random().random(),
     "urandom": lambda index: os.urandom(8),
+    "uuid4": lambda index: uuid.uuid4().hex,
 }
 
 

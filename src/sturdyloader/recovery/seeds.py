@@ -21,7 +21,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from sturdyloader.objects import members
 from sturdyloader.protocol.position import Journal, Position, Seeds
 
 _MOST = 256  # in a pass. More than that are one for each sample
@@ -112,27 +111,28 @@ class SeedLog:
 
 
 def depends_on_entropy(function: Callable[[], Any]) -> bool:
-    """Whether its result follows the seeds that it takes from the system, or it calls `urandom`.
+    """Whether its result follows what it takes from the system: seeds, and `os.urandom`.
 
-    What it reads from there is left alone, as that may be a key.
+    Those bytes may be a key, so they are real ones. They are repeated only in these trial calls.
     """
-    stock, home, callers = os.urandom, threading.get_ident(), set()
-
-    def urandom(size: int) -> bytes:
-        if threading.get_ident() == home:
-            callers.add(sys._getframe(1).f_globals.get("__name__"))
-        return stock(size)
+    stock, home = os.urandom, (os.getpid(), threading.get_ident())
+    drawn: dict[tuple[int, int, int], bytes] = {}
 
     def result(entropy: int) -> Any:
-        return SeedLog(Position(Journal(), entropy=entropy)).call(0, function)
+        calls = itertools.count()
 
-    try:
-        vars(os)["urandom"] = urandom
-        first = result(start := secrets.randbits(61))
-    finally:
-        vars(os)["urandom"] = stock
-    if not all(map(members.is_library, callers)):
-        return True
+        def urandom(size: int) -> bytes:
+            if (os.getpid(), threading.get_ident()) != home:
+                return stock(size)
+            return drawn.setdefault((entropy, next(calls), size), stock(size))
+
+        try:
+            vars(os)["urandom"] = urandom
+            return SeedLog(Position(Journal(), entropy=entropy)).call(0, function)
+        finally:
+            vars(os)["urandom"] = stock
+
+    first = result(start := secrets.randbits(61))
     for entropy in range(start + 1, start + _TRIES):
         if (other := result(entropy)) != first:
             return (result(entropy), result(start)) == (other, first)
