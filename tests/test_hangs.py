@@ -34,6 +34,7 @@ from torch.utils.data import get_worker_info
 from sturdyloader import DataLoader, Policy, WorkerHung
 from sturdyloader.platform import IS_LINUX
 from sturdyloader.platform.posix import lifetime
+from sturdyloader.platform.procinfo import Wait, wait_of_tree
 
 # Limits are scaled down from minutes, but stay long enough for a busy machine to give a healthy
 # worker its turn.
@@ -145,6 +146,28 @@ def test_an_outage_changes_nothing(wait, affected, tmp_path, warnings_logged):
         assert exact(list(loader)) == expected
     assert loader.stats().restarts == 0
     assert f"in {wait.__name__}" in warnings_logged()[0]
+
+
+@linux_only
+@front_ends(MAP, ENDLESS)
+def test_the_end_of_a_wait_is_no_hang(front, tmp_path, warnings_logged):
+    def load():
+        wait_for_file_lock(path)
+        time.sleep(0.3)  # a check falls in here, and sees neither a lock nor any work
+
+    (path := tmp_path / "server").touch()
+    # By the warning, other samples have been seen to load.
+    loader = front.make(Accident(tmp_path, load, {7}), stall_timeout=3, stall_warning=5)
+    with locked_until(path, warnings_logged):
+        assert front.check(loader).restarts == 0
+
+
+@linux_only
+def test_a_process_that_needs_a_core_has_a_reason_to_wait():
+    with started(["sh", "-c", "read line; while :; do :; done"], stdin=subprocess.PIPE) as process:
+        wait_until(lambda: wait_of_tree(process.pid) is Wait.INPUT)
+        process.stdin.close()
+        assert wait_of_tree(process.pid) is Wait.CPU
 
 
 @pytest.mark.parametrize("front", [MAP, ITERABLE, ENDLESS], ids=repr)

@@ -4,7 +4,8 @@ In a storage outage, or behind another process's lock, the stock loaders wait an
 stalled worker is replaced only on one of these kinds of evidence:
 
 - The kernel shows that all its threads wait for each other.
-- Other samples load meanwhile, and nothing shows a wait for storage, a lock or a busy worker.
+- Other samples load meanwhile, and nothing shows a wait for storage, a lock or a busy worker. The
+  end of a wait looks the same until the worker's progress is measured, so this has to last.
 
 The others of an ordered loader have nothing to do by then, so a *trial* loads for them: one more
 process, whose result is dropped. It must not meet a real worker in a scratch or cache file. So it
@@ -25,7 +26,7 @@ from sturdyloader.protocol.messages import ResultMessage
 from sturdyloader.protocol.status_page import Status
 from sturdyloader.protocol.tasks import Reseed
 
-_CATCHING_UP = 0.25  # of `stall_timeout`. After an outage, the trial may be the first to go on
+_LASTING = 0.25  # of `stall_timeout`
 
 
 @dataclass(eq=False)
@@ -35,6 +36,7 @@ class _Stall:
     answered: dict[WorkerHandle, int]  # by each worker, when it began
     patience: float  # for a trial. It doubles with each that shows nothing
     waited: float = 0  # since the trial began, or passed
+    unexplained_for: float | None = None  # without a break, from the first look
     trial: WorkerHandle | None = None
     has_tried: bool = False
     has_passed: bool = False
@@ -71,6 +73,12 @@ class Stalls:
         for place, stall in enumerate(list(self._stalls.values())):
             stall.waited += elapsed
             self._read_trial(stall)
+            if not self._is_unexplained(stall):
+                stall.unexplained_for = None
+            elif stall.unexplained_for is None:
+                stall.unexplained_for = 0
+            else:
+                stall.unexplained_for += elapsed
             if self._is_stuck(stall):
                 self._end_trial(self._stalls.pop(stall.worker))
                 self._on_stuck(stall.worker, stall.status)
@@ -85,13 +93,18 @@ class Stalls:
                 self._start_trial(stall)
 
     def _is_stuck(self, stall: _Stall) -> bool:
+        if stall.worker.spec.workload.may_be_long:
+            return bool(self._is_a_limit)
+        has_lasted = (stall.unexplained_for or 0) > self._limit * _LASTING
+        return has_lasted or procinfo.is_deadlocked(stall.worker.process.pid or 0)
+
+    def _is_unexplained(self, stall: _Stall) -> bool:
+        """Whether other samples load, and nothing shows a reason to wait."""
         worker, pid = stall.worker, stall.worker.process.pid or 0
         if worker.spec.workload.may_be_long:
-            return bool(self._is_a_limit)
-        if procinfo.is_deadlocked(pid):
-            return True
+            return False
         is_endless = isinstance(worker.spec.recovery, Reseed)  # then the others need no trial
-        others_load = (stall.has_passed and stall.waited > self._limit * _CATCHING_UP) or (
+        others_load = stall.has_passed or (
             is_endless and any(each.seat.answered > n + 1 for each, n in stall.answered.items())
         )
         if not others_load or self._is_any_waiting():
@@ -106,7 +119,7 @@ class Stalls:
         return any(
             worker.hangs.idle_for < self._limit / 2
             or worker.hangs.is_polling
-            or procinfo.wait_of_tree(worker.process.pid or 0) is Wait.STORAGE
+            or procinfo.wait_of_tree(worker.process.pid or 0) >= Wait.STORAGE
             for worker in self._workers.running.values()
             if worker.hangs.stuck_for >= self._limit
         )

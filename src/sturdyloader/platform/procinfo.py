@@ -195,6 +195,7 @@ class Wait(enum.IntEnum):
     LOCAL = 0  # for a thread, a child, a signal or a time
     INPUT = 1  # from a socket or a pipe, or for something unknown
     STORAGE = 2  # or a file lock
+    CPU = 3  # a main thread has been woken, and runs or queues for a core
 
 
 def is_deadlocked(pid: int) -> bool:
@@ -228,14 +229,18 @@ def wait_of_tree(pid: int) -> Wait:
     Only Linux tells. Elsewhere it is `INPUT`.
     """
     members = pid, *descendants(pid)
-    states = {
-        text.rpartition(") ")[2][:1] for each in members for text in _of_threads(each, "stat")
-    }
+    if any(_state(read_proc(f"{each}/stat")) == "R" for each in members):
+        return Wait.CPU
+    states = {_state(text) for each in members for text in _of_threads(each, "stat")}
     numbers = [text.partition(" ")[0] for each in members for text in _of_threads(each, "syscall")]
     calls = set(map(_CALLS.get, numbers))
     if "D" in states or "lock" in calls:
         return Wait.STORAGE
     return Wait.LOCAL if calls and None not in calls else Wait.INPUT
+
+
+def _state(stat: str) -> str:
+    return stat.rpartition(") ")[2][:1]
 
 
 def _of_threads(pid: int, name: str) -> list[str]:
