@@ -1,41 +1,33 @@
 """The one owner of a group's tasks, workers and slots.
 
-It sends tasks and receives results. It tells the supervisor what has happened, and carries out what
-that decides. Every method needs `lock`, under which no log handler or callback runs: other threads
-write to the mailbox, and hear through it and through events. A fault that ends all workers is
-raised as a `LoaderError`.
+It sends the tasks that the supervisor picks, and receives their results. Every method needs `lock`,
+under which no log handler or callback runs: other threads write to the mailbox, and hear through it
+and through events. A fault that ends all workers is raised as a `LoaderError`.
 """
 
 import errno
 import math
 import time
-import weakref
 from dataclasses import dataclass, replace
 
 from sturdyloader.bad_samples.budget import SkipBudget, Skips
-from sturdyloader.engine import failures, supervisor
+from sturdyloader.engine import failures
 from sturdyloader.engine.delivery import Result
 from sturdyloader.engine.failures import Death
-from sturdyloader.engine.held_locks import HeldLocks
 from sturdyloader.engine.mailbox import Mailbox
 from sturdyloader.engine.pinning import Pinner
 from sturdyloader.engine.processes import WorkerHandle, WorkerManager
-from sturdyloader.engine.relaunching import Relauncher
-from sturdyloader.engine.supervisor import Action, Decision, Reason, Seat, Supervisor
-from sturdyloader.errors import LoaderError
+from sturdyloader.engine.supervisor import Seat, Supervisor
 from sturdyloader.events import types as events
 from sturdyloader.events.totals import Totals
-from sturdyloader.launch import launcher_messages
-from sturdyloader.launch.launcher_messages import LauncherLost
 from sturdyloader.launch.start_method import StartMethodChooser
 from sturdyloader.memory.watch import MemoryWatch
-from sturdyloader.platform import Channel, error_number, explain_shortage, locks
+from sturdyloader.platform import Channel, explain_shortage, locks
 from sturdyloader.policy import Policy
 from sturdyloader.protocol.messages import (
     HUGE,
     QUICK_PART,
     CannotGoOn,
-    Ending,
     ResultMessage,
     RetireRequest,
     WorkerReady,
@@ -63,10 +55,9 @@ class Dispatcher:
         self.lock = locks.Lock()
         self.mailbox = Mailbox()
         self.emit = self.totals.events.emit
-        self._supervisor = Supervisor(self.spec, self.policy)
+        self.supervisor = Supervisor(self.spec, self.policy)
         self._may_leave_out = self.policy.on_error != "raise" and self.spec.recovery.keeps_position
-        self._last_deaths: dict[int, Death] = {}  # by seat
-        self.held_locks = HeldLocks(self.chooser.parts_of_job, self.policy)
+        self.last_deaths: dict[int, Death] = {}  # by seat
         self._has_warned_of_shortage = False
         self.is_steady = False  # batches are flowing, and no worker is coming or going
         self.workers = WorkerManager(self.chooser.first_spawner, self.spec, self.policy, self.ring)
@@ -76,7 +67,7 @@ class Dispatcher:
         except BaseException:
             self.workers.close(grace=0)
             raise
-        self._post = (self.pinner or self.mailbox).post
+        self.post = (self.pinner or self.mailbox).post
         self.memory = MemoryWatch(
             self.spec,
             self.policy,
@@ -86,33 +77,9 @@ class Dispatcher:
             pinned=self.pinner.undelivered if self.pinner else list,
             parts_of_job=self.chooser.parts_of_job,
         )
-        dispatcher = weakref.proxy(self)  # a cycle would keep its descriptors open
-        self.relauncher = Relauncher(
-            workers=self.workers,
-            supervisor=self._supervisor,
-            chooser=self.chooser,
-            mailbox=self.mailbox,
-            totals=self.totals,
-            held_locks=self.held_locks,
-            policy=self.policy,
-            runs_unasked=self.spec.workload.runs_unasked,
-            read_to_the_end=lambda worker: dispatcher._read(worker, to_the_end=True),
-        )
-
-    def check_if_steady(self) -> None:
-        is_changing = self.needs_polling or self.workers.awaits_pids
-        self.is_steady = self._supervisor.has_produced and not is_changing
-
-    @property
-    def needs_polling(self) -> bool:
-        """Whether a start or an exit is under way that no channel will announce."""
-        is_refused = any(seat.refusals for seat in self._supervisor.seats)
-        return is_refused or any(channel.ended for channel in self.workers.channels)
-
-    # Tasks and results.
 
     def send_tasks(self) -> None:
-        mailbox, supervisor = self.mailbox, self._supervisor
+        mailbox, supervisor = self.mailbox, self.supervisor
         while mailbox.inbox:
             supervisor.submit(mailbox.inbox.popleft())
         mailbox.wants_slots = True  # set first, so that a slot freed meanwhile wakes the loop
@@ -151,7 +118,7 @@ class Dispatcher:
         """Read the channels that are `ready`. Return whether there is more to do than send."""
         for channel in ready:
             if worker := self.workers.channels.get(channel):
-                self._read(worker)
+                self.read(worker)
                 self.is_steady &= not channel.ended
         return not self.is_steady
 
@@ -186,7 +153,7 @@ class Dispatcher:
         is_full = len(pinned) + len(self.ring.slots) > self.ring.budget
         return bool(pinned) and is_full and not may_be_due
 
-    def _read(self, worker: WorkerHandle, *, to_the_end: bool = False) -> None:
+    def read(self, worker: WorkerHandle, *, to_the_end: bool = False) -> None:
         seat, process = worker.seat, worker.process
         if worker.channel.has_unsent:
             worker.channel.flush()
@@ -200,7 +167,7 @@ class Dispatcher:
             elif type(message) is list:
                 parts += message
             elif isinstance(message, WorkerReady):
-                self._supervisor.on_ready(seat)
+                self.supervisor.on_ready(seat)
             elif isinstance(message, RetireRequest):
                 self._on_retirement(worker, message)
             elif isinstance(message, WorkerWarning):
@@ -209,26 +176,26 @@ class Dispatcher:
                 event = replace(message.event, process=process, sent_from=sender)
                 self.totals.note(event, seat.index, self.spec.workers)
             elif isinstance(message, CannotGoOn):
-                raise failures.takeover_error(message, self._last_deaths.get(seat.index))
+                raise failures.takeover_error(message, self.last_deaths.get(seat.index))
         if parts:
             self._on_parts(seat, parts)
 
     def _on_parts(self, seat: Seat, parts: list[Encoded], last: int | None = None) -> None:
-        self._supervisor.on_parts(seat, len(parts), last)
+        self.supervisor.on_parts(seat, len(parts), last)
         self.totals.batches += len(parts)
         self.mailbox.post_parts(seat.running[0], seat.index, parts)
 
     def _on_retirement(self, worker: WorkerHandle, message: RetireRequest) -> None:
         worker.retirement = message
         if notice := self.memory.explain_retirement(worker, message.memory):
-            self._last_deaths.pop(worker.seat.index, None)
+            self.last_deaths.pop(worker.seat.index, None)
             self.emit(notice)
             self.totals.restarts[worker.seat.index] += 1
 
     def _on_result(self, worker: WorkerHandle, message: ResultMessage) -> None:
         seat, slot = worker.seat, worker.lent.popleft()
         result = self._result_of(worker, message) if seat.running[0].wanted else None
-        if result is not None and not self._supervisor.has_produced:
+        if result is not None and not self.supervisor.has_produced:
             self.chooser.keep_method()
         if self.memory.of_calls:  # its result is in the worker and in the slot at once
             self.memory.on_call_end(worker, seat.running[0], 2 * message.needed)
@@ -237,7 +204,7 @@ class Dispatcher:
             result.was_quick = message.slowest[0] < QUICK_PART / 2 and message.needed < COPY_LIMIT
         ends_pass = message.outcome is Signal.END
         update = None if message.during_start else message.update
-        self._supervisor.on_result(seat, update, ends_pass=ends_pass)
+        self.supervisor.on_result(seat, update, ends_pass=ends_pass)
         if message.load_time or seat.answered == 2:  # the worker has just measured itself
             self.memory.gauge.note_size(worker)
         if result is None:
@@ -248,7 +215,7 @@ class Dispatcher:
             self._publish(slot, message, result)
         if shortage := message.shortage or (message.needed > message.used and self.ring.shortage):
             self._warn_of_shortage(message.needed, shortage)
-        self._post(result)
+        self.post(result)
 
     def _publish(self, slot: Slot, message: ResultMessage, result: Result) -> None:
         try:
@@ -302,145 +269,3 @@ class Dispatcher:
             shortens = self.spec.recovery.skip_shortens_epoch or outcome is Signal.NOTHING
             result.skips = Skips(message.skips, worker.process, shortens)
         return result
-
-    # Starts and deaths.
-
-    def start_workers(self) -> None:
-        """Fill the empty seats."""
-        for seat in () if self.is_steady else self._supervisor.seats:
-            is_over = self.mailbox.is_draining and seat.ending is not Ending.NONE
-            if not (seat.occupied or is_over) and seat.start_at <= time.monotonic():
-                try:
-                    self.workers.start(seat, may_dump_core=not self.totals.has_dumped_core)
-                    self._supervisor.on_start(seat)
-                except OSError as error:
-                    self._on_refused(seat, error_number(error))
-
-    def drain(self) -> bool:
-        """Have each worker end once it has nothing more to do. Return whether all have."""
-        for worker in self.workers.running.values():
-            if not worker.page.is_asked_to_retire:
-                self.workers.retire(worker.seat.index, None)
-        return not self.workers.running and not any(s.refusals for s in self._supervisor.seats)
-
-    @property
-    def lacks_ready_worker(self) -> bool:
-        return self._supervisor.lacks_ready_worker
-
-    def reap_workers(self) -> None:
-        """Act on the spawner's news: which processes have started, and which have ended."""
-        workers, spawner, self.is_steady = self.workers, self.workers.spawner, False
-        for message in spawner.messages():
-            if workers.spawner is not spawner:
-                return
-            if isinstance(message, launcher_messages.Ready):
-                workers.spawner_is_ready, self.chooser.files = True, message.files
-                if self.log_file and spawner.control is not None:
-                    spawner.control.send(launcher_messages.LogEnding(self.log_file))
-            elif isinstance(message, launcher_messages.Unforkable):
-                self.chooser.use_fresh_workers(message.reason)
-                self._change_spawner()
-            elif isinstance(message, LauncherLost):
-                self.relauncher.on_lost(message.code)
-            elif isinstance(message, launcher_messages.Terminated):
-                self.relauncher.on_terminated()
-            elif (
-                isinstance(message, launcher_messages.LetGo)
-                or (worker := workers.find(message.key)) is None
-            ):
-                continue
-            elif isinstance(message, launcher_messages.Started):
-                workers.set_pid(worker, message.pid)
-                self._supervisor.on_started(worker.seat)
-            elif isinstance(message, launcher_messages.Refused):
-                workers.remove(worker, is_dead=True)
-                self._on_refused(worker.seat, message.error_number)
-            else:
-                worker.memory = max(worker.memory, message.peak_memory)
-                self.on_exit(worker, message.code, is_dead=True)
-
-    def on_exit(self, worker: WorkerHandle, code: int | None, *, is_dead: bool) -> None:
-        self._read(worker, to_the_end=True)  # keep the results that it had finished
-        seat = worker.seat
-        if worker.retirement is not None:
-            self.workers.remove(worker, is_dead=is_dead)
-            self._supervisor.on_retire(seat, worker.retirement)
-            return
-        if worker.has_hung_in_openmp:
-            self.workers.remove(worker, is_dead=is_dead)
-            self._supervisor.on_retire(seat, RetireRequest())
-            return
-        death = self.workers.handle_exit(worker, code, is_dead=is_dead)
-        self._last_deaths[seat.index] = death
-        if self.memory.of_calls and death.sample and death.event.out_of_memory:
-            added = worker.memory - worker.page.idle_memory
-            self.memory.on_call_end(worker, seat.running[0], added)
-            worker.is_blameless = self.memory.lacked_room(added)
-        self.held_locks.suspect(death.leading_to)
-        if death.may_have_dumped_core:  # more core files would add nothing, and may fill the disk
-            self.totals.has_dumped_core = True
-            self.workers.forbid_core_files()
-        if worker.has_used_up_replay:
-            self._supervisor.on_replay_overdue(seat)
-        causes = {"from_outside": death.from_outside, "out_of_memory": death.event.out_of_memory}
-        if worker.is_blameless and death.event.out_of_memory:
-            decision = self._supervisor.on_blameless_death(seat, death.status)
-        else:
-            decision = self._supervisor.on_death(seat, death.status, time.monotonic(), **causes)
-        self.totals.faults.append(death.fault)
-        self.emit(replace(death.event, is_final=decision.action is not Action.RESTART))
-        failed = None
-        if decision.action is not Action.RESTART:
-            failed = self._carry_out(decision, seat, death)
-        self.totals.restarts[seat.index] += 1
-        if failed is not None:  # last, so that `stats()` is right when the caller gets it
-            self._post(failed)
-
-    def stop_workers(self) -> bool:
-        """Return whether all have ended in good order. If so, the spawner is left running."""
-        workers = self.workers
-        if workers.spawner_is_ready:
-            mailbox = self.mailbox
-            if self.spec.workload.is_pool:
-                workers.run_sigterm_handlers()
-            workers.stop_all(lambda: mailbox.stop_by or 0, lambda: mailbox.clean_up_by)
-        if not (in_order := workers.spawner_is_ready and not workers.running):
-            workers.close(grace=0)
-        return in_order
-
-    def _carry_out(self, decision: Decision, seat: Seat, death: Death) -> Result | None:
-        """Return the result of a task that has failed."""
-        if decision.action is Action.CHANGE_START_METHOD:
-            starting = decision.reason is Reason.CANNOT_START and not death.lacks_main_guard
-            if self.chooser.fall_back(self.mailbox.run_in_caller, while_starting=starting):
-                self._change_spawner()
-                return None
-            decision = self._supervisor.on_start_method_kept(decision)
-        error = failures.death_error(decision, death, self.policy, self.spec)
-        if self.chooser.obstacle and not self._supervisor.has_produced:
-            error.args = (f"{error}\n{self.chooser.obstacle}",)
-        if decision.action is Action.FAIL_GROUP:
-            raise error
-        assert decision.task is not None and death.sample is not None
-        if decision.action is Action.EXCLUDE:
-            reason = exceptions.pack(error)
-            if not decision.task.has_own_draws:  # or else it may well load next time
-                self.skips.poison[death.sample.key] = reason
-            self._supervisor.exclude(seat, decision.task, reason)
-            return None
-        before = seat.position().latest
-        self._supervisor.fail_task(seat, decision.task)
-        return Result(decision.task.id, seat.index, error=error, has_killed=True, before=before)
-
-    def _change_spawner(self) -> None:
-        self.workers.close(grace=1)
-        self._supervisor.reset_deaths()
-        self.workers.spawner = self.chooser.new_spawner()
-
-    def _on_refused(self, seat: Seat, code: int | None) -> None:
-        text = f"worker {seat.index} of {self.spec.workers} cannot be started. "
-        text += explain_shortage(code or errno.EAGAIN)
-        if self._supervisor.on_start_refused(seat, time.monotonic()) is Action.FAIL_GROUP:
-            raise LoaderError(text)
-        if seat.refusals == len(supervisor.RETRY_DELAYS) + 1:
-            self.emit(events.Notice(f"{text} The others carry on meanwhile.", "start refused"))

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from sturdyloader.engine import failures
 from sturdyloader.engine.dispatcher import Dispatcher
 from sturdyloader.engine.fast_path import FastPath
+from sturdyloader.engine.lifecycle import Lifecycle
 from sturdyloader.engine.monitor import Monitor
 from sturdyloader.errors import LoaderError
 from sturdyloader.events import bus
@@ -36,7 +37,8 @@ class Loop:
         self.dispatcher = dispatcher
         self.mailbox = dispatcher.mailbox
         self.fast_path = FastPath(dispatcher)
-        self._monitor = Monitor(dispatcher)
+        self.lifecycle = Lifecycle(dispatcher)
+        self._monitor = Monitor(dispatcher, self.lifecycle)
         self._pinner = dispatcher.pinner
         self._on_end = on_end
         self._timer_due = math.inf
@@ -135,8 +137,8 @@ class Loop:
                 if mailbox.stop_by is not None:
                     break
                 self._check_timers()
-                dispatcher.start_workers()
-                if mailbox.is_draining and dispatcher.drain():
+                self.lifecycle.start_workers()
+                if mailbox.is_draining and self.lifecycle.drain():
                     break
                 dispatcher.send_tasks()
                 self._set_timer()
@@ -144,7 +146,7 @@ class Loop:
                 fast_path.enable_if_wanted()
             mailbox.announce()
             ready = fast_path.wait_in_loop(min(self._timer_due, recall_due))
-            if time.monotonic() > dispatcher.relauncher.suspend_at:
+            if time.monotonic() > self.lifecycle.relauncher.suspend_at:
                 self._suspend()
         with dispatcher.lock:
             fast_path.disable()
@@ -153,7 +155,7 @@ class Loop:
         dispatcher = self.dispatcher
         has_news = dispatcher.workers.spawner.control in ready or not dispatcher.is_steady
         if has_news or time.monotonic() >= self._timer_due:
-            dispatcher.reap_workers()
+            self.lifecycle.reap_workers()
 
     def _check_timers(self) -> None:
         if time.monotonic() < self._timer_due and not self.mailbox.stack_requests:
@@ -172,14 +174,14 @@ class Loop:
         # Holding back may move the next check.
         if dispatcher.is_steady and not dispatcher.memory.holds_back:
             return
-        dispatcher.check_if_steady()
-        polling = time.monotonic() + _POLL_SECONDS if dispatcher.needs_polling else math.inf
+        self.lifecycle.check_if_steady()
+        polling = time.monotonic() + _POLL_SECONDS if self.lifecycle.needs_polling else math.inf
         self._timer_due = min(polling, self._monitor.next_check, dispatcher.memory.next_check)
 
     def _suspend(self) -> None:
         """The trainer has sent SIGTERM to its children. End ours, until it needs them again."""
         dispatcher, mailbox = self.dispatcher, self.mailbox
-        relauncher = dispatcher.relauncher
+        relauncher = self.lifecycle.relauncher
         with dispatcher.lock:
             self.fast_path.disable()
             if self._is_ending or not relauncher.suspend_unless_needed():
@@ -202,7 +204,7 @@ class Loop:
                 self._pinner.finish(0)
             with dispatcher.lock:
                 self.fast_path.is_enabled = False
-                in_order = dispatcher.stop_workers()
+                in_order = self.lifecycle.stop_workers()
             if in_order and not dispatcher.chooser.forks and isinstance(spawner, LauncherSpawner):
                 kept = spawner
             dispatcher.emit(WorkersStopped(self.mailbox.exiting))

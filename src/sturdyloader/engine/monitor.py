@@ -11,6 +11,7 @@ from sturdyloader.engine import failures
 from sturdyloader.engine.dispatcher import Dispatcher
 from sturdyloader.engine.failures import shows_crash, shows_debugger, tidy_stack
 from sturdyloader.engine.hangs import Alarm, HangDetector, tick_length
+from sturdyloader.engine.lifecycle import Lifecycle
 from sturdyloader.engine.mailbox import StackRequest
 from sturdyloader.engine.processes import WorkerHandle
 from sturdyloader.engine.stalls import Stalls
@@ -48,8 +49,8 @@ class StackDump:
 class Monitor:
     """It needs the dispatcher's lock."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, dispatcher: Dispatcher, lifecycle: Lifecycle) -> None:
+        self._dispatcher, self._lifecycle = dispatcher, lifecycle
         self._workers, self._emit = dispatcher.workers, dispatcher.emit
         self._tick = tick_length(dispatcher.policy)
         self._last_check = time.monotonic()
@@ -59,6 +60,7 @@ class Monitor:
         monitor = weakref.proxy(self)  # a cycle would keep the workers' descriptors open
         self._stalls = Stalls(
             dispatcher,
+            lifecycle.held_locks,
             on_stuck=lambda worker, status: monitor._replace(worker, Alarm.STALLED, status),
             on_waiting=lambda worker, status: monitor._log_stack(worker, status, is_left=True),
         )
@@ -75,10 +77,10 @@ class Monitor:
         for worker in workers.running.values():
             self._check_worker(worker, elapsed)
         self._stalls.check(elapsed)
-        self._dispatcher.held_locks.check(workers.running.values())
+        self._lifecycle.held_locks.check(workers.running.values())
         self._check_launcher(elapsed)
         while unkillable := workers.enforce_deadlines():
-            self._dispatcher.on_exit(unkillable, None, is_dead=False)
+            self._lifecycle.on_exit(unkillable, None, is_dead=False)
         if now - self._last_rss_check > _RSS_CHECK_SECONDS:
             self._last_rss_check = now
             workers.oom.age()
@@ -110,7 +112,7 @@ class Monitor:
     def _check_worker(self, worker: WorkerHandle, elapsed: float) -> None:
         pid = worker.process.pid
         is_awaited = worker.seat.running or (
-            not worker.seat.is_ready and self._dispatcher.lacks_ready_worker
+            not worker.seat.is_ready and self._lifecycle.lacks_ready_worker
         )
         if pid is None or not is_awaited or worker.channel.ended or worker.hang:
             worker.hangs.reset()
@@ -179,7 +181,7 @@ class Monitor:
             # A fork needs no storage before it is ready. Any other launcher may wait for that.
             is_new_fork = self._dispatcher.chooser.forks and not self._workers.spawner_is_ready
             if alarm is not Alarm.STALLED or is_new_fork or procinfo.is_deadlocked(launcher.pid):
-                self._dispatcher.relauncher.on_lost(None, hung=True)
+                self._lifecycle.relauncher.on_lost(None, hung=True)
 
     def _request_stack(self, worker: WorkerHandle, then: Callable[[str], None]) -> None:
         if (

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from sturdyloader.engine.dispatcher import Dispatcher
+from sturdyloader.engine.held_locks import HeldLocks
 from sturdyloader.engine.processes import WorkerHandle
 from sturdyloader.platform import procinfo
 from sturdyloader.platform.procinfo import Wait
@@ -49,10 +50,11 @@ class Stalls:
     def __init__(
         self,
         dispatcher: Dispatcher,
+        held_locks: HeldLocks,
         on_stuck: Callable[[WorkerHandle, Status], None],
         on_waiting: Callable[[WorkerHandle, Status], None],
     ) -> None:
-        self._dispatcher, self._workers = dispatcher, dispatcher.workers
+        self._workers, self._held_locks = dispatcher.workers, held_locks
         self._on_stuck, self._on_waiting = on_stuck, on_waiting
         self._limit = dispatcher.policy.stall_timeout or 0
         # A `Pool`'s task cannot be tried twice at once, so there this setting is a plain limit.
@@ -128,11 +130,7 @@ class Stalls:
         stall.has_tried = True
         seats = [worker.seat for worker in self._workers.running.values()]
         loaded = next(filter(None, (seat.last_answered for seat in seats)), None)
-        if (
-            loaded
-            and stall.worker.spec.recovery.may_load_twice
-            and not self._dispatcher.held_locks.exist()
-        ):
+        if loaded and stall.worker.spec.recovery.may_load_twice and not self._held_locks.exist():
             with contextlib.suppress(OSError):
                 stall.trial = self._workers.start_trial(dataclasses.replace(loaded, wanted=False))
                 stall.waited = 0

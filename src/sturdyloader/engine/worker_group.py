@@ -62,7 +62,7 @@ class WorkerGroup:
 
     def pid_of(self, worker: int) -> int | None:
         """Wait until a process has this worker's seat. Return None once the workers have ended."""
-        while self.is_open and not self._loop.dispatcher.relauncher.is_suspended:
+        while self.is_open and not self._loop.lifecycle.relauncher.is_suspended:
             if pid := self._loop.dispatcher.workers.pids.get(worker):
                 return pid
             self._mailbox.run_errand()
