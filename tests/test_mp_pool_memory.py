@@ -149,14 +149,20 @@ def test_imap_holds_back_for_a_consumer_that_pauses():
     assert run_limited(400, work, 2) == ((True, list(range(80))), 0)
 
 
-def test_no_task_waits_for_memory_that_the_caller_has_freed():
+@pytest.mark.parametrize("between_readings", [False, True])
+def test_no_task_waits_for_memory_that_the_caller_has_freed(between_readings, monkeypatch):
     def work(pool):
         pool.apply(fill, (100,))
+        if between_readings:  # they become rare, and this call brings the last
+            monkeypatch.setattr("sturdyloader.memory.gauge._FILL_RATE", 1)
+            pool.apply(fill, (0, 0))
         blocks, full = [], own_memory() + 300 * MIB
         while own_memory() < full:
             blocks += [b"x" * (50_000 + n) for n in range(200)]
         blocks = blocks[::20]  # these keep the heap from shrinking
-        return [bool(pool.apply_async(fill, (100,)).get(30)) for _ in range(2)]
+        assert pool.apply_async(fill, (100,)).get(30)
+        has_made_room = own_memory() < full - 200 * MIB
+        return [has_made_room, bool(pool.apply_async(fill, (100,)).get(30))]
 
     assert run_limited(430, work, 1) == ([True, True], 0)
 

@@ -82,6 +82,7 @@ class Dispatcher:
         mailbox, supervisor = self.mailbox, self.supervisor
         while mailbox.inbox:
             supervisor.submit(mailbox.inbox.popleft())
+            self.memory.on_submit()
         mailbox.wants_slots = True  # set first, so that a slot freed meanwhile wakes the loop
         self.ring.collect()
         admits, lacks_slots = self.memory.admits if self.memory.holds_back else None, False

@@ -25,7 +25,7 @@ from sturdyloader.transport.ring import Ring
 WAITING_SECONDS = 60.0  # without growth or work, after which even a large call holds up no other
 _ALONE_SECONDS = 30.0  # that a call which is repeated alone gets to begin growing
 _GROWTH_SHARE = 0.005  # of the loop's time, to look for growth far from the limit
-_RELEASE_SHARE = 0.05  # to hand free memory back while a call waits
+_RELEASE_SHARE = 0.05  # to hand free memory back while calls are short of room
 
 
 class MemoryWatch:
@@ -49,7 +49,7 @@ class MemoryWatch:
         self._is_stream = isinstance(spec.recovery, Replay)
         self.gauge = Gauge(policy.memory_limit, workers, of_calls=self.of_calls)
         self._decider, self._admission = Decider(spec.workers), Admission()
-        self._is_outdated = True  # the latest reading, as a large call has ended since
+        self._is_outdated = True  # the latest reading, as a call has come or a large one has ended
         self._growth_due, self._release_due, self._reported = 0.0, 0.0, math.inf
 
     @property
@@ -86,6 +86,10 @@ class MemoryWatch:
         if self._decider.at_once != at_once and not self.of_calls:
             self._emit(notices.workers_at_once(self._decider.at_once, self._seats, soft.limit))
 
+    def on_submit(self) -> None:
+        """The caller may have grown just before, as by making the arguments."""
+        self._is_outdated = True
+
     def admits(self, task: Task, is_any_waiting_to_be_alone: bool) -> bool:
         workers = self._workers.running.values()
         if not self.of_calls:
@@ -98,10 +102,15 @@ class MemoryWatch:
         if need is not None and need < NEGLIGIBLE and not (needs_calm or admission.is_crowded):
             return True
         if self._is_outdated or (needs_calm and self.gauge.rooms is None):
+            due = self.gauge.next_reading
             self._read()
+            self.gauge.next_reading = min(self.gauge.next_reading, due)  # only `check` acts on one
         rooms, now = self.gauge.rooms, time.monotonic()
-        if admission.must_wait(task.kind, now):
+        must_wait = admission.must_wait(task.kind, now)
+        # A call that only just fits may be killed all the same, for the pace at which it fills.
+        if must_wait or (admission.is_crowded and (need or 0) >= NEGLIGIBLE):
             self._release_own_memory(now)
+        if must_wait:
             return False
         # A call that goes on and on, such as a listener, may be waiting for this one.
         sizes = [self.gauge.task_of(worker, now) for worker in busy]
@@ -169,7 +178,7 @@ class MemoryWatch:
         return reading
 
     def _release_own_memory(self, now: float) -> None:
-        """What a call waits for may be results that the caller has read and freed."""
+        """The room that a call lacks may be results that the caller has read and freed."""
         if now >= self._release_due:
             allocator.release_free_memory()
             self._release_due = now + max((time.monotonic() - now) / _RELEASE_SHARE, 0.5)
