@@ -49,12 +49,10 @@ class MemoryWatch:
         self._is_stream = isinstance(spec.recovery, Replay)
         self.gauge = Gauge(policy.memory_limit, workers, of_calls=self.of_calls)
         self._decider, self._admission = Decider(spec.workers), Admission()
-        self._is_outdated = True  # the latest reading, as a call has come or a large one has ended
+        self._is_outdated = True  # the latest reading, as a large call has ended since
+        self._has_new_calls = False  # since that reading
         self._growth_due, self._release_due, self._reported = 0.0, 0.0, math.inf
-
-    @property
-    def next_check(self) -> float:
-        return self.gauge.next_reading
+        self.next_check = self.gauge.next_reading
 
     @property
     def holds_back(self) -> bool:
@@ -70,7 +68,9 @@ class MemoryWatch:
         return None
 
     def check(self) -> None:
-        if (reading := self._read()) is None:
+        reading = self._read()
+        self.next_check = self.gauge.next_reading
+        if reading is None:
             return
         if self._is_stream:  # its size jumps with each shard that it loads
             reading = reading._replace(uses=[use._replace(step=0) for use in reading.uses])
@@ -88,7 +88,7 @@ class MemoryWatch:
 
     def on_submit(self) -> None:
         """The caller may have grown just before, as by making the arguments."""
-        self._is_outdated = True
+        self._has_new_calls = True
 
     def admits(self, task: Task, is_any_waiting_to_be_alone: bool) -> bool:
         workers = self._workers.running.values()
@@ -99,12 +99,14 @@ class MemoryWatch:
         busy, admission = [worker for worker in workers if worker.seat.running], self._admission
         needs_calm = is_any_waiting_to_be_alone or any(w.seat.running[0].runs_alone for w in busy)
         need = admission.need_of(task.kind)
-        if need is not None and need < NEGLIGIBLE and not (needs_calm or admission.is_crowded):
+        is_small = need is not None and need < NEGLIGIBLE
+        if is_small and not (needs_calm or admission.is_crowded):
             return True
-        if self._is_outdated or (needs_calm and self.gauge.rooms is None):
-            due = self.gauge.next_reading
-            self._read()
-            self.gauge.next_reading = min(self.gauge.next_reading, due)  # only `check` acts on one
+        # A reading takes longer than a small call.
+        is_outdated = self._is_outdated or (self._has_new_calls and not is_small)
+        if is_outdated or (needs_calm and self.gauge.rooms is None):
+            self._read()  # nothing acts on this reading, so it must not put off a check
+            self.next_check = min(self.next_check, self.gauge.next_reading)
         rooms, now = self.gauge.rooms, time.monotonic()
         must_wait = admission.must_wait(task.kind, now)
         # A call that only just fits may be killed all the same, for the pace at which it fills.
@@ -166,7 +168,8 @@ class MemoryWatch:
                 return
 
     def _read(self) -> Reading | None:
-        reading, self._is_outdated = self.gauge.read(self._decider.filling), False
+        reading = self.gauge.read(self._decider.filling)
+        self._is_outdated = self._has_new_calls = False
         if reading is not None and self.of_calls:
             added = sum(use.added for use in reading.uses)
             workers = self._workers.running.values()
