@@ -63,10 +63,6 @@ class Lifecycle:
                 self._workers.retire(worker.seat.index, None)
         return not self._workers.running and not any(s.refusals for s in self._supervisor.seats)
 
-    @property
-    def lacks_ready_worker(self) -> bool:
-        return self._supervisor.lacks_ready_worker
-
     def reap_workers(self) -> None:
         """Act on the spawner's news: which processes have started, and which have ended."""
         workers, spawner = self._workers, self._workers.spawner

@@ -112,7 +112,7 @@ class Monitor:
     def _check_worker(self, worker: WorkerHandle, elapsed: float) -> None:
         pid = worker.process.pid
         is_awaited = worker.seat.running or (
-            not worker.seat.is_ready and self._lifecycle.lacks_ready_worker
+            not worker.seat.is_ready and self._dispatcher.supervisor.lacks_ready_worker
         )
         if pid is None or not is_awaited or worker.channel.ended or worker.hang:
             worker.hangs.reset()

@@ -103,8 +103,6 @@ class Stalls:
     def _is_unexplained(self, stall: _Stall) -> bool:
         """Whether other samples load, and nothing shows a reason to wait."""
         worker, pid = stall.worker, stall.worker.process.pid or 0
-        if worker.spec.workload.may_be_long:
-            return False
         is_endless = isinstance(worker.spec.recovery, Reseed)  # then the others need no trial
         others_load = stall.has_passed or (
             is_endless and any(each.seat.answered > n + 1 for each, n in stall.answered.items())

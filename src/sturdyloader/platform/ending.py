@@ -8,7 +8,7 @@ import sys
 import time
 
 from sturdyloader.platform.handles import Handle
-from sturdyloader.platform.procinfo import read_proc
+from sturdyloader.platform.procinfo import read_proc, stat_fields
 
 # PIDFD_GET_INFO, whose answer has the exit status since Linux 6.15.
 _GET_INFO, _INFO, _WITH_EXIT = 0xC040FF0B, struct.Struct("Q52xi"), 8
@@ -38,7 +38,7 @@ class Ending:
             return 0
         import fcntl
 
-        if fields := read_proc(f"{self._pid}/stat").rpartition(")")[2].split():
+        if fields := stat_fields(read_proc(f"{self._pid}/stat")):
             return int(fields[_EXIT_CODE])
         if self._handle is None:
             return 0

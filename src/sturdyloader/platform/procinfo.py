@@ -55,7 +55,7 @@ def parent(pid: int) -> int | None:
 
 def has_terminal(pid: int) -> bool:
     """Whether it has a controlling terminal. Only Linux tells."""
-    fields = read_proc(f"{pid}/stat").rpartition(")")[2].split()
+    fields = stat_fields(read_proc(f"{pid}/stat"))
     return bool(fields) and fields[4] != "0"
 
 
@@ -123,7 +123,7 @@ def proportional_memory(pid: int) -> tuple[int, int]:
 
 def page_faults(pid: int) -> int:
     """Return how many the process has had. Where that is not known, as many as it has pages."""
-    fields = read_proc(f"{pid}/stat").rpartition(")")[2].split()
+    fields = stat_fields(read_proc(f"{pid}/stat"))
     return int(fields[7]) if fields else resident_memory(pid) // mmap.PAGESIZE
 
 
@@ -240,7 +240,12 @@ def wait_of_tree(pid: int) -> Wait:
 
 
 def _state(stat: str) -> str:
-    return stat.rpartition(") ")[2][:1]
+    return next(iter(stat_fields(stat)), "")
+
+
+def stat_fields(stat: str) -> list[str]:
+    """Those after the name, which may itself hold spaces and brackets."""
+    return stat.rpartition(")")[2].split()
 
 
 def _of_threads(pid: int, name: str) -> list[str]:
