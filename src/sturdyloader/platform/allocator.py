@@ -60,9 +60,10 @@ class Reuse:
 
     def tick(self, batch_size: int) -> None:
         if self._is_on and (began := time.monotonic()) > self._due:
-            free = _libc.mallinfo().free
-            # Counting walks the heap, which takes long if the trainer left it in pieces.
-            self._due = began + max(0.01, (time.monotonic() - began) / _COUNTING_SHARE)
+            cpu, free = time.thread_time(), _libc.mallinfo().free
+            # Counting walks the heap, which takes long if the trainer left it in pieces. A wait for
+            # a core must not put off the next count: until then, free memory passes for a leak.
+            self._due = began + max(0.01, (time.thread_time() - cpu) / _COUNTING_SHARE)
             kept = max(_LEAST_KEPT, _BATCHES_KEPT * batch_size)
             if kept > self._largest:
                 self._largest = kept
