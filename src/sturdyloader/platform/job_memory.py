@@ -164,8 +164,9 @@ class TreeMemory:
         """Return False if a process started or ended meanwhile, as the parts then do not add up."""
         self._pids, readings, shared, total = self._members(), {}, 0, 0
         for pid in self._pids:
-            before, (part, own), after = _read(pid), procinfo.proportional_memory(pid), _read(pid)
-            readings[pid] = before._replace(size=min(before.size, after.size), own=own)
+            before, (part, own, allocated) = _read(pid), procinfo.proportional_memory(pid)
+            # The size has to be from the same look, as whole samples come and go during one.
+            readings[pid] = before._replace(size=allocated + before.mapped, own=own)
             shared, total = shared + part - own, total + part
         if is_whole := self._pids == self._members():
             self._then, self._shared, self._total = readings, shared, total

@@ -108,17 +108,23 @@ def private_memory(pid: int) -> int:
         return 0
 
 
-def proportional_memory(pid: int) -> tuple[int, int]:
-    """Return this process's part of what the kernel cannot drop, and how much is its alone.
+class Proportions(NamedTuple):
+    """Of the memory that the kernel cannot drop, all from one look at a process's pages."""
 
-    It is as slow as `private_memory`.
-    """
+    part: int  # with each shared page divided between those that have it
+    own: int  # what no other process has
+    allocated: int  # neither files nor shared memory
+
+
+def proportional_memory(pid: int) -> Proportions:
+    """It is as slow as `private_memory`."""
     sizes = _sizes(f"{pid}/smaps_rollup")
     if "Pss" not in sizes:
         size = private_memory(pid) or resident_memory(pid)
-        return size, size
+        resident, mapped = unevictable_memory(pid)
+        return Proportions(size, size, resident - mapped)
     part = sizes["Pss_Anon"] + sizes["Pss_Shmem"] if "Pss_Anon" in sizes else sizes["Pss"]
-    return part, min(sizes["Private_Dirty"], part)
+    return Proportions(part, min(sizes["Private_Dirty"], part), sizes["Anonymous"])
 
 
 def page_faults(pid: int) -> int:

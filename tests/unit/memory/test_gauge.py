@@ -19,6 +19,7 @@ class Job:
     def __init__(self):
         self.sizes, self.now, self.faults, self.measured = {os.getpid(): 900 * MIB}, 100.0, 0, 0
         self.mapped = 0
+        self.passing = 0  # allocated and freed again during a measurement
 
     def monotonic(self):
         return self.now
@@ -40,7 +41,8 @@ class Job:
 
     def proportional_memory(self, pid):
         self.now, self.measured = self.now + 0.05, self.measured + 1
-        return self.sizes[pid] - self.mapped - 100 * MIB, 0
+        allocated = self.sizes[pid] - self.mapped + self.passing
+        return allocated - 100 * MIB, self.passing, allocated
 
 
 @pytest.fixture
@@ -95,3 +97,11 @@ def test_shared_memory_is_measured_before_it_seems_to_pass_the_limit(job):
     job.mapped = 90 * MIB
     job.sizes[os.getpid()] += job.mapped
     assert job.gauge.read(1000 * MIB).rooms.hard.free == before
+
+
+def test_a_sample_that_comes_and_goes_during_a_measurement_leaves_no_trace(job):
+    before, measured = job.gauge.read(0).rooms.hard.free, job.measured
+    job.now, job.faults, job.passing = job.now + 5, job.faults * 2, 40 * MIB
+    assert job.gauge.read(0).rooms.hard.free == before and job.measured == measured + 1
+    job.sizes[os.getpid()] += 40 * MIB
+    assert job.gauge.read(0).rooms.hard.free == before - 40 * MIB
