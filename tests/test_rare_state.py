@@ -241,6 +241,79 @@ class Scraped:
             self.cache[index] = index
         return sum(key for key in self.cache) if is_bad else index
 
+    def drawn_from_list_without_repeats(self, index, is_bad):
+        if is_bad:
+            return random.choice(self.failed)
+        if index not in self.failed:
+            self.failed.append(index)
+        return index
+
+    def drawn_after_a_miss(self, index, is_bad):
+        if index not in self.cache:
+            if is_bad:
+                return random.choice(list(self.cache.values()))
+            self.cache[index] = index
+        return self.cache[index]
+
+    def looked_up_in_cache(self, index, is_bad):
+        if is_bad:
+            return self.cache.get(index - 20, -1)
+        self.cache[index] = index
+        return index
+
+    def changed_for_good(self, index, is_bad):
+        if index == 9:
+            self.file = 100
+        return index + (self.file or 0) * is_bad
+
+    def count_beside_cache(self, index, is_bad):
+        if is_bad:
+            self.spares += 1
+            if self.file is None:
+                self.file = range(1000)
+            return self.file[100 * self.spares]
+        return index
+
+    def cache_that_evicts(self, index, is_bad):
+        if index not in self.cache:
+            if len(self.cache) >= 8:
+                del self.cache[next(iter(self.cache))]
+            self.cache[index] = float(index)
+        return self.cache[index]
+
+    def files_opened_together(self, index, is_bad):
+        for name in "abc":
+            if name not in self.cache:
+                self.cache[name] = range(60)
+        return sum([rows[index] for rows in self.cache.values()])
+
+    def scratch_attribute(self, index, is_bad):
+        if is_bad:
+            self.draw()
+            return self.last_bad
+        return index
+
+    def draw(self):
+        self.last_bad = random.random()
+
+    def limit_beside_cache(self, index, is_bad):
+        if is_bad:
+            self.spares += 1
+            if self.spares > 100:
+                raise OSError
+            if self.file is None:
+                self.file = range(1000)
+        return self.file[index] if is_bad else index
+
+    def written_by_the_trainer_only(self, index, is_bad):
+        sample = types.SimpleNamespace(weights=[0], names={})
+        sample.weights[0] = self.weights[index]
+        sample.names.update(index=index)
+        return index * sample.weights[0]
+
+    def update(self, index, weight):
+        self.weights[index] = weight
+
     def plain_cache(self, index, is_bad):
         if index not in self.cache and len(self.cache) < 100:
             self.cache[index] = index
@@ -310,7 +383,10 @@ def killed_late(dataset, folder, **options):
         "last_bad_index",
         "weights_in_array",
         "drawn_from_cache",
-        *map(slow, ["first_in_cache", "sum_over_cache"]),
+        "drawn_from_list_without_repeats",
+        "looked_up_in_cache",
+        *map(slow, ["first_in_cache", "sum_over_cache", "drawn_after_a_miss"]),
+        *map(slow, ["changed_for_good", "count_beside_cache"]),
         *map(slow, ["other_candidate", "list_of_failures", "earlier_good_sample"]),
         *map(slow, ["counts_in_long_dict", "list_made_on_first_use", "swapped_candidate"]),
     ],
@@ -331,6 +407,11 @@ def test_a_cache_that_is_only_looked_up_costs_no_replay(tmp_path):
         ("last_good_sample", (46,)),
         ("count_beside_flag_and_file", (9, 44, 51)),
         ("logged_failures", (9, 51)),
+        ("files_opened_together", ()),
+        ("scratch_attribute", (9, 51)),
+        ("written_by_the_trainer_only", ()),
+        slow("cache_that_evicts", ()),
+        slow("limit_beside_cache", (9, 51)),
         slow("skipping_known_bad", (9, 51)),
         slow("list_filled_when_needed", (9, 51)),
         slow("list_of_failures", (45, 51)),
@@ -348,6 +429,18 @@ def test_some_need_no_time_for_a_replay(way, bad, tmp_path, monkeypatch):
         ("other_candidate", "candidates"),
         slow("list_of_failures", "failed"),
         slow("earlier_good_sample", "good"),
+        ("last_bad_index", "last_bad"),
+        ("drawn_from_cache", "cache"),
+        ("weights_in_array", "weights"),
+        slow("first_in_cache", "cache"),
+        slow("looked_up_in_cache", "cache"),
+        slow("sum_over_cache", "cache"),
+        slow("drawn_after_a_miss", "cache"),
+        slow("drawn_from_list_without_repeats", "failed"),
+        slow("counts_in_long_dict", "tries"),
+        slow("list_made_on_first_use", "late"),
+        slow("changed_for_good", "file"),
+        slow("count_beside_cache", "spares"),
     ],
 )
 def test_what_is_no_cache_and_is_out_of_reach_is_an_error(way, name, tmp_path):

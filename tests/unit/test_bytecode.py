@@ -27,7 +27,8 @@ from sturdyloader.objects.bytecode import Use
 )
 def test_a_count_is_told_from_other_uses(statement, name, use):
     exec(f"def method(self, i):\n    i[0] = self.labels[i]\n    {statement}", scope := {})
-    assert set(bytecode.uses("Data", scope["method"].__code__)) == {(("Data", name), use)}
+    found = {each[1:] for each in bytecode.uses("Data", scope["method"].__code__)}
+    assert found == {(("Data", name), use)}
 
 
 def test_what_is_only_logged_or_raised_is_not_read():
@@ -38,5 +39,5 @@ def test_what_is_only_logged_or_raised_is_not_read():
             raise OSError(self.raised)
         self.info[index].append(self.kept)
 
-    read = {name for _, name in bytecode.reads("Data", method.__code__)}
+    read = {name for _, (_, name) in bytecode.reads("Data", method.__code__)}
     assert read - {"append"} == {"tested", "info", "kept"}  # from 3.12, a method is an attribute

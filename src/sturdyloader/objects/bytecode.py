@@ -29,25 +29,25 @@ _METHODS = {
 }
 _WRITE_ONLY = {"append", "appendleft", "extend", "add", "update", "discard", "remove"}
 _VIEWS = {"keys", "values", "items"}
-_SCANNING = {"list", "tuple", "set", "sorted", "reversed", "iter", "min", "max", "sum"}
+_SCANNING = {"list", "tuple", "set", "sorted", "reversed", "iter", "min", "max", "sum", "choice"}
 _LOGGING = {"print", "warn", "debug", "info", "warning", "error", "exception", "critical"}
-_ENDS = ("STORE_", "POP_", "JUMP_", "RETURN_", "FOR_", "RAISE_")  # of a statement or a condition
+ENDS = ("STORE_", "POP_", "JUMP_", "RETURN_", "FOR_", "RAISE_")  # of a statement or a condition
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _LOADS = (*_ATTRIBUTES, "LOAD_GLOBAL", "LOAD_DEREF")
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
 _MOVES = ("COPY", "DUP_TOP", "SWAP", "ROT_", "EXTENDED_ARG")
 
 
-def reads(owner: str, code: CodeType) -> Iterator[Name]:
-    """Adding to a container is not reading it."""
+def reads(owner: str, code: CodeType) -> Iterator[tuple[int, Name]]:
+    """Each comes with its instruction's offset. Adding to a container is not reading it."""
     steps, names = _steps(owner, code)
     for step, name, after in zip(steps, names, steps[1:], strict=False):
         is_write = after.opname in _ATTRIBUTES and after.argval in _WRITE_ONLY
         if step.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF") and not is_write:
-            yield name
+            yield step.offset, name
 
 
-def scans(owner: str, code: CodeType) -> Iterator[Name]:
+def scans(owner: str, code: CodeType) -> Iterator[tuple[int, Name]]:
     """Return the containers that it goes through, as against looking up a key."""
     steps, names = _steps(owner, code)
     for place, (step, after) in enumerate(pairwise(steps)):
@@ -56,10 +56,10 @@ def scans(owner: str, code: CodeType) -> Iterator[Name]:
             or (after.opname in _ATTRIBUTES and after.argval in _VIEWS)
             or _called(steps, place + 1) in _SCANNING
         ):
-            yield names[place]
+            yield step.offset, names[place]
 
 
-def uses(owner: str, code: CodeType) -> Iterator[tuple[Name, Use]]:
+def uses(owner: str, code: CodeType) -> Iterator[tuple[int, Name, Use]]:
     steps, names = _steps(owner, code)
     loads: dict[int, Name] = {}
     start = 0  # of the statement
@@ -77,9 +77,16 @@ def uses(owner: str, code: CodeType) -> Iterator[tuple[Name, Use]]:
         elif kind == "STORE_SUBSCR":
             name, use = _item_assignment(steps[:place], start, loads)
         if name and use:
-            yield name, use
-        if kind.startswith(_ENDS):
+            yield step.offset, name, use
+        if kind.startswith(ENDS):
             start = place + 1
+
+
+def own_names(owner: str, code: CodeType) -> Iterator[tuple[int, str]]:
+    """Return the attributes of `self`, and the globals and captured variables, that it loads."""
+    for step, (holder, name) in zip(*_steps(owner, code), strict=True):
+        if step.opname in _LOADS and (holder or step.opname not in _ATTRIBUTES):
+            yield step.offset, name
 
 
 def _assignment(
@@ -125,16 +132,16 @@ def _steps(owner: str, code: CodeType) -> tuple[list[dis.Instruction], list[Name
     steps: list[dis.Instruction] = []
     start = 0
     for step in dis.get_instructions(code):
-        if (kind := step.opname) == "RAISE_VARARGS" or (kind == "POP_TOP" and _logs(steps[start:])):
+        if (kind := step.opname) == "RAISE_VARARGS" or (kind == "POP_TOP" and logs(steps[start:])):
             del steps[start:]
         if not kind.startswith(_MOVES):
             steps.append(step)
-        if kind.startswith(_ENDS):
+        if kind.startswith(ENDS):
             start = len(steps)
     return steps, [_name(owner, *pair) for pair in zip(steps[-1:] + steps, steps, strict=False)]
 
 
-def _logs(statement: list[dis.Instruction]) -> bool:
+def logs(statement: list[dis.Instruction]) -> bool:
     """Whether it calls a name such as `self.log.info`, and changes no container."""
     loads = [each for each in statement if each.opname.startswith("LOAD_")]
     path = [*loads[:1], *takewhile(lambda each: each.opname in _ATTRIBUTES, loads[1:])]

@@ -1,13 +1,20 @@
 """What the code that loads a dataset's samples does with the objects that the dataset holds."""
 
+import functools
 import types
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from sturdyloader.objects import bytecode
-from sturdyloader.objects.bytecode import Name, Use
-from sturdyloader.objects.graph import Node
+import numpy as np
+import torch
 
+from sturdyloader.objects import bytecode, graph, members
+from sturdyloader.objects.bytecode import Name, Use
+from sturdyloader.objects.flow import Flow
+from sturdyloader.objects.graph import Node
+from sturdyloader.objects.statements import statements
+
+_DATA = (np.ndarray, np.generic, torch.Tensor, set, dict, *members.SEQUENCES)
 _ENTRIES = {"__getitem__", "__getitems__", "__call__", "__next__", "forward", "apply", "transform"}
 
 
@@ -18,10 +25,12 @@ class LoadingCode:
         self._reads: Counter[Name] = Counter()
         self._scans: set[Name] = set()
         self._uses: defaultdict[Name, Counter[Use]] = defaultdict(Counter)
-        for each in _used([node for node in nodes if type(node.value) is types.FunctionType]):
-            self._reads.update(bytecode.reads(*each))
-            self._scans.update(bytecode.scans(*each))
-            for name, use in bytecode.uses(*each):
+        self._functions = [node for node in nodes if type(node.value) is types.FunctionType]
+        self._used = _used(self._functions)
+        for each in self._used:
+            self._reads.update(name for _, name in bytecode.reads(*each))
+            self._scans.update(name for _, name in bytecode.scans(*each))
+            for _, name, use in bytecode.uses(*each):
                 self._uses[name][use] += 1
 
     def reads(self, node: Node) -> bool:
@@ -54,6 +63,39 @@ class LoadingCode:
             reads[name] -= _counts(uses)
         return any(reads[name] > 0 for _, name in changed.difference(*map(_ways_to, nodes)))
 
+    def depends_on_history(self, node: Node) -> bool:
+        """Whether samples read what earlier ones wrote there, and not only after a miss."""
+        ways, uses, kind = _ways_to(node), self.uses(node), type(node.value)
+        is_dict = issubclass(kind, dict) and Use.ASSIGN_ITEM in uses
+        if is_dict and (Use.REMOVE in uses or self._flow.expects_misses(ways)):
+            return False
+        is_handle = not (kind in graph.SCALARS or issubclass(kind, _DATA))
+        is_cache = self._flow.is_written_on_miss_only(ways, is_handle=is_handle)
+        return not is_cache and self._flow.reads_old_value(ways)
+
+    def reads_earlier_items(self, node: Node) -> bool:
+        """Whether samples go through what others have put there, or look it up with no test."""
+        ways, uses = _ways_to(node), self.uses(node)
+        if not uses & {Use.ADD, Use.ASSIGN_ITEM}:
+            return False
+        if self._flow.scans_for_samples(ways, may_evict=bool(uses & {Use.REMOVE, Use.ASSIGN})):
+            return self._flow.reads_old_value(ways)
+        is_looked_up = Use.ASSIGN_ITEM in uses and self._flow.reads_old_value(ways, by_key=True)
+        return is_looked_up and Use.REMOVE not in uses and not self._flow.expects_misses(ways)
+
+    def sometimes_writes(self, node: Node) -> bool:
+        """Other objects may have an attribute of the same name."""
+        is_attribute = node.named.step[0].startswith(".")
+        return self._flow.sometimes_writes(
+            {way for way in _ways_to(node) if way[0] or not is_attribute}
+        )
+
+    @functools.cached_property
+    def _flow(self) -> Flow:
+        """A flag that is true by default mostly is, as for `randomize` in MONAI's transforms."""
+        flags = {each.value.__code__: _true_by_default(each.value) for each in self._functions}
+        return Flow(statements(owner, code, flags.get(code, set())) for owner, code in self._used)
+
     def _times_read(self, node: Node) -> int:
         return sum(self._reads[way] for way in _ways_to(node))
 
@@ -63,6 +105,15 @@ class LoadingCode:
 
 def _counts(uses: Counter[Use]) -> int:
     return uses[Use.COUNT] + uses[Use.COUNT_ITEM]
+
+
+def _true_by_default(function: types.FunctionType) -> set[str]:
+    code = function.__code__
+    names = reversed(code.co_varnames[: code.co_argcount])
+    defaults = dict(zip(names, reversed(function.__defaults__ or ()), strict=False))
+    return {
+        name for name, each in (defaults | (function.__kwdefaults__ or {})).items() if each is True
+    }
 
 
 def _ways_to(node: Node) -> set[Name]:

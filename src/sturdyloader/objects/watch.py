@@ -67,6 +67,7 @@ class Baseline:
     def __init__(self, nodes: list[Node]) -> None:
         self.changed: set[str] = set()
         self._marks: dict[Node, object] = {}
+        self._sizes: dict[Node, int] = {}  # when they were first seen to differ
         self._names: dict[Node, set[str]] = {}  # of attributes
         values: dict[Node | None, Any] = {}
         for node in nodes:
@@ -77,19 +78,28 @@ class Baseline:
                 self._names[node] = {*found}
 
     def changes(self) -> tuple[str, ...]:
-        """Return the paths of all that has differed at any call. An item gives its container's."""
+        """Return the paths of all that has differed at any call. An item gives its container's.
+
+        A container that was filled in more than one go also gives the `size_of` its path.
+        """
         same: dict[Node | None, Any] = {None: None}
         for node, mark in self._marks.items():
             if node.parent not in same:  # it has gone with its owner
                 continue
             if _mark(value := _read(node, same)) != mark:
                 self.changed.add(node.named.path)
+                if self._sizes.setdefault(node, size := _size(value)) != size:
+                    self.changed.add(size_of(node.named.path))
                 continue
             same[node] = value
             if node in self._names:
                 added = {*(members.attributes(value) or ())} - self._names[node]
                 self.changed.update(f"{node.path}.{name}" for name in added)
         return tuple(sorted(self.changed))
+
+
+def size_of(path: str) -> str:
+    return f"len({path})"
 
 
 def _read(node: Node, owners: dict[Node | None, Any]) -> Any:
@@ -104,4 +114,8 @@ def _mark(value: Any) -> object:
         return kind, value if value == value else "nan"
     if kind is set:
         return id(value), len(value), len(value) <= _MOST_MEMBERS and hash(frozenset(value))
-    return id(value), members.is_container(value) and members.size(value)
+    return id(value), _size(value)
+
+
+def _size(value: Any) -> int:
+    return len(value) if type(value) is set else members.is_container(value) and members.size(value)

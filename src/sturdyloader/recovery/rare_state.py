@@ -2,6 +2,7 @@
 
 A cache is filled by any batch that a new copy loads. So what the dead worker had changed, and the
 witness leaves as it was, may be more than a cache, and only a replay is sure to restore it.
+Without one, the code has to show that samples do not depend on it.
 """
 
 from collections.abc import Collection
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from sturdyloader.objects import counters, graph, members
+from sturdyloader.objects import counters, graph, members, watch
 from sturdyloader.objects.bytecode import Use
 from sturdyloader.objects.counters import Numbers, Slot
 from sturdyloader.objects.graph import Node
@@ -23,7 +24,7 @@ _FILLING = {Use.ASSIGN_ITEM, Use.TEST}
 
 class RareState(NamedTuple):
     unchecked: str = ""  # the path of something that only a replay is sure to restore
-    lost: str = ""  # and of something that is surely no cache, and that no anchor has
+    lost: str = ""  # and of something that the code shows to be no cache, and that no anchor has
     counts: frozenset[Slot] = frozenset()  # that can be put back if there is no replay
     needs_later_batches: bool = False  # as the last good sample is theirs, and not the witness's
 
@@ -50,12 +51,22 @@ class Search:
         """`changed` and `moved` are the dead worker's. What is shared has outlived it."""
         code, dicts = self._code, counters.dicts_of(recorded)
         numbers = {slot: node for slot in moved if (node := self._holder(slot))}
-        found = (self._by_path.get(path) or self._new_attribute(path) for path in sorted(changed))
-        others = [node for node in found if node and not self._is_checked(node)]
+        paths = (self._by_path.get(path) or self._new_attribute(path) for path in sorted(changed))
+        found = [node for node in paths if node]
+        others = [node for node in found if not self._is_checked(node)]
         known = [*filter(code.reads_beyond_counting, [*others, *numbers.values()])]
-        unchecked = known or ([] if is_shared else [*filter(self._may_have_changed, self._nodes)])
-        lost = [node for node in known if node.path not in dicts and self._is_lost(node)]
+        unwatched = [] if is_shared else [*filter(self._may_have_changed, self._nodes)]
+        # One that is filled in one go, such as a dict of open files, is the same in a new copy.
+        growing = [node for node in found if watch.size_of(node.path) in changed]
+        drawn_on = [*filter(code.reads_earlier_items, growing)]
+        unchecked = known + drawn_on + unwatched
+        lost = [node for node in known if node.path not in dicts and self._is_collection(node)]
         counts = [slot for slot, node in numbers.items() if not lost and self._is_count(node)]
+        put_back = {numbers[slot].path for slot in counts}
+        put_back |= {node.path for node in known if counters.slot_of(node) in counts}
+        put_back |= {n.path for n in found if n.path in dicts and Use.COUNT_ITEM in code.uses(n)}
+        history = filter(self._is_history, [*known, *filter(code.sometimes_writes, unwatched)])
+        lost += [node for node in (*drawn_on, *history) if node.path not in put_back]
         caches = [node for node in self._touched.values() if code.uses(node) <= _FILLING]
         return RareState(
             unchecked[0].path if unchecked else "",
@@ -70,16 +81,29 @@ class Search:
             return False
         return self._code.reads_beyond_counting(node) and not self._is_checked(node)
 
-    def _is_lost(self, node: Node) -> bool:
+    def _is_history(self, node: Node) -> bool:
+        code, uses = self._code, self._code.uses(node)
+        if self._is_like_touched(node):
+            return False
+        # A set of bad samples that is only tested spares work, and a cache may list its keys.
+        lists_keys = Use.REMOVE in uses and self._is_beside_cache(node)
+        if uses <= {Use.ADD, Use.REMOVE, Use.TEST} and (lists_keys or not code.reads_items(node)):
+            return False
+        return code.depends_on_history(node)
+
+    def _is_collection(self, node: Node) -> bool:
+        """Whether samples read the items of a container that is only added to or taken from."""
         uses = self._code.uses(node) - {Use.TEST}
         if type(node.value) in (int, float) or not uses or uses & _ASSIGNING:
             return False
         return self._code.reads_items(node) and not self._is_beside_cache(node)
 
     def _is_checked(self, node: Node) -> bool:
-        if node.path in self._unfilled or self._collects(node):
-            return False
-        return node.path in self._touched or _kind(node) in self._set_up
+        return self._is_like_touched(node) and not self._collects(node)
+
+    def _is_like_touched(self, node: Node) -> bool:
+        is_like = node.path in self._touched or _kind(node) in self._set_up
+        return is_like and node.path not in self._unfilled
 
     def _collects(self, node: Node) -> bool:
         """Whether earlier batches' items are read from a set or dict.
