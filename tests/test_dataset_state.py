@@ -87,6 +87,24 @@ def test_counters_are_put_back_without_a_replay(name, tmp_path):
     assert epoch(DataLoader, dataset, policy=NO_TIME) == epoch(Stock, make())
 
 
+def test_a_count_is_not_mistaken_for_the_default_that_it_hides(tmp_path):
+    def make():
+        class Base(remembering.Pure):
+            seen = 0
+
+        class Derived(Base):
+            seen = 100
+
+            def value(self, index):
+                Derived.seen += 1
+                return Derived.seen > 120
+
+        return Derived(None)
+
+    dataset = Logged(make(), tmp_path, Accident(tmp_path, kill, {17}))
+    assert epoch(DataLoader, dataset, policy=NO_TIME) == epoch(Stock, make())
+
+
 def test_the_error_names_a_buffer_that_has_not_shown_yet(tmp_path):
     class Hoarding(remembering.Pure):
         def value(self, index):

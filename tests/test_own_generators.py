@@ -125,6 +125,34 @@ def test_a_resume_changes_no_byte(lazy_from, workers, done):
         assert exact([*loader, *loader]) == rest
 
 
+def test_a_generator_is_not_mistaken_for_the_default_that_it_hides(tmp_path):
+    def make(accident=no_accident):
+        class Base:
+            own = random.Random(1)
+
+            def __call__(self, index):
+                return self.own.random() * (index > 17)  # so the checked batch shows nothing
+
+        class Derived(Base):
+            own = random.Random(2)
+
+        (seeded := Derived()).own = random.Random(3)
+        return Augmented(seeded, Derived(), Base(), accident=accident)
+
+    dataset, policy = make(Accident(tmp_path, kill, {15})), Policy(replay_timeout=1e-6)
+    assert run(DataLoader, dataset, policy=policy) == run(Stock, make())
+
+
+def test_a_default_keeps_the_path_that_stored_states_have_for_it():
+    class Transform:
+        own = random.Random(1)
+
+    found = OwnGenerators({"transform": (transform := Transform())})
+    assert found.find() == {"transform.own": Transform.own}
+    transform.own = random.Random(2)
+    assert found.find() == {"transform.own": Transform.own, "transform.own (2)": transform.own}
+
+
 MODULE_GENERATOR = random.Random(1)
 
 

@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from sources import Accident, kill, no_accident
+from sources import Accident, Calling, kill, no_accident
 from support import exact, in_forked_trainer, seed_everything, slow, take
 from torch.utils.data import DataLoader as Stock
 
@@ -62,6 +62,19 @@ def test_augmentations_are_exact_after_kills_and_a_resume(pipeline, tmp_path):
     with run(StatefulDataLoader) as loader:
         loader.load_state_dict(state)
         assert exact([*first, *loader]) == wanted
+
+
+def test_a_lone_monai_transform_that_seldom_applies_is_exact_after_a_kill(tmp_path):
+    from monai.transforms import RandShiftIntensity
+
+    def epoch(kind, accident=no_accident):
+        shift = RandShiftIntensity(1.0, prob=0.1).set_random_state(0)
+        dataset = Calling(lambda index: accident(index) or float(shift(torch.zeros(1))), 120)
+        seed_everything()
+        return torch.cat(list(kind(dataset, 2, num_workers=1)))
+
+    assert (wanted := epoch(Stock))[48:].any()
+    assert torch.equal(epoch(DataLoader, Accident(tmp_path, kill, {47})), wanted)
 
 
 def test_a_broken_volume_is_named_with_its_file_and_root_cause(tmp_path):

@@ -53,7 +53,7 @@ class HeldLocks:
         """Call it periodically. It raises if the workers wait for such a lock."""
         if self._suspects is None:
             found = graph.find(self._parts(), lambda value: issubclass(type(value), _KINDS))
-            self._suspects = {node.path: node.value for node in found}
+            self._suspects = {path: node.value for path, node in graph.by_path(found).items()}
         self._suspects = {path: each for path, each in self._suspects.items() if _is_taken(each)}
         blocking = [path for path, each in self._suspects.items() if _blocks(each)]
         busy = [worker for worker in workers if worker.seat.running]

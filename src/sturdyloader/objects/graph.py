@@ -12,7 +12,7 @@ import logging
 import pathlib
 import types
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.managers import BaseProxy
 from typing import Any
@@ -149,6 +149,18 @@ def find(roots: Mapping[str, Any], is_wanted: Callable[[Any], bool]) -> Iterator
         if type(node.value) not in SCALARS and is_wanted(node.value):
             walk.look_around(node)
             yield node
+
+
+def by_path(nodes: Iterable[Node]) -> dict[str, Node]:
+    """An attribute has the same path as the class's default that it hides, so it gets a number.
+
+    The default is met last. It keeps its path, as the attribute may appear only later.
+    """
+    keyed, met = [], Counter[str]()
+    for node in reversed([*nodes]):
+        met[path := node.path] += 1
+        keyed.append((path if met[path] == 1 else f"{path} ({met[path]})", node))
+    return dict(reversed(keyed))
 
 
 def longest_container(roots: Mapping[str, Any]) -> str:

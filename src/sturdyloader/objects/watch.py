@@ -28,7 +28,7 @@ class Watch:
         for node in nodes:
             slot = counters.slot_of(node)
             if slot and (len(self._numbers) < _MOST_NUMBERS or slot[0] in dicts):
-                self._numbers[slot] = node
+                self._numbers.setdefault(slot, node)  # and not the default that it hides
                 dicts |= counters.dicts_of([slot])
         self._remembered: list[tuple[Callable[[Any, Any], Any], Any, Any, Any]] | None = None
 

@@ -150,19 +150,20 @@ class OwnGenerators:
                 rng.reseed(generator, rng.derive(state, *entropy) % 2**32)
 
     def _search(self) -> None:
-        self._nodes, self._containers, self._empty, self._unset = {}, [], [], []
+        self._containers, self._empty, self._unset = [], [], []
         self._caches.clear()
-        walk, long, others = graph.Walk(self._roots, rng.is_generator), {}, []
+        walk, long, found, others = graph.Walk(self._roots, rng.is_generator), {}, [], []
         for node in walk:
             if type(node.value) not in graph.SCALARS and _is_own(node.value):
                 walk.look_around(node)
-                self._nodes[node.path] = node
+                found.append(node)
                 while node.is_data and node.parent:  # more may be added beside it
                     node = node.parent
                 long[id(node.value)] = node.value
             elif not node.is_data:
                 others.append(node)
                 self._add_to_shape(node)
+        self._nodes = graph.by_path(found)
         self._containers += [each for each in long.values() if type(each) in _GROWING]
         self._shape, self.watch = self._present_shape(), Watch(others)
 

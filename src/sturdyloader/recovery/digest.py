@@ -78,7 +78,7 @@ class Digest:
         except Exception:  # of a kind that cannot be read, or changing in another thread
             content, self.is_complete = id(node.value), False
         if slot := counters.slot_of(node):
-            self.numbers[slot] = node.value
+            self.numbers.setdefault(slot, node.value)
         while node.is_data and node.parent:
             node = node.parent
         path = node.path
