@@ -24,7 +24,7 @@ _FILLING = {Use.ASSIGN_ITEM, Use.TEST}
 
 class RareState(NamedTuple):
     unchecked: str = ""  # the path of something that only a replay is sure to restore
-    lost: str = ""  # and of something that the code shows to be no cache, and that no anchor has
+    lost: str = ""  # and of something that samples depend on, and that no anchor has
     counts: frozenset[Slot] = frozenset()  # that can be put back if there is no replay
     needs_later_batches: bool = False  # as the last good sample is theirs, and not the witness's
 
