@@ -31,6 +31,13 @@ def test_a_count_is_told_from_other_uses(statement, name, use):
     assert found == {(("Data", name), use)}
 
 
+@pytest.mark.parametrize("scan", ["sorted(self.d)", "random.choice(self.d)", "choice(self.d)"])
+def test_going_through_a_container_is_noticed(scan):
+    source = f"import random\ndef method(self, i):\n    return {scan}, len(self.e), self.f[i]"
+    exec(source, scope := {})
+    assert [name for _, name in bytecode.scans("Data", scope["method"].__code__)] == [("Data", "d")]
+
+
 def test_what_is_only_logged_or_raised_is_not_read():
     def method(self, index):
         print(f"{self.printed}")

@@ -124,7 +124,8 @@ def _called(steps: list[dis.Instruction], place: int) -> str:
     """Return the name of the function, if that instruction calls one with a single argument."""
     if "CALL" not in steps[place].opname:
         return ""
-    return str(steps[_start_of(steps, place - 1) - 1].argval)
+    before = _start_of(steps, place - 1) - 1
+    return str(steps[before - (steps[before].opname == "PUSH_NULL")].argval)
 
 
 def _steps(owner: str, code: CodeType) -> tuple[list[dis.Instruction], list[Name]]:
