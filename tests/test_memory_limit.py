@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch
 from schedulers import launch_with, slurm_variables
-from sources import Noisy, Shards
+from sources import Calling, Noisy, Shards
 from support import (
     in_forked_trainer,
     linux_only,
@@ -218,6 +218,19 @@ def test_a_sample_that_cannot_fit_is_named():
         return caught.value.sample, caught.value.out_of_memory
 
     assert limited(350, work)[0] == (5, True)
+
+
+def test_workers_under_a_limit_inherit_no_memory_that_the_trainer_has_freed():
+    """Filling that would copy its pages, and pass the limit with no size growing."""
+
+    def trainer():
+        np.ones(30 * MIB, "u1")  # from now on, glibc takes smaller blocks from its heap
+        kept = [np.ones(6 * MIB, "u1") for _ in range(40)][9::10]
+        before, sizes = own_memory(), Calling(lambda _: own_memory(), 1)
+        (inherited,) = DataLoader(sizes, None, num_workers=1, policy=Policy(memory_limit="100G"))
+        return before - inherited, len(kept)
+
+    assert in_forked_trainer(trainer)[0] > 150 * MIB
 
 
 def test_a_trainer_that_grows_is_named_once_and_no_worker_is_replaced():

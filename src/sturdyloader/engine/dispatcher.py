@@ -22,7 +22,7 @@ from sturdyloader.events import types as events
 from sturdyloader.events.totals import Totals
 from sturdyloader.launch.start_method import StartMethodChooser
 from sturdyloader.memory.watch import MemoryWatch
-from sturdyloader.platform import Channel, explain_shortage, locks
+from sturdyloader.platform import Channel, allocator, explain_shortage, locks
 from sturdyloader.policy import Policy
 from sturdyloader.protocol.messages import (
     HUGE,
@@ -60,6 +60,9 @@ class Dispatcher:
         self.last_deaths: dict[int, Death] = {}  # by seat
         self._has_warned_of_shortage = False
         self.is_steady = False  # batches are flowing, and no worker is coming or going
+        if isinstance(self.policy.memory_limit, int):
+            # A fork that reuses freed memory copies its pages, which no quick reading shows.
+            allocator.release_free_memory()
         self.workers = WorkerManager(self.chooser.first_spawner, self.spec, self.policy, self.ring)
         try:  # after the fork, because a fork cannot use a GPU that its parent has touched
             pin = self.spec.pin if self.spec.pin and self.spec.has_device() else None
